@@ -1,0 +1,58 @@
+"""Fast, bit-exact quantization kernels for CPUs."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if _TYPE_CHECKING:
+    from nqk._api.cast import cast as cast
+    from nqk._api.gptq import gptq as gptq
+    from nqk._api.hessian import Hessian as Hessian
+    from nqk._api.linear import dequantize_linear as dequantize_linear
+    from nqk._api.linear import quantize_linear as quantize_linear
+    from nqk._api.packing import pack_bits as pack_bits
+    from nqk._api.packing import unpack_bits as unpack_bits
+    from nqk._api.quantize import dequantize as dequantize
+    from nqk._api.quantize import quantize as quantize
+    from nqk._api.results import AffineTensor as AffineTensor
+    from nqk._api.results import GptqResult as GptqResult
+    from nqk._api.rounding import round as round
+    from nqk._errors import QuantizationError as QuantizationError
+    from nqk._errors import QuantizationWarning as QuantizationWarning
+    from nqk._formats import FORMATS as FORMATS
+    from nqk._runtime.parallel import get_num_threads as get_num_threads
+    from nqk._runtime.parallel import set_num_threads as set_num_threads
+
+# Names load on first use, so that `import nqk` and `nqk --help` do not wait for Numba.
+_HOMES = {
+    "AffineTensor": "_api.results",
+    "FORMATS": "_formats",
+    "GptqResult": "_api.results",
+    "Hessian": "_api.hessian",
+    "QuantizationError": "_errors",
+    "QuantizationWarning": "_errors",
+    "cast": "_api.cast",
+    "dequantize": "_api.quantize",
+    "dequantize_linear": "_api.linear",
+    "get_num_threads": "_runtime.parallel",
+    "gptq": "_api.gptq",
+    "pack_bits": "_api.packing",
+    "quantize": "_api.quantize",
+    "quantize_linear": "_api.linear",
+    "round": "_api.rounding",
+    "set_num_threads": "_runtime.parallel",
+    "unpack_bits": "_api.packing",
+}
+
+if not _TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'nqk' has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(f"nqk.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

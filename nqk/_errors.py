@@ -1,0 +1,24 @@
+"""The library's own exception and warning, and the wording that its messages share."""
+
+import difflib
+from collections.abc import Collection
+
+
+class QuantizationError(ValueError):
+    """The data cannot be quantized: it holds a NaN, say, or its scale does not fit."""
+
+    __module__ = "nqk"
+
+
+class QuantizationWarning(RuntimeWarning):
+    """The result is valid, but was not reached in the way that was asked for."""
+
+    __module__ = "nqk"
+
+
+def unknown_name(kind: str, name: object, known: Collection[str]) -> ValueError:
+    """The error for a name that is not among `known`, with the nearest ones."""
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=4, cutoff=0.5)
+    if nearest and len(known) > 8:
+        return ValueError(f"unknown {kind} {name!r}; the nearest are {', '.join(nearest)}")
+    return ValueError(f"unknown {kind} {name!r}; choose from {', '.join(known)}")

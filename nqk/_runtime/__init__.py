@@ -1,0 +1,1 @@
+"""The vector type, the compile and cache policy, and the parallel loop."""
