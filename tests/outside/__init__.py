@@ -1,0 +1,1 @@
+"""The C reference against code that this project did not write."""

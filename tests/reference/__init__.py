@@ -1,0 +1,34 @@
+"""reference_c/ on NumPy arrays, with nqk's names and defaults. It never imports nqk.
+
+Arguments are taken to be valid. Data that cannot be quantized raises `Refused`.
+"""
+
+from tests.reference.affine import (
+    Affine,
+    dequantize,
+    dequantize_linear,
+    pack_bits,
+    quantize,
+    quantize_linear,
+    unpack_bits,
+)
+from tests.reference.binding import Refused
+from tests.reference.elementwise import cast, round
+from tests.reference.solver import Gptq, cholesky, gptq, hessian
+
+__all__ = [
+    "Affine",
+    "Gptq",
+    "Refused",
+    "cast",
+    "cholesky",
+    "dequantize",
+    "dequantize_linear",
+    "gptq",
+    "hessian",
+    "pack_bits",
+    "quantize",
+    "quantize_linear",
+    "round",
+    "unpack_bits",
+]

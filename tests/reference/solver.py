@@ -1,0 +1,84 @@
+"""The Hessian, its factor and GPTQ."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.reference.affine import Affine
+from tests.reference.binding import (
+    Layout,
+    Refused,
+    check,
+    code_format,
+    dense,
+    ffi,
+    float_format,
+    lib,
+    pointer,
+)
+from tests.reference.elementwise import cast
+
+
+@dataclass(frozen=True)
+class Gptq:
+    """The fields of nqk.GptqResult."""
+
+    tensor: Affine
+    loss: float
+    damp: float
+    dead_columns: int
+
+
+def hessian(activations):
+    x = cast(activations, np.float32)
+    columns = x.shape[-1]
+    matrix = np.zeros((columns, columns), np.float32)
+    lib.ref_hessian_add(pointer(matrix, "float"), columns, pointer(x, "float"), x.size // columns)
+    return matrix
+
+
+def cholesky(matrix):
+    """The upper triangular R for which R R' is `matrix`."""
+    factor = dense(np.triu(matrix), np.float32)
+    if not lib.ref_cholesky(pointer(factor, "float"), len(factor)):
+        raise Refused("REF_INDEFINITE")
+    return factor
+
+
+def gptq(
+    weight,
+    hessian,
+    format,
+    *,
+    block=None,
+    symmetric=False,
+    scale_dtype=None,
+    damp=0.01,
+    act_order=False,
+    static_groups=False,
+):
+    weight = cast(weight, np.float32)
+    layout = Layout(weight.shape, block)
+    record, code_dtype = code_format(format, symmetric)
+    scale = np.empty(layout.grid, scale_dtype or np.float32)
+    codes, zero_point = np.empty(weight.shape, np.int32), np.empty(layout.grid, np.int32)
+    group_index = np.empty(weight.shape[1], np.int32)
+    outputs = {
+        "codes": pointer(codes, "int32_t"),
+        "scale": pointer(scale),
+        "zero_point": pointer(zero_point, "int32_t"),
+        "group_index": pointer(group_index, "int32_t"),
+    }
+    result = ffi.new("ref_gptq_result *", outputs)
+    source = pointer(weight, "float"), pointer(cast(hessian, np.float64), "double"), layout.record
+    options = damp, act_order, static_groups
+    check(lib.ref_gptq(*source, record, float_format(scale.dtype), *options, result))
+    tensor = Affine(
+        codes.astype(code_dtype),
+        scale,
+        zero_point.astype(code_dtype),
+        format,
+        layout.block,
+        group_index if result.regrouped else None,
+    )
+    return Gptq(tensor, result.loss, result.damp, result.dead_columns)

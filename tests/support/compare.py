@@ -1,0 +1,119 @@
+"""The one comparator: equal bytes, with poisoned outputs and the first failing input named."""
+
+import dataclasses
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import nqk
+from tests import reference
+
+THREAD_COUNTS = (1, 2, 3)
+_GUARD_BYTES = 256
+_POISON = 0xA5
+
+
+@contextmanager
+def threads(count):
+    before = nqk.get_num_threads()
+    nqk.set_num_threads(count)
+    try:
+        yield
+    finally:
+        nqk.set_num_threads(before)
+
+
+def bits_of(array):
+    array = np.asarray(array)
+    return array.view(f"u{array.itemsize}")
+
+
+def _describe(array, index):
+    with np.errstate(invalid="ignore"):
+        return f"{array[index]!r} (bits {int(bits_of(array)[index]):0{2 * array.itemsize}X})"
+
+
+def assert_same(actual, expected, source=None, label="result"):
+    """Arrays must have equal dtype, shape and bytes. Results are compared field by field."""
+    __tracebackhide__ = True
+    if dataclasses.is_dataclass(expected):
+        # Codes come last, because a wrong scale explains them.
+        for name in sorted((f.name for f in dataclasses.fields(expected)), key="codes".__eq__):
+            assert_same(getattr(actual, name), getattr(expected, name), source, f"{label}.{name}")
+        return
+    if not isinstance(expected, np.ndarray):
+        assert actual == expected, f"{label} is {actual!r}, not {expected!r}"
+        return
+
+    assert isinstance(actual, np.ndarray), f"{label} is a {type(actual).__name__}"
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), label
+    wrong = bits_of(actual) != bits_of(expected)
+    if wrong.any():
+        index = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
+        message = (
+            f"{label} differs in {wrong.sum()} of {wrong.size} elements, first at {index}: "
+            f"{_describe(actual, index)}, not {_describe(expected, index)}"
+        )
+        if np.shape(source) == expected.shape and source is not None:
+            message += f", for the input {_describe(np.asarray(source), index)}"
+        raise AssertionError(message)
+
+
+def _arrays_in(result):
+    if dataclasses.is_dataclass(result):
+        for field in dataclasses.fields(result):
+            yield from _arrays_in(getattr(result, field.name))
+    elif isinstance(result, np.ndarray):
+        yield result
+
+
+def _poison_free_memory(expected):
+    """Free blocks of the result's sizes: the allocator is likely to hand them out next."""
+    blocks = [np.full(array.nbytes, _POISON, np.uint8) for array in _arrays_in(expected)]
+    blocks.clear()
+
+
+def _assert_fills_out(call, expected, source, label):
+    memory = np.full(expected.nbytes + 2 * _GUARD_BYTES, _POISON, np.uint8)
+    out = memory[_GUARD_BYTES:-_GUARD_BYTES].view(expected.dtype).reshape(expected.shape)
+    bits_of(out)[...] = ~bits_of(expected)
+    assert call(out=out) is out
+    assert_same(out, expected, source, label)
+    guards = np.concatenate([memory[:_GUARD_BYTES], memory[-_GUARD_BYTES:]])
+    assert (guards == _POISON).all(), f"{label} wrote outside `out`"
+
+
+_TAKES_OUT = {"round", "cast", "dequantize", "quantize_linear", "dequantize_linear"}
+
+
+def assert_parity(name, *args, **options):
+    """nqk's function `name` must give the reference's bytes, or refuse where that refuses.
+
+    It runs at each thread count, and must leave its inputs alone. Returns nqk's result.
+    """
+    __tracebackhide__ = True
+
+    def call(**extra):
+        return getattr(nqk, name)(*args, **options, **extra)
+
+    try:
+        expected = getattr(reference, name)(*args, **options)
+    except reference.Refused:
+        with pytest.raises(nqk.QuantizationError):
+            call()
+        return None
+
+    inputs = [array for arg in (*args, *options.values()) for array in _arrays_in(arg)]
+    before = [array.tobytes() for array in inputs]
+    results = []  # kept alive, so that no run inherits the memory of a right answer
+    for count in THREAD_COUNTS:
+        label = f"{name} at {count} threads"
+        with threads(count):
+            _poison_free_memory(expected)
+            results.append(call())
+            assert_same(results[-1], expected, inputs[0], label)
+            if name in _TAKES_OUT:
+                _assert_fills_out(call, expected, inputs[0], f"{label} with out=")
+    assert [array.tobytes() for array in inputs] == before, f"{name} wrote to an input"
+    return results[0]
