@@ -1,0 +1,154 @@
+"""Running the affine kernels over a whole tensor."""
+
+import functools
+from typing import Any, NoReturn
+
+import numpy as np
+
+from nqk._api.arrays import (
+    FLOAT32,
+    FLOAT64,
+    Array,
+    first_index,
+    refuse_non_finite,
+    source,
+    target,
+)
+from nqk._api.blocks import Layout, Shape, grid_shape, layout_of
+from nqk._api.parameters import check_range, check_scales, grid_of
+from nqk._api.results import AffineTensor, checked_group_index
+from nqk._errors import QuantizationError
+from nqk._formats import IntegerFormat, find_format
+from nqk._kernels.affine import decode_range, decode_regrouped, encode_range
+from nqk._kernels.affine_derive import derive_all, quantize_slabs, scan_range
+from nqk._kernels.affine_scale import Grid
+from nqk._kernels.affine_search import search_blocks
+from nqk._runtime.parallel import parallel_for
+
+_BATCH_ELEMENTS = 4096  # what stays in the first cache between the scan and the encoding
+_LARGEST_SLAB = 1 << 19  # a larger one would leave the cache, and be too much for one thread
+_LEAST_SHARED_BLOCK = 1024  # from here on, every range can afford extremes for all the blocks
+_SEARCH_COST = 128
+_CACHE_LINE = 64
+
+
+def _working_type(x: Array) -> np.dtype[Any]:
+    return FLOAT64 if x.dtype == FLOAT64 else FLOAT32
+
+
+def encode(
+    x: Array, scale: Array, zero_point: Array, codes: Array, block: Shape, grid: Grid
+) -> bool:
+    """Fill `codes`. True if `x` holds a NaN."""
+    if not x.size:
+        return False
+    arguments = source(x), source(scale), source(zero_point), target(codes)
+    table = layout_of(x.shape, block).table
+    return any(parallel_for(encode_range, x.size, *arguments, table, grid, multiple=_CACHE_LINE))
+
+
+def decode(
+    codes: Array, scale: Array, zero_point: Array, out: Array, block: Shape, *, clamp: bool
+) -> bool:
+    """Fill `out`. With `clamp`, true if a value is far outside its range."""
+    if not codes.size:
+        return False
+    arguments = source(codes), source(scale), source(zero_point), target(out)
+    table = layout_of(codes.shape, block).table
+    return any(parallel_for(decode_range, out.size, *arguments, table, clamp, multiple=_CACHE_LINE))
+
+
+def _quantize_in_one_pass(
+    x: Array, scale: Array, zero_point: Array, codes: Array, layout: Layout, grid: Grid
+) -> bool:
+    slab_size = x.size // layout.slabs
+    batch = min(max(_BATCH_ELEMENTS // slab_size, 1), layout.slabs)
+    arguments = source(x), target(scale), target(zero_point), target(codes), layout.table, grid
+
+    def run(start: int, stop: int) -> bool:
+        extremes = np.empty((2, batch * layout.slab_blocks), _working_type(x))
+        return quantize_slabs(*arguments, extremes, layout.slab_blocks, start, stop)
+
+    return any(parallel_for(run, layout.slabs, cost=slab_size, multiple=batch))
+
+
+def _derive_large_blocks(
+    x: Array, scale: Array, zero_point: Array, layout: Layout, grid: Grid
+) -> bool:
+    def scan(start: int, stop: int) -> tuple[Array, Array]:
+        least = np.full(scale.size, np.inf, _working_type(x))
+        greatest = -least
+        scan_range(source(x), layout.table, least, greatest, start, stop)
+        return least, greatest
+
+    # At most 16 ranges, so that their extremes stay small beside the codes.
+    multiple = max(x.size // (16 * _CACHE_LINE), 1) * _CACHE_LINE
+    lows, highs = zip(*parallel_for(scan, x.size, multiple=multiple), strict=True)
+    extremes = functools.reduce(np.minimum, lows), functools.reduce(np.maximum, highs)
+    return derive_all(*extremes, target(scale), target(zero_point), grid)
+
+
+def _search(
+    x: Array, importance: Array, scale: Array, zero_point: Array, layout: Layout, grid: Grid
+) -> bool:
+    scale[...] = 1  # the search stops at an overflow, and the error looks for the first one
+    arguments = source(x), source(importance), target(scale), target(zero_point), layout.table, grid
+    cost = x.size // scale.size * _SEARCH_COST
+    return any(parallel_for(search_blocks, scale.size, *arguments, cost=cost))
+
+
+def _refuse(x: Array, name: str, scale: Array, block: Shape) -> NoReturn:
+    refuse_non_finite(x, name)
+    place = first_index(scale, np.isinf) or ()
+    index = tuple(i * size for i, size in zip(place, block, strict=True))
+    advice = "more bits" if scale.dtype == FLOAT32 else "float32 scales or more bits"
+    raise QuantizationError(
+        f"the block of {name} that starts at index {index} needs a scale too large "
+        f"for {scale.dtype}; try {advice}"
+    )
+
+
+def quantize_affine(
+    x: Array,
+    row: IntegerFormat,
+    block: Shape,
+    symmetric: bool,
+    scale_dtype: np.dtype[Any],
+    importance: Array | None = None,
+    name: str = "x",
+) -> AffineTensor:
+    blocks, grid = grid_shape(x.shape, block), grid_of(row, symmetric)
+    codes = np.empty(x.shape, row.dtype)
+    scale, zero_point = np.empty(blocks, scale_dtype), np.empty(blocks, row.dtype)
+    failed = False
+    if x.size:
+        layout = layout_of(x.shape, block)
+        is_large = x.size > max(_LARGEST_SLAB * layout.slabs, _LEAST_SHARED_BLOCK * scale.size)
+        if importance is None and not is_large:
+            failed = _quantize_in_one_pass(x, scale, zero_point, codes, layout, grid)
+        else:
+            if importance is None:
+                failed = _derive_large_blocks(x, scale, zero_point, layout, grid)
+            else:
+                failed = _search(x, importance, scale, zero_point, layout, grid)
+            failed = failed or encode(x, scale, zero_point, codes, block, grid)
+    if failed:
+        _refuse(x, name, scale, block)
+    return AffineTensor._unchecked(codes, scale, zero_point, row.name, block, None)
+
+
+def dequantize_affine(q: AffineTensor, out: Array) -> None:
+    row = find_format(q.format, IntegerFormat)
+    check_scales(q.scale)
+    check_range(q.zero_point, "zero_point", row.lowest, row.highest, row.name)
+    if q.group_index is None or not out.size:
+        is_lost = decode(q.codes, q.scale, q.zero_point, out, q.block, clamp=True)
+    else:
+        index = checked_group_index(q.group_index, q.shape, q.scale.shape)
+        arguments = source(q.codes), source(q.scale), source(q.zero_point), target(out)
+        rows, groups = out.size // index.size, q.scale.shape[-1]
+        is_lost = any(
+            parallel_for(decode_regrouped, rows, *arguments, source(index), groups, cost=index.size)
+        )
+    if is_lost:
+        raise QuantizationError(f"the values are too large for {out.dtype}; use a wider dtype")

@@ -1,0 +1,144 @@
+"""The boundary: users' arrays in, and flat, native, aligned arrays for the kernels."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from nqk._errors import QuantizationError
+from nqk._kernels.measure import largest_magnitude
+from nqk._runtime.parallel import parallel_for
+
+Array = npt.NDArray[Any]
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+FLOATS = (FLOAT32, BFLOAT16, FLOAT16, FLOAT64)
+
+# How the kernels see the types that Numba lacks.
+_STAND_INS: dict[np.dtype[Any], type] = {BFLOAT16: np.uint16, FLOAT16: np.int16}
+_NARROW_INTEGERS: dict[np.dtype[Any], type] = {
+    np.dtype(getattr(ml_dtypes, f"{sign}int{bits}")): np.uint8 if sign else np.int8
+    for sign in ("", "u")
+    for bits in (2, 4)
+}
+_SEARCH_STEP = 1 << 20
+
+
+def _from_torch(tensor: Any, torch: Any) -> Array:
+    if tensor.device.type != "cpu":
+        raise ValueError(f"the tensor is on {tensor.device}; move it with .cpu()")
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    extension_type = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)
+    if extension_type is None:
+        return np.asarray(tensor.numpy())
+    bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
+    return np.asarray(bits.numpy().view(extension_type))
+
+
+def as_array(value: object) -> Array:
+    """Anything array-like as a plain array, sharing its memory where it can."""
+    if type(value) is np.ndarray:
+        return value
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return _from_torch(value, torch)
+    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise TypeError("a masked array's hidden values would count as data; use .filled()")
+    return np.asarray(value)
+
+
+def clean(array: Array) -> Array:
+    """`array` itself, or a copy if it is strided, unaligned or in the other byte order."""
+    dtype = array.dtype
+    if not dtype.isnative:
+        return array.byteswap().view(dtype.newbyteorder("=")).copy(order="C")
+    if not (array.flags.c_contiguous and array.flags.aligned):
+        array = array.copy(order="C")
+    return array if dtype.metadata is None else array.view(dtype.type)
+
+
+def is_plain_python(value: object) -> bool:
+    """Whether `value` is a Python number or sequence, with no dtype of its own."""
+    return type(value) in (int, float, list, tuple, range)
+
+
+def as_floats(value: object, name: str) -> Array:
+    """A clean array of one of the four float types. Python's numbers are float64."""
+    array = as_array(value)
+    if array.dtype.kind in "iu" and is_plain_python(value):
+        return array.astype(FLOAT64)
+    array = clean(array)
+    if array.dtype not in FLOATS:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {array.dtype}")
+    return array
+
+
+def as_integers(value: object, name: str) -> Array:
+    """A clean array of one of NumPy's own integer types."""
+    array = clean(as_array(value))
+    if array.dtype.kind in "iu":
+        return array
+    if array.dtype in _NARROW_INTEGERS:
+        return array.astype(_NARROW_INTEGERS[array.dtype])
+    if not array.size and is_plain_python(value):
+        return array.astype(np.int64)
+    raise TypeError(f"{name} must hold integers, not {array.dtype}")
+
+
+def target(array: Array) -> Array:
+    """A clean array as a kernel's output."""
+    stand_in = _STAND_INS.get(array.dtype)
+    return array.reshape(-1) if stand_in is None else array.reshape(-1).view(stand_in)
+
+
+def source(array: Array) -> Array:
+    """A clean array as a kernel's input. It is always read-only, so one kernel serves both."""
+    flat = target(array)
+    flat.setflags(write=False)
+    return flat
+
+
+def first_index(array: Array, test: Callable[[Array], Array]) -> tuple[int, ...] | None:
+    """Where `test` first holds. It sees a piece at a time, so little memory is needed."""
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, _SEARCH_STEP):
+        with np.errstate(all="ignore"):
+            found = np.flatnonzero(test(flat[start : start + _SEARCH_STEP]))
+        if found.size:
+            return tuple(map(int, np.unravel_index(start + int(found[0]), array.shape)))
+    return None
+
+
+def refuse_first(array: Array, test: Callable[[Array], Array], name: str, reason: str) -> None:
+    """Raise a `QuantizationError` for the first element where `test` holds, if there is one."""
+    index = first_index(array, test)
+    if index is not None:
+        with np.errstate(all="ignore"):
+            value = float(array[index])
+        spelled = "NaN" if math.isnan(value) else f"{value:g}".replace("inf", "infinity")
+        raise QuantizationError(f"{name} holds {spelled} at index {index}, {reason}")
+
+
+def refuse_non_finite(array: Array, name: str) -> None:
+    refuse_first(array, lambda piece: ~np.isfinite(piece), name, "which cannot be quantized")
+
+
+def aligned_floats(*shape: int) -> Array:
+    """Zeroed float32 scratch that starts on a cache line, so that no vector straddles two."""
+    size = math.prod(shape)
+    room = np.zeros(size + 16, np.float32)
+    start = -room.ctypes.data % 64 // 4
+    return room[start : start + size].reshape(shape)
+
+
+def largest_finite_magnitude(array: Array, name: str) -> float:
+    """The largest magnitude, or an error for a NaN or an infinity."""
+    largest = max(parallel_for(largest_magnitude, array.size, source(array)), default=0.0)
+    if largest == math.inf:
+        refuse_non_finite(array, name)
+    return largest

@@ -1,0 +1,43 @@
+"""`nqk.cast`."""
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from nqk._api.arrays import FLOAT32, Array, as_floats, source, target
+from nqk._api.output import Output
+from nqk._api.rounding import mode_and_seed
+from nqk._formats import FloatFormat, find_format
+from nqk._kernels.cast import cast_directed, cast_nearest
+from nqk._kernels.rounding import HALF_EVEN
+from nqk._runtime.float_mode import in_standard_float_mode
+from nqk._runtime.parallel import parallel_for
+from nqk._runtime.vector import LANES
+
+_ROUNDINGS = ("half_even", "toward_zero", "stochastic")
+
+
+@in_standard_float_mode
+def cast(
+    x: ArrayLike,
+    dtype: DTypeLike,
+    *,
+    rounding: str = "half_even",
+    saturate: bool = False,
+    seed: int | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Convert between float formats, rounding once and keeping subnormals and -0.
+
+    `rounding` is half_even, toward_zero or stochastic, for which `seed` fixes the result. What
+    rounds past the largest value becomes infinity, or that value with `saturate`. A NaN keeps its
+    sign and the top of its payload.
+    """
+    result = find_format(dtype, FloatFormat, "dtype").dtype
+    mode, word = mode_and_seed(rounding, seed, _ROUNDINGS)
+    values = as_floats(x, "x")
+    output = Output(out, values.shape, result, x)
+    arguments = source(values), target(output.buffer), bool(saturate)
+    if mode == HALF_EVEN or result.itemsize >= max(values.itemsize, FLOAT32.itemsize):
+        parallel_for(cast_nearest, values.size, *arguments, multiple=4 * LANES)
+    else:
+        parallel_for(cast_directed, values.size, *arguments, mode, word, multiple=4 * LANES)
+    return output.deliver()

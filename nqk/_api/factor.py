@@ -1,0 +1,84 @@
+"""From a Hessian to its damped Cholesky factor."""
+
+import math
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+from nqk._api.arrays import FLOAT64, Array, aligned_floats, refuse_non_finite, source
+from nqk._errors import QuantizationError, QuantizationWarning
+from nqk._kernels.cholesky import arrange, factor_step
+from nqk._kernels.hessian import is_unsound
+from nqk._kernels.panels import TILE, WIDTH
+from nqk._runtime.parallel import parallel_for
+from nqk._runtime.vector import LANES
+
+_RAISED_DAMPS = (0.01, 0.1, 1.0)
+_CALLER_OF_GPTQ = 4
+
+
+class Factored(NamedTuple):
+    panels: Array
+    """See `nqk._kernels.cholesky`."""
+    order: Array
+    """The column at each position."""
+    is_live: Array
+    """For each position."""
+    unit: float
+    """What the Hessian was multiplied by."""
+    damp: float
+    shift: float
+
+
+def _checked_diagonal(hessian: Array) -> Array:
+    size = len(hessian)
+    with np.errstate(invalid="ignore"):
+        diagonal = hessian.diagonal().astype(FLOAT64)
+    arguments = source(hessian), np.abs(diagonal)
+    if any(parallel_for(is_unsound, -(-size // LANES), *arguments, cost=size * LANES)):
+        refuse_non_finite(hessian, "the Hessian")
+        raise ValueError("the Hessian is not symmetric; pass X'X itself, not a factor of it")
+    return diagonal
+
+
+def _factor_in_place(panels: Array, diagonal: Array) -> bool:
+    count = len(diagonal) // WIDTH
+    for step in range(count, 0, -1):
+        tiles, cost = step if step < count else 1, (count - step) * TILE * WIDTH // 16
+        if not all(parallel_for(factor_step, tiles, panels, diagonal, step, cost=max(cost, 1))):
+            return False
+    return True
+
+
+def factor_hessian(hessian: Array, damp: float, act_order: bool) -> Factored:
+    """Factor a clean, square Hessian, and raise the damping until that succeeds."""
+    size, diagonal = len(hessian), _checked_diagonal(hessian)
+    is_live = diagonal != 0
+    for column in np.flatnonzero(~is_live):
+        is_live[column] = (hessian[column] != 0).any() or (hessian[:, column] != 0).any()
+    if not is_live.any():
+        message = "the Hessian is all zero, so the weights are only rounded to nearest"
+        warnings.warn(message, QuantizationWarning, stacklevel=_CALLER_OF_GPTQ)
+    order = np.argsort(-diagonal, kind="stable") if act_order else np.arange(size)
+    unit = 2.0 ** -min(max(math.frexp(np.abs(diagonal).max())[1], -1000), 1000)
+
+    count = -(-size // WIDTH)
+    panels = aligned_floats(count * (count + 1) // 2 * TILE)
+    padded_order, damped = np.zeros(count * WIDTH, np.int32), np.ones(count * WIDTH, np.float32)
+    padded_order[:size] = order
+    for tried in (damp, *(raised for raised in _RAISED_DAMPS if raised > damp)):
+        with np.errstate(all="ignore"):
+            scaled = diagonal * unit
+            shift = np.float32(tried * (np.cumsum(scaled)[-1] / size))  # cumsum adds in order
+            damped[:size] = np.where(is_live, scaled.astype(np.float32) + shift, 1)[order]
+        arguments = source(hessian), padded_order, unit, damped, panels
+        parallel_for(arrange, len(damped), *arguments, cost=2 * size)
+        if _factor_in_place(panels, damped):
+            break
+    else:
+        raise QuantizationError(f"the Hessian is not positive definite, even with damp={tried:g}")
+    if tried != damp:
+        message = f"the Hessian is singular with damp={damp:g}, so damping was raised to {tried:g}"
+        warnings.warn(message, QuantizationWarning, stacklevel=_CALLER_OF_GPTQ)
+    return Factored(panels, order, is_live[order], unit, tried, float(shift))

@@ -1,0 +1,89 @@
+"""The `out=` argument: checked before anything is written."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nqk._api.arrays import Array, as_array, is_plain_python
+
+_OVERLAP_EFFORT = 1 << 16
+
+
+def _is_same_memory(first: Array, second: Array) -> bool:
+    """Whether the two put each element in the same bytes."""
+    if first.shape != second.shape or first.itemsize != second.itemsize:
+        return False
+    steps = zip(first.shape, first.strides, second.strides, strict=True)
+    return first.ctypes.data == second.ctypes.data and all(n == 1 or a == b for n, a, b in steps)
+
+
+def _overlaps(first: Array, second: Array) -> bool:
+    try:
+        return bool(np.shares_memory(first, second, max_work=_OVERLAP_EFFORT))
+    except np.exceptions.TooHardError:
+        return True
+
+
+class Output:
+    """Where a result goes: `buffer` is a clean array to fill, and `deliver` hands it over."""
+
+    def __init__(
+        self,
+        out: Any,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        elementwise: object = None,
+        others: Sequence[object] = (),
+        *,
+        can_fail: bool = False,
+    ) -> None:
+        """`out` may be exactly the `elementwise` input, and may not touch the `others`.
+
+        A kernel that `can_fail` never works in place, so that an error loses no input.
+        """
+        self._out = out
+        self._destination: Array | None = None
+        if out is None:
+            self.buffer: Array = np.empty(shape, dtype)
+            return
+        array = self._checked(out, shape, dtype)
+        in_place = False
+        for given in (elementwise, *others):
+            if given is None or is_plain_python(given) or not _overlaps(array, as_array(given)):
+                continue
+            in_place = given is elementwise and _is_same_memory(array, as_array(given))
+            if not in_place:
+                raise ValueError("out overlaps an input; it must be apart, or exactly the input")
+        if array.flags.carray and array.dtype.isnative and not (in_place and can_fail):
+            self.buffer = array if array.dtype.metadata is None else array.view(dtype)
+        else:
+            self.buffer, self._destination = np.empty(shape, dtype), array
+
+    @staticmethod
+    def _checked(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        if not isinstance(out, np.ndarray) and not hasattr(out, "data_ptr"):
+            raise ValueError(f"out must be an array, not {type(out).__name__}")
+        array = as_array(out)
+        if array.shape != shape or array.dtype.type is not dtype.type:
+            raise ValueError(
+                f"out has shape {array.shape} and dtype {array.dtype}; "
+                f"the result needs shape {shape} and dtype {dtype}"
+            )
+        if (
+            0 in array.strides
+            and any(step == 0 and n > 1 for n, step in zip(shape, array.strides, strict=True))
+            and array.size
+        ):
+            raise ValueError("out is a broadcast view, whose elements share memory")
+        if not array.flags.writeable:
+            raise ValueError("out is read-only")
+        return array
+
+    def deliver(self) -> Array:
+        if self._destination is not None:
+            bits = f"u{self.buffer.itemsize}"  # a copy of floats might quiet a NaN
+            order = self._destination.dtype.byteorder
+            self._destination.view(np.dtype(bits).newbyteorder(order))[...] = self.buffer.view(bits)
+        result: Array = self.buffer if self._out is None else self._out
+        return result

@@ -1,0 +1,75 @@
+"""Checks of the scales, zero points and importances that users pass."""
+
+from typing import Any
+
+import numpy as np
+
+from nqk._api.arrays import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    Array,
+    as_array,
+    as_floats,
+    first_index,
+    refuse_first,
+)
+from nqk._formats import FloatFormat, IntegerFormat, find_format
+from nqk._kernels.affine_scale import Grid
+
+_INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F800000, FLOAT64: 0x7FF << 52}
+
+
+def grid_of(row: IntegerFormat, symmetric: bool) -> Grid:
+    return Grid(row.lowest + bool(symmetric), row.highest, bool(symmetric))
+
+
+def scale_type(scale_dtype: object) -> np.dtype[Any]:
+    if scale_dtype is None:
+        return FLOAT32
+    dtype = find_format(scale_dtype, FloatFormat, "scale_dtype").dtype
+    if dtype not in (FLOAT32, FLOAT16, BFLOAT16):
+        raise ValueError(f"scale_dtype must be float32, float16 or bfloat16, not {dtype}")
+    return dtype
+
+
+def check_scales(scale: Array) -> None:
+    """Refuse a scale that is zero, infinite or NaN."""
+    bits = scale.view(f"u{scale.itemsize}")
+    if not scale.size or 0 < bits.min() <= bits.max() < _INFINITY_BITS[scale.dtype]:
+        return
+    index = first_index(scale, lambda piece: ~np.isfinite(piece) | (piece == 0))
+    if index is not None:
+        raise ValueError(
+            f"scale is {scale[index]} as {scale.dtype} at index {index}; "
+            "it must be finite and not zero"
+        )
+
+
+def check_range(integers: Array, name: str, low: int, high: int, owner: str) -> None:
+    if integers.size and not low <= int(integers.min()) <= int(integers.max()) <= high:
+        index = first_index(integers, lambda piece: (piece < low) | (piece > high))
+        raise ValueError(
+            f"{name} is {integers[index]} at index {index}; {owner} holds {low}..{high}"
+        )
+
+
+def checked_importance(importance: object, shape: tuple[int, ...]) -> Array:
+    """One float64 weight for each column."""
+    weights = as_array(importance)
+    if weights.dtype.kind not in "iub":
+        weights = as_floats(weights, "importance")
+    needed = shape[-1:] or (1,)
+    if weights.shape != needed:
+        raise ValueError(
+            f"importance has shape {weights.shape}; x of shape {shape} needs {needed}, "
+            "one weight for each column"
+        )
+    with np.errstate(invalid="ignore"):
+        weights = weights.astype(FLOAT64)
+    refuse_first(weights, lambda piece: ~np.isfinite(piece), "importance", "but it must be finite")
+    index = first_index(weights, lambda piece: piece < 0)
+    if index is not None:
+        raise ValueError(f"importance is {weights[index]} at index {index}; it cannot be negative")
+    return weights

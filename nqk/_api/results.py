@@ -1,0 +1,110 @@
+"""What the quantizers return. Pickles name these as `nqk.X`, so they outlive any move."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nqk._api.arrays import Array, as_array, as_floats, clean
+from nqk._api.blocks import Shape, block_shape, grid_shape
+from nqk._formats import IntegerFormat, find_format
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AffineTensor:
+    """Codes that stand for `(code - zero_point) * scale`, with a scale for each block."""
+
+    __module__ = "nqk"
+
+    codes: Array
+    """One for each element, unpacked."""
+    scale: Array
+    zero_point: Array
+    format: str
+    block: Shape
+    """The blocks' size along each axis."""
+    group_index: Array | None = None
+    """Each column's group, if the columns were regrouped."""
+
+    def __post_init__(self) -> None:
+        row, codes = find_format(self.format, IntegerFormat), clean(as_array(self.codes))
+        fields: dict[str, Any] = {
+            "codes": codes,
+            "scale": as_floats(self.scale, "scale"),
+            "zero_point": clean(as_array(self.zero_point)),
+            "format": row.name,
+            "block": block_shape(self.block, codes.shape),
+        }
+        grid = grid_shape(codes.shape, fields["block"])
+        for name in ("codes", "zero_point"):
+            if fields[name].dtype != row.dtype:
+                raise ValueError(f"{name} is {fields[name].dtype}; {row.name} needs {row.dtype}")
+        for name in ("scale", "zero_point"):
+            if fields[name].shape != grid:
+                raise ValueError(
+                    f"{name} has shape {fields[name].shape}; codes of shape {codes.shape} "
+                    f"in blocks of {fields['block']} need {grid}"
+                )
+        if self.group_index is not None:
+            fields["group_index"] = checked_group_index(self.group_index, codes.shape, grid)
+        vars(self).update(fields)
+
+    @classmethod
+    def _unchecked(cls, *fields: object) -> "AffineTensor":
+        """From nqk's own arrays, without the checks that would double a small call's time."""
+        tensor = object.__new__(cls)
+        vars(tensor).update(zip(cls.__dataclass_fields__, fields, strict=True))
+        return tensor
+
+    @property
+    def shape(self) -> Shape:
+        return self.codes.shape
+
+    @property
+    def nbytes(self) -> int:
+        """The size with codes and zero points packed. Zero points that are all equal take none."""
+        counted = self.codes.size
+        if self.zero_point.size and self.zero_point.min() != self.zero_point.max():
+            counted += self.zero_point.size
+        bits = find_format(self.format, IntegerFormat).bits
+        index_bytes = 0 if self.group_index is None else self.group_index.nbytes
+        return -(-counted * bits // 8) + self.scale.nbytes + index_bytes
+
+    def __repr__(self) -> str:
+        return f"AffineTensor({self.format}, shape={self.shape}, block={self.block})"
+
+
+def checked_group_index(given: object, shape: Shape, grid: Shape) -> Array:
+    index = clean(as_array(given))
+    if not shape or index.shape != shape[-1:] or index.dtype.kind not in "iu":
+        raise ValueError(
+            f"group_index is {index.dtype} of shape {index.shape}; "
+            f"codes of shape {shape} need one integer for each column"
+        )
+    if grid[:-1] != shape[:-1]:
+        raise ValueError("group_index needs blocks that lie within one row")
+    if index.size and not 0 <= index.min() <= index.max() < grid[-1]:
+        raise ValueError(
+            f"group_index spans {index.min()}..{index.max()}; the groups are 0..{grid[-1] - 1}"
+        )
+    return index.astype(np.int32, copy=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GptqResult:
+    __module__ = "nqk"
+
+    tensor: AffineTensor
+    loss: float
+    """The layer's squared output error, summed over the Hessian's samples."""
+    damp: float
+    """The damping that was finally used."""
+    dead_columns: int
+    """How many columns no sample reached. They are rounded to nearest."""
+
+    def __repr__(self) -> str:
+        tensor = self.tensor
+        return (
+            f"GptqResult({tensor.format}, shape={tensor.shape}, loss={self.loss:.4g}, "
+            f"damp={self.damp:g}, dead_columns={self.dead_columns})"
+        )

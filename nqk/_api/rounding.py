@@ -1,0 +1,45 @@
+"""`nqk.round`."""
+
+import operator
+import secrets
+from collections.abc import Sequence
+
+from numpy.typing import ArrayLike
+
+from nqk._api.arrays import Array, as_floats, source, target
+from nqk._api.output import Output
+from nqk._errors import unknown_name
+from nqk._kernels.rounding import MODES, STOCHASTIC, round_range
+from nqk._runtime.float_mode import in_standard_float_mode
+from nqk._runtime.parallel import parallel_for
+from nqk._runtime.vector import LANES
+
+
+def mode_and_seed(mode: str, seed: int | None, allowed: Sequence[str]) -> tuple[int, int]:
+    """A rounding mode's number, and a seed as the signed word that kernels take."""
+    if mode not in allowed:
+        raise unknown_name("rounding mode", mode, allowed)
+    number = MODES.index(mode)
+    if seed is None:
+        seed = secrets.randbits(64) if number == STOCHASTIC else 0
+    seed = operator.index(seed)
+    if not 0 <= seed < 1 << 64:
+        raise ValueError(f"seed must be within 0..2**64 - 1, not {seed}")
+    return number, seed - (seed >> 63 << 64)
+
+
+@in_standard_float_mode
+def round(
+    x: ArrayLike, mode: str = "half_even", *, seed: int | None = None, out: Array | None = None
+) -> Array:
+    """Round to whole numbers, keeping `x`'s dtype.
+
+    `mode` is half_even, half_away, half_up, toward_zero, floor, ceil or stochastic, for which
+    `seed` fixes the result. Signs of zero and infinities stay; a NaN is quieted.
+    """
+    number, word = mode_and_seed(mode, seed, MODES)
+    values = as_floats(x, "x")
+    output = Output(out, values.shape, values.dtype, x)
+    arrays = source(values), target(output.buffer)
+    parallel_for(round_range, values.size, *arrays, number, word, multiple=4 * LANES)
+    return output.deliver()

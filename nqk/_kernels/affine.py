@@ -1,0 +1,173 @@
+"""Affine codes from given scales and zero points, and back.
+
+Zero points are one for each block, or a single one for all.
+"""
+
+import numpy as np
+
+from nqk._kernels.affine_scale import Grid, steps_from_zero
+from nqk._kernels.floats import (
+    held_within,
+    largest_of,
+    load_floats,
+    splat_float,
+    stream_floats,
+    to_working,
+    working_type,
+)
+from nqk._kernels.layout import locate, run_length
+from nqk._runtime.arithmetic import absolute, convert, splat
+from nqk._runtime.jit import inline, kernel, subroutine
+from nqk._runtime.lanes import any_lane, first_lanes
+from nqk._runtime.memory import Array, element, gather, load, prefetch, stream
+from nqk._runtime.vector import LANES, Vector
+
+_MARGIN_IN_STEPS = 9 / 16
+
+
+@inline
+def _shared_parameters(
+    scales: Array, zero_points: Array, block: int, like: Vector
+) -> tuple[Vector, Vector]:
+    """One block's scale and zero point, in every lane."""
+    zero_point = element(zero_points, block if len(zero_points) > 1 else 0)
+    return convert(splat_float(scales, block), like), splat(zero_point, like)
+
+
+@inline
+def _lane_parameters(
+    scales: Array, zero_points: Array, block: int, count: int, like: Vector
+) -> tuple[Vector, Vector]:
+    """Consecutive blocks' scales and zero points, one in each lane."""
+    scale = convert(load_floats(scales, block, count), like)
+    if len(zero_points) == 1:
+        return scale, splat(element(zero_points, 0), like)
+    return scale, convert(load(zero_points, block, count), like)
+
+
+@inline
+def _encode_vector(
+    x: Array, codes: Array, at: int, count: int, parameters: tuple[Vector, Vector], grid: Grid
+) -> Vector:
+    values = load_floats(x, at, count)
+    scale, zero_point = parameters
+    code = steps_from_zero(values, scale, zero_point, grid) + zero_point
+    stream(codes, at, convert(convert(code, np.int32), codes), count)
+    return values != values
+
+
+@subroutine
+def encode(
+    x: Array,
+    scales: Array,
+    zero_points: Array,
+    codes: Array,
+    layout: Array,
+    grid: Grid,
+    ahead: int,
+    at: int,
+    stop: int,
+) -> bool:
+    """Write codes, and fetch the input that lies `ahead`. True if there was a NaN."""
+    like, width = working_type(x), run_length(layout)
+    is_nan = like != like
+    while at < stop:
+        block, run_stop, row_stop = locate(layout, at, stop)
+        while at < row_stop:
+            if width == 1:
+                each = _lane_parameters(scales, zero_points, block, row_stop - at, like)
+                prefetch(x, at + ahead)
+                is_nan |= _encode_vector(x, codes, at, row_stop - at, each, grid)
+                at, block = min(at + LANES, row_stop), block + LANES
+                continue
+            shared = _shared_parameters(scales, zero_points, block, like)
+            while at + LANES <= run_stop:
+                prefetch(x, at + ahead)
+                is_nan |= _encode_vector(x, codes, at, LANES, shared, grid)
+                at += LANES
+            if at < run_stop:
+                is_nan |= _encode_vector(x, codes, at, run_stop - at, shared, grid)
+            at, run_stop, block = run_stop, min(run_stop + width, row_stop), block + 1
+    return bool(any_lane(is_nan))
+
+
+@kernel
+def encode_range(
+    x: Array,
+    scales: Array,
+    zero_points: Array,
+    codes: Array,
+    layout: Array,
+    grid: Grid,
+    start: int,
+    stop: int,
+) -> bool:
+    return encode(x, scales, zero_points, codes, layout, grid, 1024, start, stop)
+
+
+@inline
+def _decode_vector(
+    codes: Array, out: Array, at: int, count: int, parameters: tuple[Vector, Vector], clamp: bool
+) -> bool:
+    """True if a value was too far outside the output's range to be clamped."""
+    scale, zero_point = parameters
+    steps = convert(load(codes, at, count), scale) - zero_point
+    values, is_lost = steps * scale, False
+    if clamp and any_lane(absolute(values) > largest_of(out)):
+        nearest = (absolute(steps) - _MARGIN_IN_STEPS) * absolute(scale)
+        is_lost = any_lane((nearest > largest_of(out)) & first_lanes(count))
+        values = held_within(values, largest_of(out))
+    stream_floats(out, at, values, count)
+    return is_lost
+
+
+@kernel
+def decode_range(
+    codes: Array,
+    scales: Array,
+    zero_points: Array,
+    out: Array,
+    layout: Array,
+    clamp: bool,
+    at: int,
+    stop: int,
+) -> bool:
+    """Restore values. With `clamp`, true if one is far outside the output's range."""
+    like, width, is_lost = working_type(out), run_length(layout), False
+    while at < stop:
+        block, run_stop, row_stop = locate(layout, at, stop)
+        while at < row_stop:
+            if width == 1:
+                each = _lane_parameters(scales, zero_points, block, row_stop - at, like)
+                is_lost |= _decode_vector(codes, out, at, row_stop - at, each, clamp)
+                at, block = min(at + LANES, row_stop), block + LANES
+                continue
+            shared = _shared_parameters(scales, zero_points, block, like)
+            while at < run_stop:
+                is_lost |= _decode_vector(codes, out, at, run_stop - at, shared, clamp)
+                at += LANES
+            at, run_stop, block = run_stop, min(run_stop + width, row_stop), block + 1
+    return is_lost
+
+
+@kernel
+def decode_regrouped(
+    codes: Array,
+    scales: Array,
+    zero_points: Array,
+    out: Array,
+    group_index: Array,
+    groups: int,
+    start: int,
+    stop: int,
+) -> bool:
+    """`decode_range` with clamping, over rows whose columns each name their group."""
+    like, columns, is_lost = working_type(out), len(group_index), False
+    for row in range(start, stop):
+        for column in range(0, columns, LANES):
+            group = load(group_index, column, columns - column)
+            scale = convert(to_working(gather(scales, row * groups, group)), like)
+            each = scale, convert(gather(zero_points, row * groups, group), like)
+            at = row * columns + column
+            is_lost |= _decode_vector(codes, out, at, columns - column, each, True)
+    return is_lost

@@ -1,0 +1,142 @@
+"""Finding each block's extremes, and quantizing with the scales that they give."""
+
+import numpy as np
+
+from nqk._kernels.affine import encode
+from nqk._kernels.affine_scale import Grid, parameters
+from nqk._kernels.floats import load_floats, store_floats, working_type
+from nqk._kernels.layout import locate, run_length, slab_start
+from nqk._runtime.arithmetic import convert, maximum, minimum, select, splat
+from nqk._runtime.jit import inline, kernel, subroutine
+from nqk._runtime.lanes import (
+    any_lane,
+    first_lanes,
+    greatest_of_rows,
+    least_of_rows,
+)
+from nqk._runtime.memory import Array, load, scratch, store
+from nqk._runtime.vector import LANES, Vector
+
+
+@inline
+def run_extremes(x: Array, at: int, stop: int) -> tuple[Vector, Vector]:
+    """Vectors whose least and greatest lanes are the run's extremes. NaNs are passed over."""
+    least = splat(np.inf, working_type(x))
+    greatest = -least
+    while at + 2 * LANES <= stop:
+        first, second = load_floats(x, at, LANES), load_floats(x, at + LANES, LANES)
+        least = minimum(minimum(first, second), least)
+        greatest = maximum(maximum(first, second), greatest)
+        at += 2 * LANES
+    while at < stop:
+        values = select(first_lanes(stop - at), load_floats(x, at, stop - at), np.nan)
+        least, greatest = minimum(values, least), maximum(values, greatest)
+        at += LANES
+    return least, greatest
+
+
+@inline
+def _merge(extremes: tuple[Array, Array], at: int, low: Vector, high: Vector, count: int) -> None:
+    least, greatest = extremes
+    store(least, at, minimum(low, load(least, at, count)), count)
+    store(greatest, at, maximum(high, load(greatest, at, count)), count)
+
+
+@subroutine
+def _scan(
+    x: Array, layout: Array, least: Array, greatest: Array, first_block: int, at: int, stop: int
+) -> None:
+    """Widen the extremes of the blocks from `first_block` to hold the elements `at` to `stop`."""
+    width = run_length(layout)
+    lows, highs = scratch(256, least), scratch(256, least)
+    for row in range(0, 256, LANES):
+        store(lows, row, splat(0, least))
+        store(highs, row, splat(0, least))
+    while at < stop:
+        block, run_stop, row_stop = locate(layout, at, stop)
+        block -= first_block
+        while at < row_stop:
+            if width == 1:
+                low = high = load_floats(x, at, row_stop - at)
+                runs = min(LANES, row_stop - at)
+                at += runs
+            else:
+                runs = 0
+                while runs < LANES and at < row_stop:
+                    low, high = run_extremes(x, at, run_stop)
+                    store(lows, runs * LANES, low)
+                    store(highs, runs * LANES, high)
+                    at, run_stop, runs = run_stop, min(run_stop + width, row_stop), runs + 1
+                low, high = least_of_rows(lows), greatest_of_rows(highs)
+            _merge((least, greatest), block, low, high, runs)
+            block += runs
+
+
+@kernel
+def scan_range(
+    x: Array, layout: Array, least: Array, greatest: Array, start: int, stop: int
+) -> None:
+    _scan(x, layout, least, greatest, 0, start, stop)
+
+
+@subroutine
+def _derive(
+    least: Array,
+    greatest: Array,
+    scales: Array,
+    zero_points: Array,
+    grid: Grid,
+    start: int,
+    stop: int,
+) -> bool:
+    """Store the parameters of the blocks `start` to `stop`. True if a scale did not fit."""
+    overflowed = False
+    for block in range(start, stop, LANES):
+        count = stop - block
+        low, high = load(least, block - start, count), load(greatest, block - start, count)
+        scale, zero_point, too_large = parameters(low, high, grid, scales)
+        # An overflow is stored as infinity, so that the caller can say where it was.
+        store_floats(scales, block, convert(select(too_large, np.inf, scale), np.float32), count)
+        zero_point = select(too_large, 0, zero_point)
+        store(zero_points, block, convert(convert(zero_point, np.int32), zero_points), count)
+        overflowed |= any_lane(too_large)
+    return overflowed
+
+
+@kernel
+def derive_all(
+    least: Array, greatest: Array, scales: Array, zero_points: Array, grid: Grid
+) -> bool:
+    return _derive(least, greatest, scales, zero_points, grid, 0, len(scales))
+
+
+@kernel
+def quantize_slabs(
+    x: Array,
+    scales: Array,
+    zero_points: Array,
+    codes: Array,
+    layout: Array,
+    grid: Grid,
+    extremes: Array,
+    slab_blocks: int,
+    start: int,
+    stop: int,
+) -> bool:
+    """Scan, derive and encode as many slabs at a time as `extremes` has room for.
+
+    They are still in the cache when they are read again. True after a NaN or an overflow.
+    """
+    least, greatest = extremes[0], extremes[1]
+    batch, failed = len(least) // slab_blocks, False
+    end = slab_start(layout, start)
+    for slab in range(start, stop, batch):
+        last = min(slab + batch, stop)
+        at, end = end, slab_start(layout, last)
+        for block in range(len(least)):
+            least[block], greatest[block] = np.inf, -np.inf
+        first_block, last_block = slab * slab_blocks, last * slab_blocks
+        _scan(x, layout, least, greatest, first_block, at, end)
+        failed |= _derive(least, greatest, scales, zero_points, grid, first_block, last_block)
+        failed |= encode(x, scales, zero_points, codes, layout, grid, end - at, at, end)
+    return failed

@@ -1,0 +1,92 @@
+"""From a block's extremes to its scale and zero point, for 16 blocks at a time."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nqk._kernels.floats import encoding_of, largest_of
+from nqk._runtime.arithmetic import (
+    absolute,
+    bitcast,
+    bits_of,
+    ceil,
+    clip,
+    convert,
+    maximum,
+    minimum,
+    round_half_even,
+    select,
+    splat,
+)
+from nqk._runtime.jit import inline
+from nqk._runtime.memory import Array
+from nqk._runtime.vector import Vector
+
+
+class Grid(NamedTuple):
+    """The integer codes in use."""
+
+    lowest: int
+    highest: int
+    symmetric: bool
+
+
+@inline
+def _power_of_two(exponent: int) -> Vector:
+    return bitcast(splat(exponent + 1023, np.uint64) << 52, np.float64)
+
+
+@inline
+def _round_up(step: Vector, scales: Array) -> Vector:
+    """The least positive value of `scales`' type that is at least `step`, if its range had no top."""
+    encoding = encoding_of(scales)
+    dropped = (1 << (52 - encoding.mantissa_bits)) - 1
+    normal = bitcast((bits_of(step) + dropped) & ~dropped, np.float64)
+    least = 1 - encoding.bias - encoding.mantissa_bits
+    subnormal = maximum(ceil(step * _power_of_two(-least)), 1) * _power_of_two(least)
+    return select(step < _power_of_two(1 - encoding.bias), subnormal, normal)
+
+
+@inline
+def scale_for_range(low: Vector, high: Vector, grid: Grid, scales: Array) -> Vector:
+    """For float64 `low <= 0 <= high`. Whether `scales` can hold it is left to the caller."""
+    span = 2 * maximum(high, -low) if grid.symmetric else high - low
+    return _round_up(span / (grid.highest - grid.lowest), scales)
+
+
+@inline
+def zero_point_for(low: Vector, scale: Vector, grid: Grid) -> Vector:
+    if grid.symmetric:
+        return splat((grid.lowest + grid.highest) >> 1, low)
+    return minimum(round_half_even(-low / scale), grid.highest - grid.lowest) + grid.lowest
+
+
+@inline
+def is_exact_constant(least: Vector, greatest: Vector, scales: Array) -> Vector:
+    magnitude = absolute(greatest)
+    is_held = (_round_up(magnitude, scales) == magnitude) & (magnitude <= largest_of(scales))
+    return (least == greatest) & (is_held | (magnitude == 0))
+
+
+@inline
+def parameters(
+    least: Vector, greatest: Vector, grid: Grid, scales: Array
+) -> tuple[Vector, Vector, Vector]:
+    """Float64 scales and zero points, and the lanes in which `scales` cannot hold the scale."""
+    least, greatest = convert(least, np.float64), convert(greatest, np.float64)
+    low, high = minimum(least, 0), maximum(greatest, 0)
+    scale = scale_for_range(low, high, grid, scales)
+    scale = select(is_exact_constant(least, greatest, scales), absolute(greatest), scale)
+    scale = select(low == high, 1, scale)
+    zero_point = zero_point_for(low, scale, grid)
+    if not grid.symmetric:
+        zero_point = select(low == high, 0, zero_point)
+    return scale, zero_point, ~(scale <= largest_of(scales))
+
+
+@inline
+def steps_from_zero(values: Vector, scale: Vector, zero_point: Vector, grid: Grid) -> Vector:
+    """Each value's code minus the zero point."""
+    return clip(
+        round_half_even(values / scale), grid.lowest - zero_point, grid.highest - zero_point
+    )

@@ -1,0 +1,161 @@
+"""GPTQ's error feedback. Rows are independent, so 64 of them run side by side in a panel."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nqk._kernels.affine_scale import Grid, parameters, steps_from_zero
+from nqk._kernels.cholesky import line_of
+from nqk._kernels.floats import held_within, largest_of
+from nqk._kernels.panels import (
+    TILE,
+    WIDTH,
+    add_products,
+    clear,
+    copy,
+    line,
+    panel_to_rows,
+    rows_to_panel,
+)
+from nqk._runtime.arithmetic import absolute, convert, fma, maximum, minimum, splat
+from nqk._runtime.jit import inline, kernel, subroutine
+from nqk._runtime.lanes import any_lane
+from nqk._runtime.memory import Array, element, load, scratch, store
+from nqk._runtime.vector import LANES, Vector
+
+
+class Problem(NamedTuple):
+    """What all rows share. Columns are known by their position in the order of solving."""
+
+    factor: Array
+    positions: Array
+    """Each column's position."""
+    groups: Array
+    """Each position's group."""
+    is_live: Array
+    shift: float
+    """The damping that was added to the Hessian's diagonal."""
+
+
+@inline
+def _panel_count(problem: Problem) -> int:
+    return (len(problem.positions) + WIDTH - 1) // WIDTH
+
+
+@inline
+def _target(problem: Problem, weights: Array, sums: Array, errors: Array, position: int) -> Vector:
+    """A column as it stands after the feedback. `sums` has that of the earlier panels."""
+    factors = line_of(_panel_count(problem), position // WIDTH, position)
+    total, within = line(sums, position * WIDTH), position % WIDTH
+    for earlier in range(within):
+        total = fma(
+            line(errors, earlier * WIDTH), element(problem.factor, factors + earlier), total
+        )
+    return line(weights, position * WIDTH) + total / element(problem.factor, factors + within)
+
+
+@subroutine
+def _spread(problem: Problem, sums: Array, errors: Array, first: int, stop: int) -> None:
+    """Feed the errors of the panel that ends before `first` to the positions up to `stop`."""
+    factors = line_of(_panel_count(problem), first // WIDTH - 1, first)
+    add_products(
+        sums, first * WIDTH, (stop - first + 3) & -4,
+        problem.factor, factors, WIDTH, 1,
+        errors, 0, WIDTH, WIDTH, 1,
+    )  # fmt: skip
+
+
+@subroutine
+def _fit_group(
+    problem: Problem,
+    work: Array,
+    errors: Array,
+    grid: Grid,
+    scale_type: Array,
+    scales: Array,
+    zero_points: Array,
+    first: int,
+) -> bool:
+    """Derive a group's parameters from a dry run through it. True if a scale did not fit."""
+    weights, sums, dry_sums = work[0], work[1], work[2]
+    group, stop = problem.groups[first], first
+    while stop < len(problem.groups) and problem.groups[stop] == group:
+        stop += 1
+    dry_errors, extremes = scratch(TILE, np.float32), scratch(128, np.float32)
+    copy(errors, dry_errors, 0, first % WIDTH * WIDTH)
+    copy(sums, dry_sums, first * WIDTH, stop * WIDTH)
+    least = splat(np.inf, line(weights, 0))
+    greatest = -least
+    for position in range(first, stop):
+        values = _target(problem, weights, dry_sums, dry_errors, position)
+        least, greatest = minimum(values, least), maximum(values, greatest)
+        store(dry_errors, position % WIDTH * WIDTH, line(weights, position * WIDTH) - values)
+        if (position + 1) % WIDTH == 0:
+            _spread(problem, dry_sums, dry_errors, position + 1, stop)
+    store(extremes, 0, least)
+    store(extremes, WIDTH, greatest)
+    overflowed = False
+    for row in range(0, WIDTH, LANES):
+        low, high = load(extremes, row), load(extremes, WIDTH + row)
+        scale, zero_point, too_large = parameters(low, high, grid, scale_type)
+        store(scales, group * WIDTH + row, convert(scale, np.float32))
+        store(zero_points, group * WIDTH + row, convert(zero_point, np.float32))
+        overflowed |= any_lane(too_large)
+    return overflowed
+
+
+@kernel
+def solve_panel(
+    problem: Problem,
+    work: Array,
+    grid: Grid,
+    scale_type: Array,
+    scales: Array,
+    zero_points: Array,
+    fit_groups: bool,
+    losses: Array,
+) -> bool:
+    """Turn the weights in `work[0]` into codes. True if a scale or a weight overflowed.
+
+    `scales` and `zero_points` are panels with a line for each group: given, or with `fit_groups`
+    filled in, in values that `scale_type` holds.
+    """
+    weights, sums, columns = work[0], work[1], len(problem.positions)
+    errors = scratch(TILE, np.float32)
+    clear(sums, 0, len(sums))
+    loss = convert(splat(0, line(weights, 0)), np.float64)
+    for position in range(columns):
+        group, at = problem.groups[position], position * WIDTH
+        starts_group = fit_groups and (position == 0 or problem.groups[position - 1] != group)
+        if starts_group and _fit_group(
+            problem, work, errors, grid, scale_type, scales, zero_points, position
+        ):
+            return True
+        values = _target(problem, weights, sums, errors, position)
+        if any_lane(~(absolute(values) < np.inf)):
+            return True
+        scale, zero_point = line(scales, group * WIDTH), line(zero_points, group * WIDTH)
+        steps = steps_from_zero(values, scale, zero_point, grid)
+        restored = held_within(steps * scale, largest_of(values))
+        error = line(weights, at) - restored
+        store(errors, position % WIDTH * WIDTH, error)
+        store(weights, at, steps + zero_point)
+        if problem.is_live[position]:
+            pivot = line_of(_panel_count(problem), position // WIDTH, position) + position % WIDTH
+            damped = convert((values - restored) * problem.factor[pivot], np.float64)
+            plain = convert(error, np.float64)
+            loss += damped * damped - plain * plain * problem.shift
+        if (position + 1) % WIDTH == 0:
+            _spread(problem, sums, errors, position + 1, columns)
+    store(losses, 0, loss)
+    return False
+
+
+@kernel
+def load_panel(weight: Array, positions: Array, panel: Array, start: int, stop: int) -> None:
+    rows_to_panel(weight, len(positions), start, stop - start, positions, panel)
+
+
+@kernel
+def store_panel(panel: Array, positions: Array, codes: Array, start: int, stop: int) -> None:
+    panel_to_rows(panel, positions, codes, len(positions), start, stop - start)

@@ -1,0 +1,39 @@
+"""Measurements of whole arrays."""
+
+import numpy as np
+
+from nqk._kernels.floats import load_floats, working_type
+from nqk._runtime.arithmetic import absolute, convert, fma, maximum, select, splat
+from nqk._runtime.jit import kernel
+from nqk._runtime.lanes import greatest_lane, lane
+from nqk._runtime.memory import Array
+from nqk._runtime.vector import LANES
+
+PIECE = 1 << 16
+
+
+@kernel
+def largest_magnitude(x: Array, start: int, stop: int) -> float:
+    """A NaN counts as infinite."""
+    largest = working_type(x)
+    for at in range(start, stop, LANES):
+        values = load_floats(x, at, stop - at)
+        largest = maximum(select(values != values, np.inf, absolute(values)), largest)
+    return float(greatest_lane(largest))
+
+
+@kernel
+def compare_pieces(original: Array, restored: Array, sums: Array, start: int, stop: int) -> None:
+    """For each piece: the squared error, the original's squares, and the largest error."""
+    for piece in range(start, stop):
+        errors = squares = largest = splat(0, np.float64)
+        end = min((piece + 1) * PIECE, len(original))
+        for at in range(piece * PIECE, end, LANES):
+            values = convert(load_floats(original, at, end - at), np.float64)
+            error = values - convert(load_floats(restored, at, end - at), np.float64)
+            errors, squares = fma(error, error, errors), fma(values, values, squares)
+            largest = maximum(absolute(error), largest)
+        for index in range(LANES):
+            sums[piece, 0] += lane(errors, index)
+            sums[piece, 1] += lane(squares, index)
+        sums[piece, 2] = greatest_lane(largest)

@@ -1,0 +1,121 @@
+"""Matrices as panels, and the matrix product that the GPTQ kernels share.
+
+A panel is a stack of lines of 64 float32 lanes. Each lane is a separate sum that takes its terms in
+the scalar order, so the bits equal the plain loop's whatever the tiling.
+"""
+
+import numpy as np
+
+from nqk._kernels.floats import load_floats
+from nqk._runtime import target
+from nqk._runtime.arithmetic import convert, fma, splat
+from nqk._runtime.jit import inline, subroutine
+from nqk._runtime.lanes import transpose
+from nqk._runtime.memory import Array, element, load_lanes, prefetch, scratch, store
+from nqk._runtime.vector import LANES, Vector
+
+WIDTH = 64
+TILE = WIDTH * WIDTH
+
+# Four sums of this many lanes fill half of the vector registers.
+_STRIP = 64 if target.HAS_AVX512 else 16
+
+
+@inline
+def line(panel: Array, at: int) -> Vector:
+    return load_lanes(WIDTH, panel, at)
+
+
+@inline
+def _term(total: Vector, factor: np.float32, lanes: Vector, sign: int) -> Vector:
+    return fma(-lanes if sign < 0 else lanes, factor, total)
+
+
+@inline
+def add_products(
+    sums: Array,
+    sums_at: int,
+    lines: int,
+    factors: Array,
+    factors_at: int,
+    line_step: int,
+    term_step: int,
+    panel: Array,
+    panel_at: int,
+    panel_step: int,
+    terms: int,
+    sign: int,
+) -> None:
+    """`sums[m] += sign * factors[m, k] * panel[k]` for each term `k` in turn, four lines at once.
+
+    `lines` is a multiple of 4. A negative step takes the terms from last to first.
+    """
+    for first in range(0, lines, 4):
+        for strip in range(0, WIDTH, _STRIP):
+            at = sums_at + first * WIDTH + strip
+            sum0, sum1 = load_lanes(_STRIP, sums, at), load_lanes(_STRIP, sums, at + WIDTH)
+            sum2 = load_lanes(_STRIP, sums, at + 2 * WIDTH)
+            sum3 = load_lanes(_STRIP, sums, at + 3 * WIDTH)
+            factor, source = factors_at + first * line_step, panel_at + strip
+            for _ in range(terms):
+                lanes = load_lanes(_STRIP, panel, source)
+                sum0 = _term(sum0, element(factors, factor), lanes, sign)
+                sum1 = _term(sum1, element(factors, factor + line_step), lanes, sign)
+                sum2 = _term(sum2, element(factors, factor + 2 * line_step), lanes, sign)
+                sum3 = _term(sum3, element(factors, factor + 3 * line_step), lanes, sign)
+                factor, source = factor + term_step, source + panel_step
+            store(sums, at, sum0)
+            store(sums, at + WIDTH, sum1)
+            store(sums, at + 2 * WIDTH, sum2)
+            store(sums, at + 3 * WIDTH, sum3)
+
+
+@subroutine
+def rows_to_panel(
+    matrix: Array, columns: int, first_row: int, rows: int, places: Array, panel: Array
+) -> None:
+    """Put each column `c` of up to 64 rows into line `places[c]`. Lanes past `rows` are 0."""
+    tile, turned = scratch(256, np.float32), scratch(256, np.float32)
+    for lane in range(0, WIDTH, LANES):
+        for column in range(0, columns, LANES):
+            count = min(LANES, columns - column)
+            for row in range(LANES):
+                at = (first_row + lane + row) * columns + column
+                prefetch(matrix, at + 4 * LANES)
+                values = load_floats(matrix, at, count if lane + row < rows else 0)
+                store(tile, row * LANES, convert(values, np.float32))
+            transpose(tile, 0, LANES, turned, 0, LANES)
+            for i in range(count):
+                at = element(places, column + i) * WIDTH + lane
+                store(panel, at, load_lanes(LANES, turned, i * LANES))
+
+
+@subroutine
+def panel_to_rows(
+    panel: Array, places: Array, codes: Array, columns: int, first_row: int, rows: int
+) -> None:
+    """The reverse of `rows_to_panel`, for a panel of whole numbers."""
+    tile, turned = scratch(256, np.float32), scratch(256, np.float32)
+    for lane in range(0, rows, LANES):
+        for column in range(0, columns, LANES):
+            count = min(LANES, columns - column)
+            for i in range(LANES):
+                at = element(places, column + min(i, count - 1)) * WIDTH + lane
+                store(tile, i * LANES, load_lanes(LANES, panel, at))
+            transpose(tile, 0, LANES, turned, 0, LANES)
+            for row in range(min(LANES, rows - lane)):
+                whole = convert(load_lanes(LANES, turned, row * LANES), np.int32)
+                at = (first_row + lane + row) * columns + column
+                store(codes, at, convert(whole, codes), count)
+
+
+@inline
+def clear(panel: Array, start: int, stop: int) -> None:
+    for at in range(start, stop, LANES):
+        store(panel, at, splat(0, panel))
+
+
+@inline
+def copy(source: Array, destination: Array, start: int, stop: int) -> None:
+    for at in range(start, stop, LANES):
+        store(destination, at, load_lanes(LANES, source, at))

@@ -1,0 +1,55 @@
+"""Rounding floats to whole numbers."""
+
+import numpy as np
+
+from nqk._kernels.floats import encoding_of, load_floats, stream_floats
+from nqk._kernels.random import random_words
+from nqk._runtime.arithmetic import (
+    absolute,
+    bitcast,
+    bits_of,
+    ceil,
+    convert,
+    copysign,
+    floor,
+    round_half_even,
+    select,
+    trunc,
+)
+from nqk._runtime.jit import inline, kernel
+from nqk._runtime.memory import Array
+from nqk._runtime.vector import LANES, Vector
+
+MODES = ("half_even", "half_away", "half_up", "toward_zero", "floor", "ceil", "stochastic")
+HALF_EVEN, HALF_AWAY, HALF_UP, TOWARD_ZERO, FLOOR, CEIL, STOCHASTIC = range(len(MODES))
+
+
+@inline
+def _rounded(values: Vector, mode: int, seed: int, at: int) -> Vector:
+    if mode == HALF_EVEN:
+        return round_half_even(values)
+    if mode == TOWARD_ZERO:
+        return trunc(values)
+    if mode == FLOOR:
+        return floor(values)
+    if mode == CEIL:
+        return ceil(values)
+    whole = floor(absolute(values))
+    fraction = absolute(values) - whole  # exact, where adding 0.5 is not
+    if mode == HALF_AWAY:
+        away = fraction >= 0.5
+    elif mode == HALF_UP:
+        away = (fraction > 0.5) | ((fraction == 0.5) & (values > 0))
+    else:
+        threshold = select(fraction > 0, fraction * 2.0**32, 0)  # an infinity's fraction is NaN
+        away = random_words(seed, at) < convert(threshold, np.uint32)
+    return copysign(select(away, whole + 1, whole), values)
+
+
+@kernel
+def round_range(x: Array, out: Array, mode: int, seed: int, start: int, stop: int) -> None:
+    for at in range(start, stop, LANES):
+        values = load_floats(x, at, stop - at)
+        quieted = bitcast(bits_of(values) | encoding_of(values).nan, values)
+        result = select(values != values, quieted, _rounded(values, mode, seed, at))
+        stream_floats(out, at, result, stop - at)

@@ -1,0 +1,94 @@
+"""Compiled kernels on disk.
+
+Numba's own cache misses edits to a helper in another file, shares an index among racing
+processes, trusts damaged files and raises where nothing is writable. This one keeps a single
+checksummed file for each compiled kernel, named by everything that went into it.
+"""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+from numba.core import compiler, config, serialize
+
+from nqk._runtime import target
+
+_PACKAGE = Path(__file__).parent.parent
+_CHECKSUM_BYTES = 32
+
+
+def _roots() -> list[Path]:
+    """Where to keep kernels, best first."""
+    if chosen := os.environ.get("NQK_CACHE_DIR"):
+        return [Path(chosen)]
+    if config.CACHE_DIR:
+        return [Path(config.CACHE_DIR, "nqk")]
+    roots = [_PACKAGE / "__pycache__"]
+    with contextlib.suppress(RuntimeError):  # no home folder
+        roots.append(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nqk"))
+    return roots
+
+
+@cache
+def _folders() -> list[Path]:
+    sources = sorted(_PACKAGE.glob("_kernels/**/*.py")) + sorted(_PACKAGE.glob("_runtime/*.py"))
+    if not sources:  # a frozen program: nothing could tell a stale kernel from a fresh one
+        return []
+    tools = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
+    machine = target.TRIPLE, target.CPU_NAME, target.FEATURES, config.BOUNDSCHECK, int(config.OPT)
+    digest = hashlib.sha256(repr((tools, machine)).encode())
+    for source in sources:
+        digest.update(source.read_bytes())
+    return [root / f"kernels-{digest.hexdigest()[:16]}" for root in _roots()]
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        draft.write_bytes(content)
+        draft.replace(path)
+
+
+class KernelCache:
+    """The part of Numba's cache interface that a dispatcher calls."""
+
+    cache_path = None
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _paths(self, signature: object) -> list[Path]:
+        digest = hashlib.sha256(f"{self._name}{signature}".encode()).hexdigest()[:16]
+        return [folder / f"{self._name}-{digest}.bin" for folder in _folders()]
+
+    def load_overload(self, signature: object, target_context: Any) -> Any:
+        for path in self._paths(signature):
+            try:
+                content = path.read_bytes()
+            except OSError:
+                continue
+            checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+            if hashlib.sha256(payload).digest() == checksum:
+                return compiler.CompileResult._rebuild(target_context, *pickle.loads(payload))
+        return None
+
+    def save_overload(self, signature: object, result: Any) -> None:
+        if result.library.has_dynamic_globals:  # it holds addresses from this process
+            return
+        payload = serialize.dumps(result._reduce())
+        for path in self._paths(signature):
+            with contextlib.suppress(OSError):
+                _write_whole(path, hashlib.sha256(payload).digest() + payload)
+                return
+
+    def flush(self) -> None:
+        """Nothing to forget: a file's name changes with its sources."""

@@ -1,0 +1,139 @@
+"""Functions that move values between the lanes of vectors."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from nqk._runtime.arithmetic import element_of, greater, lesser
+from nqk._runtime.instruction import Emitted, instruction, shuffled
+from nqk._runtime.memory import lanes_below, vector_pointer
+from nqk._runtime.vector import LANES, VectorType
+
+# Four rounds of pairing rows transpose 16 x 16 lanes, in shuffles that CPUs have as one step.
+_ROUNDS = [
+    [4 * quad + lane for quad in range(4) for lane in (0, 16, 1, 17)],
+    [4 * quad + lane for quad in range(4) for lane in (0, 1, 16, 17)],
+    [4 * quad + lane for quad in (0, 2, 4, 6) for lane in range(4)],
+    [4 * quad + lane for quad in (0, 2, 4, 6) for lane in range(4)],
+]
+_PARTNER_OFFSETS = [2, 2, 4, 4]
+
+
+@instruction
+def lane_numbers(like: Any) -> Emitted:
+    """0, 1, 2 ... 15, with `like`'s element type."""
+    vector = VectorType(element_of(like))
+    return vector, lambda context, *_: context.get_value_type(vector)(list(range(LANES)))
+
+
+@instruction
+def first_lanes(_: Any) -> Emitted:
+    """A mask that holds in the first `count` lanes."""
+
+    def generate(_: Any, builder: Any, count: Any) -> Any:
+        every = count.type(LANES)
+        capped = builder.select(builder.icmp_signed("<", count, every), count, every)
+        return lanes_below(builder, capped, LANES)
+
+    return VectorType(types.boolean), generate
+
+
+@instruction
+def lane(vector: Any, _: Any) -> Emitted:
+    """The value in one lane."""
+    return vector.element, lambda _, builder, value, index: builder.extract_element(value, index)
+
+
+@instruction
+def any_lane(mask: Any) -> Emitted:
+    def generate(_: Any, builder: Any, value: Any) -> Any:
+        bits = builder.bitcast(value, ir.IntType(mask.lanes))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean, generate
+
+
+def shuffler(indices: Iterable[int]) -> Callable[..., Any]:
+    """A function that picks lanes from one vector, or from two laid end to end."""
+    picks = list(indices)
+
+    def shuffle(first: Any, *_: Any) -> Emitted:
+        return VectorType(first.element, len(picks)), lambda _, builder, *values: shuffled(
+            builder, values[0], values[-1], picks
+        )
+
+    return instruction(shuffle)
+
+
+def _reduction(operation: Callable[..., Any]) -> Callable[..., Any]:
+    def reduce(vector: Any) -> Emitted:
+        def generate(_: Any, builder: Any, value: Any) -> Any:
+            while (half := value.type.count // 2) >= 1:
+                low = shuffled(builder, value, value, range(half))
+                high = shuffled(builder, value, value, range(half, 2 * half))
+                value = operation(builder, vector, low, high)
+            return builder.extract_element(value, ir.IntType(32)(0))
+
+        return vector.element, generate
+
+    return instruction(reduce)
+
+
+least_lane = _reduction(lesser)
+greatest_lane = _reduction(greater)
+
+
+def _row_pointer(context: Any, builder: Any, array: Any, place: tuple[Any, ...], row: int) -> Any:
+    value, at, stride = place
+    start = builder.add(at, builder.mul(stride, stride.type(row)))
+    return vector_pointer(context, builder, array, value, start, LANES)
+
+
+def _pair_up(builder: Any, first: Any, second: Any, step: int) -> tuple[Any, Any]:
+    partner = [index + _PARTNER_OFFSETS[step] for index in _ROUNDS[step]]
+    return shuffled(builder, first, second, _ROUNDS[step]), shuffled(
+        builder, first, second, partner
+    )
+
+
+@instruction
+def transpose(source: Any, _: Any, __: Any, target: Any, *___: Any) -> Emitted:
+    """`transpose(source, at, stride, target, at, stride)` copies a 16 x 16 tile, transposed."""
+
+    def generate(context: Any, builder: Any, *values: Any) -> None:
+        pointers = (_row_pointer(context, builder, source, values[:3], i) for i in range(LANES))
+        rows = [builder.load(pointer, align=1) for pointer in pointers]
+        for step in range(4):
+            for i in (i for i in range(LANES) if not i >> step & 1):
+                partner = i | 1 << step
+                rows[i], rows[partner] = _pair_up(builder, rows[i], rows[partner], step)
+        for i, row in enumerate(rows):
+            column = i & 12 | (i & 1) << 1 | (i & 2) >> 1  # the first two rounds swap two bits
+            builder.store(row, _row_pointer(context, builder, target, values[3:], column), align=1)
+
+    return types.none, generate
+
+
+def _row_reduction(operation: Callable[..., Any]) -> Callable[..., Any]:
+    def reduce_rows(tile: Any) -> Emitted:
+        vector = VectorType(tile.dtype)
+
+        def generate(context: Any, builder: Any, value: Any) -> Any:
+            place = value, ir.IntType(64)(0), ir.IntType(64)(LANES)
+            pointers = (_row_pointer(context, builder, tile, place, i) for i in range(LANES))
+            rows = [builder.load(pointer, align=1) for pointer in pointers]
+            for step in range(4):
+                pairs = zip(rows[::2], rows[1::2], strict=True)
+                rows = [operation(builder, vector, *_pair_up(builder, *p, step)) for p in pairs]
+            return rows[0]
+
+        return vector, generate
+
+    return instruction(reduce_rows)
+
+
+# Lane i of the result reduces row i of a 16 x 16 tile: a third of the work of 16 reductions.
+least_of_rows = _row_reduction(lesser)
+greatest_of_rows = _row_reduction(greater)

@@ -1,0 +1,206 @@
+"""Moving vectors to and from flat arrays. Positions count elements, and need no alignment."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy.typing as npt
+from llvmlite import ir
+from numba import types
+from numba.core import config
+from numba.np import arrayobj
+
+from nqk._runtime import target
+from nqk._runtime.arithmetic import element_of
+from nqk._runtime.instruction import Emitted, call, instruction, mangled, repeated
+from nqk._runtime.vector import LANES, VectorType
+
+Array: TypeAlias = npt.NDArray[Any]
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_BYTES = ir.IntType(8).as_pointer()
+_STREAMED_BYTES = 8 << 20
+
+
+def _pointer(context: Any, builder: Any, array: Any, value: Any, at: Any, count: Any) -> Any:
+    parts = context.make_array(array)(context, builder, value)
+    if config.BOUNDSCHECK and count is not None:
+        outside = builder.or_(
+            builder.icmp_signed("<", at, at.type(0)),
+            builder.icmp_signed(">", builder.add(at, count), parts.nitems),
+        )
+        with builder.if_then(builder.and_(outside, builder.icmp_signed(">", count, _I64(0)))):
+            context.call_conv.return_user_exc(builder, IndexError, ("vector out of bounds",))
+    return builder.gep(parts.data, [at])
+
+
+def vector_pointer(
+    context: Any, builder: Any, array: Any, value: Any, at: Any, lanes: int, count: Any = None
+) -> Any:
+    first = _pointer(context, builder, array, value, at, _I64(lanes) if count is None else count)
+    return builder.bitcast(
+        first, ir.VectorType(context.get_data_type(array.dtype), lanes).as_pointer()
+    )
+
+
+def lanes_below(builder: Any, count: Any, lanes: int) -> Any:
+    count = builder.select(builder.icmp_signed("<", count, _I64(0)), _I64(0), count)
+    numbers = ir.VectorType(_I32, lanes)(list(range(lanes)))
+    return builder.icmp_signed("<", numbers, repeated(builder, builder.trunc(count, _I32), lanes))
+
+
+def _load(array: Any, lanes: int) -> Emitted:
+    def generate(context: Any, builder: Any, value: Any, at: Any, count: Any = None) -> Any:
+        def whole() -> Any:
+            return builder.load(vector_pointer(context, builder, array, value, at, lanes), align=1)
+
+        if count is None:
+            return whole()
+        fits = builder.icmp_signed(">=", count, _I64(lanes))
+        with builder.if_else(fits, likely=True) as (full, partial):
+            with full:
+                first = whole(), builder.block
+            with partial:
+                pointer = vector_pointer(context, builder, array, value, at, lanes, count)
+                kind, mask = first[0].type, lanes_below(builder, count, lanes)
+                name = f"llvm.masked.load.{mangled(kind)}.p0"
+                second = (
+                    call(builder, name, kind, pointer, _I32(1), mask, kind(None)),
+                    builder.block,
+                )
+        merged = builder.phi(kind)
+        merged.add_incoming(*first)
+        merged.add_incoming(*second)
+        return merged
+
+    return VectorType(array.dtype, lanes), generate
+
+
+@instruction
+def load(array: Any, *_: Any) -> Emitted:
+    """`load(array, at[, count])` reads 16 lanes. Those past `count` are 0, and are not read."""
+    return _load(array, LANES)
+
+
+@instruction
+def load_lanes(lanes: Any, array: Any, *_: Any) -> Emitted | None:
+    """`load`, with a constant number of lanes as its first argument."""
+    if not isinstance(lanes, types.IntegerLiteral):
+        return None
+    vector, generate = _load(array, lanes.literal_value)
+    return vector, lambda context, builder, _, *values: generate(context, builder, *values)
+
+
+def _store(array: Any, vector: Any, put_whole: Callable[..., None]) -> Emitted | None:
+    if vector.element != array.dtype or not array.mutable:
+        return None
+
+    def generate(
+        context: Any, builder: Any, value: Any, at: Any, lanes: Any, count: Any = None
+    ) -> None:
+        place = context, builder, array, value, at, vector.lanes
+        size = context.make_array(array)(context, builder, value).nitems
+        if count is None:
+            put_whole(builder, lanes, vector_pointer(*place), size)
+            return
+        fits = builder.icmp_signed(">=", count, _I64(vector.lanes))
+        with builder.if_else(fits, likely=True) as (full, partial):
+            with full:
+                put_whole(builder, lanes, vector_pointer(*place), size)
+            with partial:
+                pointer = vector_pointer(*place, count)
+                mask = lanes_below(builder, count, vector.lanes)
+                name = f"llvm.masked.store.{mangled(lanes.type)}.p0"
+                call(builder, name, ir.VoidType(), lanes, pointer, _I32(1), mask)
+
+    return types.none, generate
+
+
+def _put(builder: Any, lanes: Any, pointer: Any, _: Any) -> None:
+    builder.store(lanes, pointer, align=1)
+
+
+@instruction
+def store(array: Any, _: Any, vector: Any, *__: Any) -> Emitted | None:
+    """`store(array, at, vector[, count])` writes the lanes, or only the first `count`."""
+    return _store(array, vector, _put)
+
+
+@instruction
+def stream(array: Any, _: Any, vector: Any, *__: Any) -> Emitted | None:
+    """`store` for a result that is written once, in order. A large one bypasses the cache.
+
+    That saves reading each line before it is overwritten. The locked instruction that takes the
+    GIL back, when the kernel returns, makes such stores visible to other threads.
+    """
+
+    def put(builder: Any, lanes: Any, pointer: Any, size: Any) -> None:
+        large = builder.icmp_signed(">=", size, _I64(8 * _STREAMED_BYTES // array.dtype.bitwidth))
+        offset = builder.and_(builder.ptrtoint(pointer, _I64), _I64(15))
+        aligned = builder.icmp_signed("==", offset, _I64(0))
+        with builder.if_else(builder.and_(large, aligned)) as (bypass, cached):
+            with bypass:
+                written = builder.store(lanes, pointer, align=16)
+                written.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+                # An empty barrier stops LLVM from merging the two stores into a plain one.
+                builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+            with cached:
+                _put(builder, lanes, pointer, size)
+
+    return _store(array, vector, put if target.IS_X86 else _put)
+
+
+@instruction
+def element(array: Any, _: Any) -> Emitted:
+    """`array[at]`, without the test for a negative index."""
+    return array.dtype, lambda context, builder, value, at: builder.load(
+        _pointer(context, builder, array, value, at, _I64(1)), align=1
+    )
+
+
+@instruction
+def gather(array: Any, _: Any, offsets: Any) -> Emitted:
+    """`array[at + offset]` for the offset in each lane."""
+    vector = VectorType(array.dtype, offsets.lanes)
+
+    def generate(context: Any, builder: Any, value: Any, at: Any, places: Any) -> Any:
+        result = context.get_value_type(vector)(ir.Undefined)
+        for index in map(_I32, range(vector.lanes)):
+            place = builder.add(at, builder.sext(builder.extract_element(places, index), _I64))
+            item = builder.load(_pointer(context, builder, array, value, place, _I64(1)), align=1)
+            result = builder.insert_element(result, item, index)
+        return result
+
+    return vector, generate
+
+
+@instruction
+def prefetch(array: Any, _: Any) -> Emitted:
+    """Start to fetch the cache line of `array[at]`, which may lie outside the array."""
+
+    def generate(context: Any, builder: Any, value: Any, at: Any) -> None:
+        pointer = builder.bitcast(_pointer(context, builder, array, value, at, None), _BYTES)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+
+    return types.none, generate
+
+
+@instruction
+def scratch(size: Any, like: Any) -> Emitted | None:
+    """An uninitialized array on the stack, of a constant size and `like`'s element type."""
+    if not isinstance(size, types.IntegerLiteral):
+        return None
+    array = types.Array(element_of(like), 1, "C")
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        item = context.get_data_type(array.dtype)
+        with builder.goto_entry_block():
+            data = builder.alloca(ir.ArrayType(item, size.literal_value))
+            data.align = 64
+        parts = context.make_array(array)(context, builder)
+        step = _I64(context.get_abi_sizeof(item))
+        shape = [_I64(size.literal_value)]
+        first = builder.bitcast(data, item.as_pointer())
+        arrayobj.populate_array(parts, first, shape, [step], step, None)
+        return parts._getvalue()
+
+    return array, generate

@@ -1,0 +1,111 @@
+"""The one parallel loop: serial kernels, free of the GIL, over ranges that threads take in turn.
+
+Numba's `prange` kills a forked child under GNU OpenMP, and aborts under two calling threads with
+its workqueue layer. Plain threads do neither, and let Ctrl-C through between ranges.
+"""
+
+import operator
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+
+# Work is counted in streamed elements, of which a core does a few in a nanosecond.
+_LEAST_WORK_FOR_A_THREAD = 1 << 18
+_LEAST_WORK_IN_A_RANGE = 1 << 19
+_MOST_WORK_IN_A_RANGE = 1 << 28
+_RANGES_FOR_A_THREAD = 8
+_MOST_THREADS = 1024
+
+_limit: int | None = None
+
+
+def _start_over() -> None:
+    """Make the pool, whose threads start when needed. A forked child has none of its parent's."""
+    global _pool
+    _pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="nqk")
+
+
+_pool: ThreadPoolExecutor
+_start_over()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_over)
+
+
+def _default_threads() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    for name in ("NQK_NUM_THREADS", "NUMBA_NUM_THREADS"):
+        if text := os.environ.get(name, "").strip():
+            if not text.isdecimal() or int(text) < 1:
+                raise ValueError(f"{name} must be a whole number of at least 1, not {text!r}")
+            return min(int(text), cores)
+    return cores
+
+
+def get_num_threads() -> int:
+    """The most threads that one call uses.
+
+    Unless `set_num_threads` was called, that is every core the process may use, limited by
+    NQK_NUM_THREADS, or else by NUMBA_NUM_THREADS.
+    """
+    return _limit or _default_threads()
+
+
+def set_num_threads(n: int | None) -> None:
+    """Use `n` threads in every later call, in the whole process. None restores the default."""
+    global _limit
+    if n is not None and not 1 <= operator.index(n) <= _MOST_THREADS:
+        raise ValueError(f"the number of threads must be within 1..{_MOST_THREADS}, not {n}")
+    _limit = None if n is None else operator.index(n)
+
+
+def parallel_for(
+    body: Callable[..., _Result], count: int, *arguments: object, cost: int = 1, multiple: int = 1
+) -> list[_Result]:
+    """Call `body(*arguments, start, stop)` over ranges that cover `range(count)`.
+
+    `cost` is the work of one item, and each `start` is a multiple of `multiple`. The results come
+    in the ranges' order. Where the ranges fall depends on the thread count.
+    """
+    work = count * cost
+    if work < 2 * _LEAST_WORK_FOR_A_THREAD:
+        return [body(*arguments, 0, count)] if count else []
+    threads = min(get_num_threads(), work // _LEAST_WORK_FOR_A_THREAD)
+    share = max(work // (threads * _RANGES_FOR_A_THREAD), _LEAST_WORK_IN_A_RANGE)
+    share = min(share, -(-work // threads)) if threads > 1 else work
+    step = -(-min(share, _MOST_WORK_IN_A_RANGE) // (cost * multiple)) * multiple
+    starts = range(0, count, step)
+    waiting = list(reversed(starts))
+    results: dict[int, _Result] = {}
+
+    def take_ranges() -> None:
+        try:
+            while True:
+                try:
+                    start = waiting.pop()
+                except IndexError:
+                    return
+                results[start] = body(*arguments, start, min(start + step, count))
+        finally:
+            waiting.clear()  # after an error or Ctrl-C, the other threads stop too
+
+    _run_on_threads(take_ranges, min(threads, len(starts)))
+    return [results[start] for start in starts]
+
+
+def _run_on_threads(task: Callable[[], None], threads: int) -> None:
+    helpers: list[Future[None]] = []
+    try:
+        try:
+            helpers.extend(_pool.submit(task) for _ in range(threads - 1))
+        except RuntimeError:
+            pass  # the interpreter is exiting, or has no thread to give: this one does it all
+        task()
+    finally:
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)  # they write into the caller's arrays
+    for helper in started:
+        helper.result()

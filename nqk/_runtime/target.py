@@ -1,0 +1,16 @@
+"""The CPU that Numba compiles for. It chooses instructions and tile sizes, never results."""
+
+from llvmlite import binding
+from numba.core import codegen, config
+
+TRIPLE: str = binding.get_process_triple()
+CPU_NAME: str = binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
+FEATURES: str = (
+    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+)
+
+IS_X86 = TRIPLE.startswith("x86_64")
+IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
+HAS_AVX512 = "+avx512f" in FEATURES.split(",")
+# Without the instruction, LLVM calls a routine that Numba does not link, and the process dies.
+CONVERTS_FLOAT16 = IS_ARM or "+f16c" in FEATURES.split(",")
