@@ -1,0 +1,6 @@
+"""`python -m nqk`."""
+
+from nqk._cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

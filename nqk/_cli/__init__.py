@@ -1,0 +1,56 @@
+"""The `nqk` command: runs one subcommand, and turns whatever ends it into an exit status."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from nqk._cli.interrupts import prompt_interrupts
+from nqk._cli.text import printable
+from nqk._files.errors import HubUnreachableError
+
+_FAILED, _NO_NETWORK, _INTERRUPTED, _CLOSED_PIPE = 1, 3, 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with prompt_interrupts():
+            _run(argv)
+    except KeyboardInterrupt:
+        return _fail("interrupted", _INTERRUPTED)
+    except BrokenPipeError:
+        return _CLOSED_PIPE
+    except HubUnreachableError as error:
+        return _fail(f"error: {error}", _NO_NETWORK)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        return _fail(f"error: {place}{error.strerror or error}", _FAILED)
+    except (ValueError, MemoryError) as error:
+        return _fail(f"error: {str(error) or 'out of memory'}", _FAILED)
+    return 0
+
+
+def _run(argv: Sequence[str] | None) -> None:
+    from nqk._cli.parser import build_parser  # Here, so that Ctrl-C is handled while NumPy loads.
+
+    try:
+        arguments = build_parser().parse_args(argv)
+        arguments.run(arguments)
+    finally:
+        _flush_output()
+
+
+def _flush_output() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Python flushes again as it exits, and would complain a second time.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"nqk: {printable(message)}", file=sys.stderr)
+    return status

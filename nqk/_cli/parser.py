@@ -1,0 +1,24 @@
+"""The top-level parser. Each command is a module with `add_parser`, listed here."""
+
+import argparse
+from typing import NoReturn
+
+import nqk
+from nqk._cli import report
+from nqk._cli.text import printable
+
+_COMMANDS = (report,)
+
+
+class _OneLineParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"nqk: error: {printable(message)} (see `{self.prog} --help`)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _OneLineParser(prog="nqk", description=nqk.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"nqk {nqk.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.add_parser(commands)
+    return parser

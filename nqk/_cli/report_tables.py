@@ -1,0 +1,91 @@
+"""Lays a report out for people."""
+
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Column, Table
+
+from nqk._cli.text import counted, printable, with_prefix
+from nqk._files.report import Report, SkippedTensor
+
+_EXAMPLES = 2
+
+
+def render(report: Report, worst: int) -> str:
+    # Names come from files, so nothing in them may be read as markup.
+    console = Console(markup=False, emoji=False, highlight=False)
+    with console.capture() as capture:
+        for part in _parts(report, worst):
+            console.print(part)
+    return capture.get()
+
+
+def _parts(report: Report, worst: int) -> Iterator[RenderableType]:
+    yield printable(report.model)
+    yield (
+        f"{counted(report.weights, 'weight', 'weights')} in"
+        f" {counted(report.matrices, 'matrix', 'matrices')},"
+        f" on {counted(report.threads, 'thread', 'threads')}\n"
+    )
+    yield _formats(report)
+    yield "\nError is RMS error over RMS weight. Size includes scales and skipped tensors."
+    if (table := _worst_tensors(report, worst)).rows:
+        yield ""
+        yield table
+    yield from _skipped(report.skipped)
+
+
+def _table(words: list[str], figures: list[str]) -> Table:
+    return Table(
+        *(Column(header, overflow="fold") for header in words),
+        *(Column(header, justify="right", overflow="fold") for header in figures),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+
+
+def _formats(report: Report) -> Table:
+    table = _table(["Format"], ["Bits/weight", "Size", "Error", "Max error", "Weights/s"])
+    table.add_row(
+        "as stored", f"{report.bits_per_weight:.2f}", with_prefix(report.model_bytes, "B")
+    )
+    for result in report.formats:
+        table.add_row(
+            result.format,
+            f"{result.bits_per_weight:.2f}",
+            with_prefix(result.model_bytes, "B"),
+            _percent(result.relative_error),
+            f"{result.largest_error:.3g}",
+            with_prefix(result.weights_per_second, ""),
+        )
+    return table
+
+
+def _worst_tensors(report: Report, worst: int) -> Table:
+    table = _table(["Format", "Worst tensors"], ["Error"])
+    for result in report.formats:
+        for rank, tensor in enumerate(result.tensors[:worst]):
+            if tensor.relative_error:
+                label = "" if rank else result.format
+                table.add_row(label, printable(tensor.name), _percent(tensor.relative_error))
+    return table
+
+
+def _skipped(skipped: list[SkippedTensor]) -> Iterator[str]:
+    for reason in dict.fromkeys(tensor.reason for tensor in skipped):
+        group = [tensor for tensor in skipped if tensor.reason == reason]
+        size = with_prefix(sum(tensor.bytes for tensor in group), "B")
+        yield f"\nSkipped {counted(len(group), 'tensor', 'tensors')} ({size}): {reason}"
+        for tensor in group[:_EXAMPLES]:
+            yield f"  {printable(tensor.name)}"
+        if len(group) > _EXAMPLES:
+            yield f"  and {len(group) - _EXAMPLES:,} more, which --json lists"
+
+
+def _percent(fraction: float) -> str:
+    if fraction == 0:
+        return "exact"
+    return f"{fraction:.2%}" if fraction >= 1e-4 else f"{100 * fraction:.0e}%"

@@ -1,0 +1,18 @@
+"""Names and numbers as the terminal shows them."""
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with control characters spelled out so that no terminal obeys them."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def with_prefix(value: float, unit: str) -> str:
+    """`value` under its decimal prefix, such as 269.0 MB."""
+    for prefix, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= size:
+            return f"{value / size:.1f} {prefix}{unit}"
+    return f"{value:.0f} {unit}"
+
+
+def counted(count: int, one: str, many: str) -> str:
+    return f"{count:,} {one if count == 1 else many}"

@@ -1,0 +1,9 @@
+"""What goes wrong with a checkpoint. Each message names the file and the cause."""
+
+
+class CheckpointError(ValueError):
+    """The checkpoint is missing, damaged or of a kind that nqk does not read."""
+
+
+class HubUnreachableError(CheckpointError):
+    """The model hub did not answer, and the model is not in its local cache."""

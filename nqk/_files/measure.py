@@ -1,0 +1,75 @@
+"""Quantizes a checkpoint's matrices slab by slab, and keeps only the figures."""
+
+import math
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import nqk
+from nqk._api.error import squared_error
+from nqk._files.recipes import Recipe
+from nqk._files.tally import Tally
+from nqk._files.tensors import StoredTensor
+
+
+def reason_to_skip(tensor: StoredTensor) -> str | None:
+    """Why the tensor is not a weight matrix, or None if it is one."""
+    if tensor.dtype is None:
+        return f"stored as {tensor.stored_as}, not as floats of 16 bits or more"
+    if tensor.size == 0:
+        return "empty"
+    if sum(length > 1 for length in tensor.shape) < 2:
+        return "a vector or a scalar, not a matrix"
+    return None
+
+
+def measure(
+    matrices: Sequence[StoredTensor], recipes: Sequence[Recipe], advance: Callable[[int], None]
+) -> dict[Recipe, dict[str, Tally]]:
+    """Each recipe's tally for each matrix. `advance` is told of every slab's weights."""
+    tallies = {recipe: {tensor.name: Tally() for tensor in matrices} for recipe in recipes}
+    rehearsed = set()
+    for tensor in matrices:
+        done = 0
+        for slab in tensor.slabs():
+            for recipe in recipes:
+                try:
+                    # A new type or shape may need a new kernel, whose compiling must not be timed.
+                    if (kind := (recipe, slab.dtype, slab.shape)) not in rehearsed:
+                        recipe.encode(slab)
+                        rehearsed.add(kind)
+                    tallies[recipe][tensor.name] += _measure_slab(slab, recipe)
+                except nqk.QuantizationError as error:
+                    cause = _first_non_finite(tensor, slab, done) or f"as {recipe}: {error}"
+                    raise nqk.QuantizationError(f"tensor {tensor.name} {cause}") from None
+            done += slab.size
+            advance(slab.size)
+    return tallies
+
+
+def _measure_slab(slab: NDArray[Any], recipe: Recipe) -> Tally:
+    start = perf_counter()
+    stored = recipe.encode(slab)
+    seconds = perf_counter() - start
+    if isinstance(stored, np.ndarray):
+        restored = stored
+    else:
+        restored = nqk.dequantize(stored, dtype="float64" if slab.itemsize == 8 else "float32")
+    sums = squared_error(slab, restored)
+    if not all(map(math.isfinite, sums)):
+        raise nqk.QuantizationError("its weights are too large for their squares to be summed")
+    return Tally(slab.size, stored.nbytes, seconds, *sums)
+
+
+def _first_non_finite(tensor: StoredTensor, slab: NDArray[Any], done: int) -> str | None:
+    """A kernel knows an index in the slab; the user needs the one in the tensor."""
+    with np.errstate(invalid="ignore"):
+        position = int(np.isfinite(slab).argmin())
+    value = float(slab.flat[position])
+    if math.isfinite(value):
+        return None
+    index = [int(i) for i in np.unravel_index(done + position, tensor.shape)]
+    return f"holds {'NaN' if math.isnan(value) else 'an infinity'} at {index}"

@@ -1,0 +1,64 @@
+"""A format with its options, written as `uint4:32` or `int8:row:symmetric`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+import nqk
+from nqk._formats import FloatFormat, Format, IntegerFormat, find_format
+
+DEFAULT_BLOCK = 32
+_ROW = -1
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One way to store a matrix. No block spans two rows, so rows can be done a few at a time."""
+
+    format: Format
+    block: int | None = None
+    symmetric: bool = False
+    scale_dtype: str | None = None
+
+    def __str__(self) -> str:
+        block = "row" if self.block == _ROW else self.block
+        parts = (self.format.name, block, self.symmetric and "symmetric")
+        return ":".join(str(part) for part in parts if part)
+
+    def encode(self, weights: NDArray[Any]) -> "NDArray[Any] | nqk.AffineTensor":
+        if isinstance(self.format, FloatFormat):
+            return nqk.cast(weights, self.format.name, saturate=True)
+        return nqk.quantize(
+            weights,
+            self.format.name,
+            block=self.block,
+            symmetric=self.symmetric,
+            scale_dtype=self.scale_dtype,
+        )
+
+
+def parse_recipe(text: str, scale_dtype: str) -> Recipe:
+    """The recipe that `NAME[:BLOCK][:symmetric]` spells."""
+    name, *options = (part.strip() for part in text.lower().split(":"))
+    format = find_format(name, Format)
+    if not isinstance(format, IntegerFormat):
+        if options:
+            raise ValueError(f"{text}: {format.name} takes no block size or other option")
+        return Recipe(format)
+    symmetric = "symmetric" in options
+    if symmetric:
+        options.remove("symmetric")
+    match options:
+        case []:
+            block = DEFAULT_BLOCK
+        case ["row"]:
+            block = _ROW
+        case [number] if number.isdecimal() and int(number) > 0:
+            block = int(number)
+        case _:
+            raise ValueError(
+                f"{text}: write {format.name}[:BLOCK][:symmetric],"
+                " where BLOCK is a positive number or 'row'"
+            )
+    return Recipe(format, block, symmetric, scale_dtype)

@@ -1,0 +1,53 @@
+"""A tensor that lies in a file, and is read a few rows at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nqk._files.errors import CheckpointError
+
+SLAB_WEIGHTS = 1 << 22
+_SHORTEST_ROW = 32
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor's bytes are, whatever the kind of file."""
+
+    name: str
+    shape: tuple[int, ...]
+    stored_as: str
+    """The file's own name for the element type."""
+    dtype: np.dtype[Any] | None
+    """None unless the elements are floats that the kernels take."""
+    path: Path
+    offset: int
+    nbytes: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def columns(self) -> int:
+        """A row is the last axis, or all but the first where that is short, as in a convolution."""
+        return self.shape[-1] if self.shape[-1] >= _SHORTEST_ROW else math.prod(self.shape[1:])
+
+    def slabs(self) -> Iterator[NDArray[Any]]:
+        """Runs of whole rows, in order. Each overwrites the one before it."""
+        rows = self.size // self.columns
+        step = min(rows, max(1, SLAB_WEIGHTS // self.columns))
+        # Not a memory map: its pages count as ours, and a file that shrinks kills the process.
+        buffer = np.empty((step, self.columns), self.dtype)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            for first in range(0, rows, step):
+                slab = buffer[: rows - first]
+                if file.readinto(slab.view(np.uint8).data) != slab.nbytes:
+                    raise CheckpointError(f"{self.path} was truncated while it was being read")
+                yield slab

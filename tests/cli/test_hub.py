@@ -1,0 +1,107 @@
+"""Hub names, through the real client and a stand-in hub on loopback."""
+
+import hashlib
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.cli.support import INDEX, SHARDS, matrix, run_process, save, save_sharded, write_index
+
+NAME, COMMIT = "owner/model", "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves `server.folder` as the one model it knows."""
+
+    def do_GET(self):
+        folder, path = self.server.folder, self.path.partition("?")[0]
+        files = {file.name: file for file in folder.iterdir()}
+        status, body, name = 200, b"", path.rpartition("/")[2]
+        if path == f"/api/models/{NAME}":
+            siblings = [{"rfilename": name} for name in files]
+            body = json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode()
+        elif path.startswith(f"/{NAME}/resolve/") and name in files:
+            self.server.asked.add(name)
+            body = files[name].read_bytes()
+        else:
+            status = 404
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.asked = save_sharded(tmp_path / "hub"), set()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def no_hub():
+    """A port that is ours and refuses every connection."""
+    with socket.socket() as unlistening:
+        unlistening.bind(("127.0.0.1", 0))
+        yield unlistening
+
+
+@pytest.fixture
+def report_from(tmp_path, monkeypatch):
+    for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_VERBOSITY", "HF_HUB_DISABLE_PROGRESS_BARS"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(listener, name=NAME):
+        return run_process(
+            *("report", name, "--format=uint4", "--json"),
+            HF_ENDPOINT=f"http://127.0.0.1:{listener.getsockname()[1]}",
+            HF_HOME=str(tmp_path / "home"),
+            HF_HUB_CACHE=str(tmp_path / "cache"),
+            HF_HUB_DISABLE_TELEMETRY="1",
+            no_proxy="127.0.0.1",
+        )
+
+    return run
+
+
+def test_only_the_weights_are_fetched_and_then_serve_offline(report_from, hub, no_hub, tmp_path):
+    save(hub.folder / "consolidated.safetensors", other=matrix())
+    assert report_from(hub.socket).json()["matrices"] == 2
+    assert hub.asked == {INDEX, *SHARDS}
+    assert report_from(no_hub).json()["matrices"] == 2
+    next((tmp_path / "cache").rglob(SHARDS[1])).unlink()
+    assert "cannot reach" in report_from(no_hub).refusal(status=3)
+
+
+def test_no_network(report_from, no_hub):
+    assert "cannot reach the model hub" in report_from(no_hub).refusal(status=3)
+
+
+def test_mistyped_name_is_not_a_network_failure(report_from, hub):
+    assert "no such model" in report_from(hub.socket, "owner/modle").refusal(status=1)
+
+
+def test_shard_outside_the_repository_is_not_fetched(report_from, hub):
+    write_index(hub.folder, first=f"../{SHARDS[0]}")
+    assert "outside its folder" in report_from(hub.socket).refusal()
+    assert hub.asked == {INDEX}
+
+
+def test_pickle_is_not_fetched(report_from, hub):
+    for file in list(hub.folder.iterdir()):
+        file.rename(f"{file}.bin")
+    assert "pickle checkpoint" in report_from(hub.socket).refusal()
+    assert not hub.asked
