@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+MODEL = $(DEMO_MODEL)
+# Further arguments for pytest or `nqk report`, such as ARGS="-k cast".
+ARGS =
+
+RUN := $(VENV)/bin/python
+INSTALLED := $(VENV)/.installed
+
+.PHONY: demo test test-slow test-hosts lint bench
+
+# Status 3 means that the hub did not answer. Only the default model has a stand-in.
+demo: $(INSTALLED)
+	@$(RUN) -m nqk report "$(MODEL)" $(ARGS); status=$$?; \
+	if [ $$status != 3 ] || [ "$(MODEL)" != "$(DEMO_MODEL)" ]; then exit $$status; fi; \
+	echo "No network: using a small generated checkpoint instead." >&2; \
+	$(RUN) -m benchmarks.generate_checkpoint build/generated.safetensors && \
+	$(RUN) -m nqk report build/generated.safetensors $(ARGS)
+
+test: $(INSTALLED)-test
+	$(RUN) -m pytest -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED)-test
+	$(RUN) -m pytest -m slow $(ARGS)
+
+test-hosts: $(INSTALLED)-test $(INSTALLED)-hosts
+	$(RUN) -m pytest tests/hosts $(ARGS)
+
+lint: $(INSTALLED)-lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+bench: $(INSTALLED)-test $(INSTALLED)-hosts
+	$(RUN) -m pytest benchmarks --benchmark-columns=median,min,iqr,rounds $(ARGS)
+
+$(VENV)/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("nqk needs Python 3.11 or later; name one, as in `make PYTHON=python3.12`")'
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): pyproject.toml | $(VENV)/bin/pip
+	$(RUN) -m pip install --quiet --editable .
+	@touch $@
+
+# One stamp for each extra of pyproject.toml.
+$(INSTALLED)-%: pyproject.toml | $(VENV)/bin/pip
+	$(RUN) -m pip install --quiet --editable ".[$*]"
+	@touch $@ $(INSTALLED)

@@ -1,0 +1,1 @@
+"""nqk beside its peers. `make bench` runs the suite; `cases.py` lists what it times."""

@@ -1,0 +1,43 @@
+"""`make demo` with no network."""
+
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from tests.cli.support import ROOT, run_process
+
+
+@pytest.fixture
+def demo(tmp_path):
+    shutil.copy(ROOT / "Makefile", tmp_path)
+
+    def run(*settings):
+        # This interpreter stands in for the environment, and --old-file skips its set-up.
+        make = ["make", "--silent", "-C", str(tmp_path), "--old-file=.venv/.installed", "demo"]
+        return run_process(
+            *(f"RUN={shlex.quote(sys.executable)}", "VENV=.venv", "ARGS=--format=uint4", *settings),
+            command=make,
+            MAKEFLAGS="",
+            PYTHONPATH=str(ROOT),
+            HF_HUB_CACHE=str(tmp_path / "cache"),
+        )
+
+    return run
+
+
+def test_says_so_and_uses_a_generated_checkpoint(demo):
+    outcome = demo()
+    assert outcome.status == 0, outcome.err
+    assert "No network" in outcome.err
+    assert "generated.safetensors" in outcome.out
+    assert "uint4:32" in outcome.out
+
+
+@pytest.mark.parametrize("model", ["owner/modle", "my modle.safetensors"])
+def test_a_model_that_was_asked_for_has_no_stand_in(demo, model):
+    outcome = demo(f"MODEL={model}")
+    assert outcome.status != 0
+    assert model in outcome.err
+    assert outcome.out == ""
