@@ -17,6 +17,12 @@ double ref_restore(ref_grid grid, int32_t code, bool wide) {
     return wide ? steps * grid.scale : (float)steps * (float)grid.scale;
 }
 
+/* No value that took this code was smaller: half a step, and a little for float rounding. */
+static double least_magnitude(ref_grid grid, int32_t code, bool wide) {
+    double steps = fabs((double)code - grid.zero_point) - 9.0 / 16;
+    return wide ? steps * grid.scale : (float)steps * (float)grid.scale;
+}
+
 ref_status ref_affine_encode(const ref_float *format, const void *x, const ref_layout *layout,
                              const ref_codes *codes, const ref_float *scale_format,
                              const void *scale, const int32_t *zero_point, int32_t *out) {
@@ -39,7 +45,7 @@ ref_status ref_affine_decode(const int32_t *codes, const ref_layout *layout,
     for (int64_t i = 0, count = ref_element_count(layout); i < count; i++) {
         int64_t block = ref_block_of(layout, group_index, i);
         ref_grid grid = {ref_load(scale_format, scale, block), zero_point[block]};
-        if (clamp && (fabs((double)codes[i] - grid.zero_point) - 9.0 / 16) * grid.scale > largest)
+        if (clamp && least_magnitude(grid, codes[i], is_wide(format)) > largest)
             return REF_VALUE_TOO_LARGE;
         ref_store(format, out, i, ref_restore(grid, codes[i], is_wide(format)), clamp);
     }

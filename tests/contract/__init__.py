@@ -1,0 +1,1 @@
+"""The right answers at the edges, as docs/numerics.md states them."""

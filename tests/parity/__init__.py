@@ -1,0 +1,1 @@
+"""The public functions against the C reference, byte for byte."""

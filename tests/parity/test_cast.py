@@ -1,0 +1,66 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nqk
+from tests import reference
+from tests.support.cases import (
+    CAST_MODES,
+    FLOATS,
+    LARGE,
+    any_floats,
+    boundary_grid,
+    random_bits,
+    seeds,
+)
+from tests.support.compare import assert_parity, assert_same
+
+
+@pytest.mark.parametrize("rounding", CAST_MODES)
+@pytest.mark.parametrize("target", FLOATS)
+@pytest.mark.parametrize("source", FLOATS)
+def test_boundary_grid(source, target, rounding):
+    x = boundary_grid(source)
+    for saturate in (False, True):
+        assert_parity("cast", x, target, rounding=rounding, saturate=saturate, seed=5)
+
+
+@given(
+    st.sampled_from(FLOATS).flatmap(any_floats),
+    st.sampled_from(FLOATS),
+    st.sampled_from(CAST_MODES),
+    st.booleans(),
+    seeds,
+)
+def test_any_bits(x, target, rounding, saturate, seed):
+    assert_parity("cast", x, target, rounding=rounding, saturate=saturate, seed=seed)
+
+
+@pytest.mark.parametrize("rounding", ["half_even", "stochastic"])
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("float32", "bfloat16"),
+        ("float32", "float16"),
+        ("float64", "float32"),
+        ("bfloat16", "float16"),
+    ],
+)
+def test_split_among_threads(source, target, rounding):
+    assert_parity("cast", random_bits(LARGE, source), target, rounding=rounding, seed=2**63)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quarter", range(4))
+@pytest.mark.parametrize("target", ["bfloat16", "float16"])
+def test_every_float32(target, quarter):
+    def check(first):
+        x = (np.arange(1 << 22, dtype=np.uint32) + np.uint32(first)).view(np.float32)
+        assert_same(nqk.cast(x, target), reference.cast(x, target), x)
+        return x.size
+
+    with ThreadPoolExecutor(nqk.get_num_threads()) as pool:
+        assert sum(pool.map(check, range(quarter << 30, quarter + 1 << 30, 1 << 22))) == 1 << 30

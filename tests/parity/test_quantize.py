@@ -1,0 +1,161 @@
+"""quantize, with and without the search, and dequantize."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nqk
+from tests import reference
+from tests.support.cases import (
+    FLOATS,
+    LARGE,
+    blocks,
+    boundary_blocks,
+    each_affine_type,
+    finite_floats,
+    narrowed,
+    seeds,
+    weights,
+)
+from tests.support.compare import assert_parity
+
+each_symmetry = pytest.mark.parametrize("symmetric", [False, True])
+
+
+def assert_round_trip(x, format, **options):
+    q = assert_parity("quantize", x, format, **options)
+    if q is not None:
+        assert_parity("dequantize", q, dtype=x.dtype)
+    return q
+
+
+def importance_for(columns, seed=0):
+    rng = np.random.default_rng(seed)
+    return rng.lognormal(0, 2, columns) * (rng.random(columns) > 0.1)
+
+
+def split_by_fit(rows, format, **options):
+    """The rows whose scale fits its type, and the others."""
+
+    def fits(row):
+        try:
+            reference.quantize(row, format, **options)
+        except reference.Refused:
+            return False
+        return True
+
+    fitting = np.array([fits(row) for row in rows])
+    return rows[fitting], rows[~fitting]
+
+
+@each_affine_type
+@each_symmetry
+def test_boundary_blocks(dtype, formats, scale_dtype, symmetric):
+    options = {"symmetric": symmetric, "scale_dtype": scale_dtype}
+    for format, length in zip(formats, [32, 19] * len(formats), strict=False):
+        rows, refused = split_by_fit(boundary_blocks(dtype, length), format, **options)
+        assert assert_round_trip(rows, format, block=-1, **options)
+        assert assert_round_trip(rows.T.copy(), format, block=(-1, 1), **options)
+        assert assert_round_trip(rows.ravel(), format, block=length, **options)
+        for row in refused:
+            assert assert_parity("quantize", row, format, **options) is None
+
+
+@each_affine_type
+@given(data=st.data(), symmetric=st.booleans())
+def test_any_shape_and_block(dtype, formats, scale_dtype, data, symmetric):
+    x, format = data.draw(finite_floats(dtype)), data.draw(st.sampled_from(formats))
+    block = data.draw(blocks(x.shape))
+    assert_round_trip(x, format, block=block, symmetric=symmetric, scale_dtype=scale_dtype)
+
+
+@pytest.mark.parametrize(
+    ("shape", "block"),
+    [
+        *((LARGE, block) for block in (None, -1, 32, 100, 1, (-1, 1), (32, 1), (128, 128))),
+        ((520, 1024), 32),
+        ((520, 1024), 128),
+        ((2, 270_001), -1),
+        ((540_001,), 16),
+        ((180_001, 3), (-1, 1)),
+        ((67, 90, 3, 31), (-1, 1, -1, -1)),
+        ((67, 90, 3, 31), (5, 7, 2, 4)),
+    ],
+    ids=str,
+)
+def test_split_among_threads(shape, block):
+    assert assert_round_trip(weights(shape), "uint4", block=block)
+
+
+@each_affine_type
+def test_each_type_split_among_threads(dtype, formats, scale_dtype):
+    options = {"block": 64, "symmetric": True, "scale_dtype": scale_dtype}
+    assert assert_round_trip(weights(LARGE, dtype), formats[0], **options)
+
+
+@pytest.mark.parametrize("block", [None, -1, 32, (-1, 1), (2, 7)], ids=str)
+def test_one_extreme_at_each_position(block):
+    for position in range(3 * 37):
+        x = np.full((3, 37), 0.25, np.float32)
+        x.flat[position] = (-1) ** position * 3
+        assert_parity("quantize", x, "int8", block=block)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_restoring_to_each_type_clamps_or_refuses(dtype):
+    refused = 0
+    for row in boundary_blocks("float32", 19):
+        q = assert_parity("quantize", row, "int4")
+        refused += assert_parity("dequantize", q, dtype=dtype) is None
+    assert refused or dtype != "float16"
+
+
+@pytest.mark.parametrize("code", [-128, -3, 1, 7, 127])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_on_each_side_of_the_limit_for_clamping(dtype, code):
+    limit = float(ml_dtypes.finfo(dtype).max) / (abs(code) - 9 / 16)
+    scales = narrowed(limit * (1 + np.arange(-4, 5) * 2.0**-24), "float32")
+    for scale in scales:
+        q = nqk.AffineTensor(np.int8([code]), scale.reshape(1), np.int8([0]), "int8", (1,))
+        assert_parity("dequantize", q, dtype=dtype)
+
+
+@each_affine_type
+@each_symmetry
+def test_search_on_boundary_blocks(dtype, formats, scale_dtype, symmetric):
+    options = {"symmetric": symmetric, "scale_dtype": scale_dtype}
+    for format in (formats[0], formats[-1]):
+        rows, _ = split_by_fit(boundary_blocks(dtype, 19), format, **options)
+        for importance in (importance_for(19), np.zeros(19), np.full(19, 1e300)):
+            assert assert_parity(
+                "quantize", rows, format, block=-1, importance=importance, **options
+            )
+
+
+@each_affine_type
+@given(data=st.data(), symmetric=st.booleans(), seed=seeds)
+def test_search_on_any_shape_and_block(dtype, formats, scale_dtype, data, symmetric, seed):
+    x = np.atleast_1d(data.draw(finite_floats(dtype)))
+    format, block = data.draw(st.sampled_from(formats)), data.draw(blocks(x.shape))
+    options = {"block": block, "symmetric": symmetric, "scale_dtype": scale_dtype}
+    assert_parity("quantize", x, format, importance=importance_for(x.shape[-1], seed), **options)
+
+
+@pytest.mark.parametrize(("block", "symmetric"), [(32, False), ((50, 3), True)], ids=str)
+def test_search_split_among_threads(block, symmetric):
+    options = {"block": block, "symmetric": symmetric, "importance": importance_for(LARGE[1])}
+    assert assert_parity("quantize", weights(LARGE), "int4", **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scale_dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("format", ["uint4", "int16"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_mix_of_types(dtype, format, scale_dtype):
+    rows, _ = split_by_fit(boundary_blocks(dtype, 32), format, scale_dtype=scale_dtype)
+    options = {"scale_dtype": scale_dtype}
+    assert assert_round_trip(rows, format, block=32, **options)
+    assert assert_round_trip(rows.T.copy(), format, block=(-1, 1), **options)
+    assert assert_round_trip(rows, format, block=32, importance=importance_for(32), **options)
