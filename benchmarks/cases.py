@@ -1,0 +1,61 @@
+"""The suite: one row for each case, with its goals."""
+
+from functools import partial
+
+import nqk
+from benchmarks.case import Case, MemoryCase, Setup
+from benchmarks.inputs import weights
+from benchmarks.work.affine import dequantize, quantize
+from benchmarks.work.elementwise import cast, rounding
+from benchmarks.work.gptq import gptq
+from benchmarks.work.linear import quantize_linear
+
+_MODES = ("half_even", "half_away", "half_up", "toward_zero", "floor", "ceil", "stochastic")
+_NO_SLOWER = {"copy": 1.0, "torch": 1.0, "onnxruntime": 1.0}
+_GPTQ = {"faster": {"paper": 8.0}, "error_within": 1.005}
+
+CASES = [
+    Case("cast bfloat16", cast("bfloat16"), _NO_SLOWER),
+    Case("cast float16", cast("float16"), _NO_SLOWER),
+    Case("quantize_linear int8 tensor", quantize_linear(per_row=False), _NO_SLOWER),
+    Case("quantize_linear int8 row", quantize_linear(per_row=True), _NO_SLOWER),
+    *(Case(f"round {mode}", rounding(mode), {"copy": 1.25}) for mode in _MODES),
+    Case("dequantize uint4 32", dequantize("uint4", 32), {"copy": 1.25}),
+    Case("dequantize uint4 128", dequantize("uint4", 128), {"copy": 1.25}),
+    Case("dequantize int8 row", dequantize("int8", -1), {"copy": 1.25}),
+    Case("quantize uint4 32", quantize("uint4", 32), {"copy": 1.5}),
+    Case("quantize uint4 128", quantize("uint4", 128), {"copy": 1.5}),
+    Case("quantize int8 row", quantize("int8", -1), {"copy": 1.5}),
+    Case("quantize int8 row symmetric", quantize("int8", -1, symmetric=True), {"copy": 1.5}),
+    Case("quantize uint4 32 from bf16", quantize("uint4", 32, "bfloat16"), {"copy": 1.5}),
+    Case("quantize uint4 128 from bf16", quantize("uint4", 128, "bfloat16"), {"copy": 1.5}),
+    Case("quantize int8 row from bf16", quantize("int8", -1, "bfloat16"), {"copy": 1.5}),
+    Case("quantize int8 tensor", quantize("int8", None), {"copy": 2.5}),
+    Case("quantize int8 column", quantize("int8", (-1, 1)), {"copy": 2.5}),
+    Case("quantize uint4 32 down", quantize("uint4", (32, 1)), {"copy": 2.5}),
+    Case("gptq 2048", gptq(bits=4, group=128), side=2048, **_GPTQ),
+    Case("gptq 4096", gptq(bits=4, group=128), side=4096, **_GPTQ),
+]
+
+
+def _on_weights(function, *arguments, source: str = "float32", **options) -> Setup:
+    return lambda side: partial(function, weights(side, source), *arguments, **options)
+
+
+def _restoring(side: int):
+    return partial(nqk.dequantize, nqk.quantize(weights(side), "uint4", block=32))
+
+
+MEMORY_CASES = [
+    MemoryCase("cast bfloat16", _on_weights(nqk.cast, "bfloat16"), 0.05),
+    MemoryCase("cast float16", _on_weights(nqk.cast, "float16"), 0.05),
+    MemoryCase("quantize_linear", _on_weights(nqk.quantize_linear, 0.13, format="int8"), 0.05),
+    MemoryCase("quantize uint4 32", _on_weights(nqk.quantize, "uint4", block=32), 0.05),
+    MemoryCase(
+        "quantize from bf16", _on_weights(nqk.quantize, "uint4", source="bfloat16", block=32), 0.05
+    ),
+    MemoryCase("quantize int8 tensor", _on_weights(nqk.quantize, "int8"), 0.05),
+    MemoryCase("quantize uint4 32 down", _on_weights(nqk.quantize, "uint4", block=(32, 1)), 0.05),
+    MemoryCase("dequantize uint4 32", _restoring, 0.05),
+    MemoryCase("gptq 4096", gptq(bits=4, group=128).contenders["nqk"], 2.0, unit="Hessian"),
+]

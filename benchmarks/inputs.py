@@ -1,0 +1,40 @@
+"""Seeded inputs, the same for every contender."""
+
+from functools import cache
+
+import numpy as np
+import torch
+
+import nqk
+
+
+@cache
+def weights(side: int, dtype: str = "float32") -> np.ndarray:
+    if dtype != "float32":
+        return weights(side).astype(nqk.FORMATS[dtype].dtype)
+    # A spread of 4, so that rounding to integers has real work to do.
+    return 4 * np.random.default_rng(0).standard_normal((side, side), dtype=np.float32)
+
+
+@cache
+def hessian(side: int) -> np.ndarray:
+    """X'X of activations with shared directions and uneven sizes, as a real layer's have."""
+    rng = np.random.default_rng(1)
+    samples, directions = 2 * side, side // 8
+    shared = rng.standard_normal((samples, directions), dtype=np.float32)
+    x = shared @ rng.standard_normal((directions, side), dtype=np.float32) / directions**0.5
+    x += 0.5 * rng.standard_normal((samples, side), dtype=np.float32)
+    x *= rng.lognormal(0, 0.5, side).astype(np.float32)
+    return x.T @ x
+
+
+def ready_buffer(side: int, dtype: object) -> np.ndarray:
+    """An output whose pages are already mapped."""
+    return np.ones((side, side), dtype)
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    """The same memory, for torch."""
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -1,0 +1,1 @@
+"""One file for each kernel family: how nqk and its peers each do the job."""

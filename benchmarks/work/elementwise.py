@@ -1,0 +1,64 @@
+"""Casts and rounding, into a ready buffer."""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+import nqk
+from benchmarks.case import Call, Work
+from benchmarks.inputs import as_tensor, ready_buffer, weights
+from benchmarks.peers.onnx_runtime import bound_operator, element_type
+from benchmarks.peers.threaded_copy import copy_of
+
+# The modes that NumPy and torch have as one operation.
+_ROUNDERS = {
+    "half_even": (np.rint, torch.round),
+    "toward_zero": (np.trunc, torch.trunc),
+    "floor": (np.floor, torch.floor),
+    "ceil": (np.ceil, torch.ceil),
+}
+
+
+def cast(dtype: str) -> Work:
+    def arrays(side: int) -> tuple[np.ndarray, np.ndarray]:
+        return weights(side), ready_buffer(side, nqk.FORMATS[dtype].dtype)
+
+    def in_nqk(side: int) -> Call:
+        x, out = arrays(side)
+        return partial(nqk.cast, x, dtype, out=out)
+
+    def in_torch(side: int) -> Call:
+        x, out = map(as_tensor, arrays(side))
+        return partial(out.copy_, x)
+
+    def in_onnx_runtime(side: int) -> Call:
+        x, out = arrays(side)
+        return bound_operator("Cast", x, out, to=element_type(out))
+
+    def in_numpy(side: int) -> Call:
+        x, out = arrays(side)
+
+        def convert() -> np.ndarray:
+            np.copyto(out, x, casting="unsafe")
+            return out
+
+        return convert
+
+    peers = {"torch": in_torch, "onnxruntime": in_onnx_runtime, "numpy": in_numpy}
+    return Work({"nqk": in_nqk, "copy": copy_of(), **peers})
+
+
+def rounding(mode: str) -> Work:
+    seed = 0 if mode == "stochastic" else None
+
+    def calling(function, convert=np.asarray):
+        return lambda side: partial(
+            function, convert(weights(side)), out=convert(ready_buffer(side, np.float32))
+        )
+
+    contenders = {"nqk": calling(partial(nqk.round, mode=mode, seed=seed)), "copy": copy_of()}
+    if mode in _ROUNDERS:
+        in_numpy, in_torch = _ROUNDERS[mode]
+        contenders |= {"torch": calling(in_torch, as_tensor), "numpy": calling(in_numpy)}
+    return Work(contenders)
