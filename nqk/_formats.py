@@ -59,7 +59,8 @@ def _integer(bits: int, signed: bool) -> IntegerFormat:
 
 
 def _float(scalar_type: type) -> FloatFormat:
-    dtype, info = np.dtype(scalar_type), ml_dtypes.finfo(scalar_type)
+    dtype = np.dtype(scalar_type)
+    info = ml_dtypes.finfo(scalar_type)  # type: ignore[no-untyped-call]
     summary = f"floats with {info.nexp} exponent and {info.nmant} mantissa bits"
     return FloatFormat(dtype.name, info.bits, summary, dtype)
 

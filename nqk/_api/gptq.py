@@ -73,8 +73,9 @@ def _solve(
                 bands = np.minimum(np.arange(first, first + WIDTH), last - 1) // result.block[0]
                 lines[0], lines[1] = (array[bands].T for array in stored)
             load_panel(source(weight), positions, work[0], first, last)
-            arguments = grid, scale_kind, *lines.reshape(2, -1), fit_groups, losses[first:]
-            if solve_panel(problem, work, *arguments):
+            scales, zeros = lines.reshape(2, -1)
+            loss = losses[first:]
+            if solve_panel(problem, work, grid, scale_kind, scales, zeros, fit_groups, loss):
                 raise QuantizationError(
                     f"in rows {first} to {last - 1}, error feedback took the weights past what "
                     f"float32 and {result.scale.dtype} scales hold"

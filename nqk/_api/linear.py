@@ -41,7 +41,7 @@ def _block_of(shape: Shape, scale: Array, axis: int, block_size: int) -> Shape:
         return block_shape(None, shape)
     if not -len(shape) <= axis < len(shape):
         raise ValueError(
-            f"axis {axis} does not fit shape {shape}, whose axes are {-len(shape)}..{len(shape) - 1}"
+            f"axis {axis} does not fit shape {shape}; it needs {-len(shape)}..{len(shape) - 1}"
         )
     sizes = [1 if block_size else -1] * len(shape)
     sizes[axis] = block_size or 1

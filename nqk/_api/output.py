@@ -7,7 +7,7 @@ import numpy as np
 
 from nqk._api.arrays import Array, as_array, is_plain_python
 
-_OVERLAP_EFFORT = 1 << 16
+_OVERLAP_EFFORT: Any = 1 << 16
 
 
 def _is_same_memory(first: Array, second: Array) -> bool:

@@ -51,7 +51,8 @@ def _as_bytes(data: object) -> Array:
 def unpack_bits(data: ArrayLike | bytes, bits: int, *, count: int, signed: bool = False) -> Array:
     """The first `count` codes of what `pack_bits` wrote, as a flat array of 8 or 16 bits each."""
     bits, count, packed = _checked_bits(bits), operator.index(count), source(_as_bytes(data))
-    if not 0 <= count <= (most := packed.size * 8 // bits):
+    most = packed.size * 8 // bits
+    if not 0 <= count <= most:
         raise ValueError(
             f"count is {count}; {packed.size} bytes hold from 0 to {most} codes of {bits} bits"
         )

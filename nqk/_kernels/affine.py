@@ -5,7 +5,7 @@ Zero points are one for each block, or a single one for all.
 
 import numpy as np
 
-from nqk._kernels.affine_scale import Grid, steps_from_zero
+from nqk._kernels.affine_scale import Grid, code_for
 from nqk._kernels.floats import (
     held_within,
     largest_of,
@@ -15,11 +15,11 @@ from nqk._kernels.floats import (
     to_working,
     working_type,
 )
-from nqk._kernels.layout import locate, run_length
+from nqk._kernels.layout import COMMON_RUN, locate, run_length
 from nqk._runtime.arithmetic import absolute, convert, splat
 from nqk._runtime.jit import inline, kernel, subroutine
 from nqk._runtime.lanes import any_lane, first_lanes
-from nqk._runtime.memory import Array, element, gather, load, prefetch, stream
+from nqk._runtime.memory import READ_AHEAD, Array, element, gather, load, prefetch, stream
 from nqk._runtime.vector import LANES, Vector
 
 _MARGIN_IN_STEPS = 9 / 16
@@ -51,7 +51,7 @@ def _encode_vector(
 ) -> Vector:
     values = load_floats(x, at, count)
     scale, zero_point = parameters
-    code = steps_from_zero(values, scale, zero_point, grid) + zero_point
+    code = code_for(values, scale, zero_point, grid)
     stream(codes, at, convert(convert(code, np.int32), codes), count)
     return values != values
 
@@ -80,6 +80,14 @@ def encode(
                 is_nan |= _encode_vector(x, codes, at, row_stop - at, each, grid)
                 at, block = min(at + LANES, row_stop), block + LANES
                 continue
+            while width == COMMON_RUN and run_stop - at == width:
+                shared = _shared_parameters(scales, zero_points, block, like)
+                for part in range(0, COMMON_RUN, LANES):
+                    prefetch(x, at + part + ahead)
+                    is_nan |= _encode_vector(x, codes, at + part, LANES, shared, grid)
+                at, run_stop, block = run_stop, min(run_stop + width, row_stop), block + 1
+            if at == row_stop:
+                break
             shared = _shared_parameters(scales, zero_points, block, like)
             while at + LANES <= run_stop:
                 prefetch(x, at + ahead)
@@ -102,7 +110,7 @@ def encode_range(
     start: int,
     stop: int,
 ) -> bool:
-    return encode(x, scales, zero_points, codes, layout, grid, 1024, start, stop)
+    return encode(x, scales, zero_points, codes, layout, grid, READ_AHEAD, start, stop)
 
 
 @inline

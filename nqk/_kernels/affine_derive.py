@@ -4,8 +4,8 @@ import numpy as np
 
 from nqk._kernels.affine import encode
 from nqk._kernels.affine_scale import Grid, parameters
-from nqk._kernels.floats import load_floats, store_floats, working_type
-from nqk._kernels.layout import locate, run_length, slab_start
+from nqk._kernels.floats import load_32_in_any_order, load_floats, store_floats, working_type
+from nqk._kernels.layout import COMMON_RUN, locate, run_length, slab_start
 from nqk._runtime.arithmetic import convert, maximum, minimum, select, splat
 from nqk._runtime.jit import inline, kernel, subroutine
 from nqk._runtime.lanes import (
@@ -14,7 +14,7 @@ from nqk._runtime.lanes import (
     greatest_of_rows,
     least_of_rows,
 )
-from nqk._runtime.memory import Array, load, scratch, store
+from nqk._runtime.memory import READ_AHEAD, Array, load, prefetch, scratch, store
 from nqk._runtime.vector import LANES, Vector
 
 
@@ -24,9 +24,9 @@ def run_extremes(x: Array, at: int, stop: int) -> tuple[Vector, Vector]:
     least = splat(np.inf, working_type(x))
     greatest = -least
     while at + 2 * LANES <= stop:
-        first, second = load_floats(x, at, LANES), load_floats(x, at + LANES, LANES)
+        first, second = load_32_in_any_order(x, at)
         least = minimum(minimum(first, second), least)
-        greatest = maximum(maximum(first, second), greatest)
+        greatest = maximum(maximum(second, first), greatest)
         at += 2 * LANES
     while at < stop:
         values = select(first_lanes(stop - at), load_floats(x, at, stop - at), np.nan)
@@ -57,9 +57,18 @@ def _scan(
         block -= first_block
         while at < row_stop:
             if width == 1:
+                prefetch(x, at + READ_AHEAD)
                 low = high = load_floats(x, at, row_stop - at)
                 runs = min(LANES, row_stop - at)
                 at += runs
+            elif width == COMMON_RUN and run_stop - at == width and row_stop - at >= LANES * width:
+                for run in range(LANES):
+                    first, second = load_32_in_any_order(x, at)
+                    store(lows, run * LANES, minimum(first, second))
+                    store(highs, run * LANES, maximum(second, first))
+                    at += COMMON_RUN
+                run_stop, runs = min(at + width, row_stop), LANES
+                low, high = least_of_rows(lows), greatest_of_rows(highs)
             else:
                 runs = 0
                 while runs < LANES and at < row_stop:

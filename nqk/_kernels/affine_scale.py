@@ -38,7 +38,7 @@ def _power_of_two(exponent: int) -> Vector:
 
 @inline
 def _round_up(step: Vector, scales: Array) -> Vector:
-    """The least positive value of `scales`' type that is at least `step`, if its range had no top."""
+    """The least positive value of `scales`' type that is at least `step`. It may overflow."""
     encoding = encoding_of(scales)
     dropped = (1 << (52 - encoding.mantissa_bits)) - 1
     normal = bitcast((bits_of(step) + dropped) & ~dropped, np.float64)
@@ -85,8 +85,5 @@ def parameters(
 
 
 @inline
-def steps_from_zero(values: Vector, scale: Vector, zero_point: Vector, grid: Grid) -> Vector:
-    """Each value's code minus the zero point."""
-    return clip(
-        round_half_even(values / scale), grid.lowest - zero_point, grid.highest - zero_point
-    )
+def code_for(values: Vector, scale: Vector, zero_point: Vector, grid: Grid) -> Vector:
+    return clip(round_half_even(values / scale) + zero_point, grid.lowest, grid.highest)

@@ -5,10 +5,10 @@ import numpy as np
 from nqk._kernels.affine_derive import run_extremes
 from nqk._kernels.affine_scale import (
     Grid,
+    code_for,
     is_exact_constant,
     parameters,
     scale_for_range,
-    steps_from_zero,
     zero_point_for,
 )
 from nqk._kernels.floats import largest_of, splat_float, store_floats, working_type
@@ -60,7 +60,7 @@ def _weighted_errors(
         column = start % len(importance)
         for at in range(start, stop):
             value = splat_float(x, at)
-            restored = steps_from_zero(value, scale, zero_point, grid) * scale
+            restored = (code_for(value, scale, zero_point, grid) - zero_point) * scale
             difference = convert(value - restored, np.float64)
             errors = fma(difference * element(importance, column), difference, errors)
             column = column + 1 if column + 1 < len(importance) else 0

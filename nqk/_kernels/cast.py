@@ -12,7 +12,7 @@ from nqk._kernels.floats import (
     finish,
     held_within,
     largest_of,
-    load_floats,
+    load_wide_floats,
     split,
     stream_floats,
     widen,
@@ -21,24 +21,24 @@ from nqk._kernels.random import random_words
 from nqk._kernels.rounding import STOCHASTIC
 from nqk._runtime.arithmetic import absolute, bitcast, convert, minimum, select
 from nqk._runtime.jit import by_type, inline, kernel
-from nqk._runtime.memory import Array, load, stream
-from nqk._runtime.vector import LANES, Vector
+from nqk._runtime.memory import Array, load_lanes, stream
+from nqk._runtime.vector import WIDE, Vector
 
 
 @by_type
 def _load_exactly(x: Any, at: Any, count: Any) -> Any:
-    """`load_floats`, but a NaN keeps every bit: the CPU's own float16 conversion quiets it."""
+    """`load_wide_floats`, but a NaN keeps every bit: the CPU's own float16 conversion quiets it."""
     if x.dtype != types.int16:
-        return lambda x, at, count: load_floats(x, at, count)
+        return lambda x, at, count: load_wide_floats(x, at, count)
     return lambda x, at, count: widen(
-        convert(bitcast(load(x, at, count), np.uint16), np.uint32), FLOAT16
+        convert(bitcast(load_lanes(WIDE, x, at, count), np.uint16), np.uint32), FLOAT16
     )
 
 
 @kernel
 def cast_nearest(x: Array, out: Array, saturate: bool, start: int, stop: int) -> None:
     """Round to nearest even, or widen."""
-    for at in range(start, stop, LANES):
+    for at in range(start, stop, WIDE):
         values = _load_exactly(x, at, stop - at)
         if saturate:
             stream_floats(
@@ -68,7 +68,7 @@ def _directed_codes(values: Vector, encoding: Encoding, mode: int, seed: int, at
     raised = significand << (32 - minimum(shift, 32))
     lowered = significand >> minimum(shift - 32, last_bit)
     chance = convert(select(shift <= 32, raised, lowered), np.uint32)
-    magnitude = select(random_words(seed, at) < chance, magnitude + 1, magnitude)
+    magnitude = select(random_words(seed, at, values) < chance, magnitude + 1, magnitude)
     return minimum(magnitude, encoding.overflow)
 
 
@@ -85,8 +85,8 @@ def cast_directed(
 ) -> None:
     """Round toward zero or stochastically, to a format narrower than the working type."""
     encoding = encoding_of(out)
-    for at in range(start, stop, LANES):
-        values = load_floats(x, at, stop - at)
+    for at in range(start, stop, WIDE):
+        values = load_wide_floats(x, at, stop - at)
         magnitude = _directed_codes(values, encoding, mode, seed, at)
         if saturate:
             magnitude = minimum(magnitude, encoding.largest)

@@ -27,7 +27,7 @@ def line_of(panels: int, panel: int, column: int) -> int:
 def arrange(
     hessian: Array, order: Array, unit: float, diagonal: Array, factor: Array, start: int, stop: int
 ) -> None:
-    """Fill these columns of `factor` with `A`. `order` and `diagonal` are padded to whole panels."""
+    """Put these columns of `A` in `factor`. `order` and `diagonal` are padded to whole panels."""
     size, panels = int(np.sqrt(len(hessian)) + 0.5), len(order) // WIDTH
     for column in range(start, stop):
         for row in range(0, (column | WIDTH - 1) + 1, LANES):
@@ -49,7 +49,7 @@ def _finish_tile(factor: Array, diagonal: Array, panel: int, step: int) -> bool:
         add_products(
             factor, own + first * WIDTH, WIDTH,
             factor, pivots + last * WIDTH, 1, -WIDTH,
-            factor, own + last * WIDTH, -WIDTH, WIDTH, -1,
+            factor, own + last * WIDTH, -WIDTH, WIDTH, -1, own + (last + 1) * WIDTH - 2 * TILE,
         )  # fmt: skip
     for column in range(first + WIDTH - 1, first - 1, -1):
         rest, place = line(factor, own + column * WIDTH), pivots + column - first

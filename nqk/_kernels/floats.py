@@ -22,8 +22,17 @@ from nqk._runtime.arithmetic import (
     splat,
 )
 from nqk._runtime.jit import by_type, inline
-from nqk._runtime.memory import Array, element, load, store, stream
-from nqk._runtime.vector import Vector
+from nqk._runtime.memory import (
+    READ_AHEAD,
+    Array,
+    element,
+    load,
+    load_lanes,
+    prefetch,
+    store,
+    stream,
+)
+from nqk._runtime.vector import LANES, WIDE, Vector
 
 
 class Encoding(NamedTuple):
@@ -167,6 +176,25 @@ def to_stored(values: Any, floats: Any) -> Any:
 @inline
 def load_floats(floats: Array, at: int, count: int) -> Vector:
     return to_working(load(floats, at, count))
+
+
+def _load_bfloat16_pairs(floats: Array, at: int) -> tuple[Vector, Vector]:
+    pairs = bitcast(load_lanes(32, floats, at), np.uint32)
+    return bitcast(pairs << 16, np.float32), bitcast(pairs & 0xFFFF0000, np.float32)
+
+
+@by_type
+def load_32_in_any_order(floats: Any, at: Any) -> Any:
+    if floats.dtype == types.uint16:
+        return _load_bfloat16_pairs
+    return lambda floats, at: (to_working(load(floats, at)), to_working(load(floats, at + LANES)))
+
+
+@inline
+def load_wide_floats(floats: Array, at: int, count: int) -> Vector:
+    for line in range(0, WIDE, LANES):
+        prefetch(floats, at + line + READ_AHEAD)
+    return to_working(load_lanes(WIDE, floats, at, count))
 
 
 @inline

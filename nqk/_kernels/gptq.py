@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nqk._kernels.affine_scale import Grid, parameters, steps_from_zero
+from nqk._kernels.affine_scale import Grid, code_for, parameters
 from nqk._kernels.cholesky import line_of
 from nqk._kernels.floats import held_within, largest_of
 from nqk._kernels.panels import (
@@ -61,7 +61,7 @@ def _spread(problem: Problem, sums: Array, errors: Array, first: int, stop: int)
     add_products(
         sums, first * WIDTH, (stop - first + 3) & -4,
         problem.factor, factors, WIDTH, 1,
-        errors, 0, WIDTH, WIDTH, 1,
+        errors, 0, WIDTH, WIDTH, 1, factors + 8 * WIDTH,
     )  # fmt: skip
 
 
@@ -135,11 +135,11 @@ def solve_panel(
         if any_lane(~(absolute(values) < np.inf)):
             return True
         scale, zero_point = line(scales, group * WIDTH), line(zero_points, group * WIDTH)
-        steps = steps_from_zero(values, scale, zero_point, grid)
-        restored = held_within(steps * scale, largest_of(values))
+        code = code_for(values, scale, zero_point, grid)
+        restored = held_within((code - zero_point) * scale, largest_of(values))
         error = line(weights, at) - restored
         store(errors, position % WIDTH * WIDTH, error)
-        store(weights, at, steps + zero_point)
+        store(weights, at, code)
         if problem.is_live[position]:
             pivot = line_of(_panel_count(problem), position // WIDTH, position) + position % WIDTH
             damped = convert((values - restored) * problem.factor[pivot], np.float64)

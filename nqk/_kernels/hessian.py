@@ -3,11 +3,11 @@
 import numpy as np
 
 from nqk._kernels.floats import load_floats, working_type
-from nqk._kernels.panels import WIDTH, add_products
+from nqk._kernels.panels import TILE, WIDTH, add_products
 from nqk._runtime.arithmetic import absolute, convert, splat
 from nqk._runtime.jit import kernel
 from nqk._runtime.lanes import any_lane, transpose
-from nqk._runtime.memory import Array, element, load, scratch, store
+from nqk._runtime.memory import Array, element, load, prefetch, scratch, store
 from nqk._runtime.vector import LANES
 
 _TERMS = 64
@@ -35,9 +35,9 @@ def add_samples(
         for first in range(0, samples, _TERMS):
             terms, skip = min(_TERMS, samples - first), first * WIDTH
             add_products(
-                tiles, tile * WIDTH * WIDTH, WIDTH,
+                tiles, tile * TILE, WIDTH,
                 panels, down + skip, 1, WIDTH,
-                panels, across + skip, WIDTH, terms, 1,
+                panels, across + skip, WIDTH, terms, 1, across + skip + TILE,
             )  # fmt: skip
 
 
@@ -50,11 +50,13 @@ def is_unsound(hessian: Array, diagonal: Array, start: int, stop: int) -> bool:
     for top in range(start * LANES, stop * LANES, LANES):
         for left in range(0, top + 1, LANES):
             for row in range(LANES):
+                prefetch(hessian, (left + row + LANES) * size + top)
                 count = size - top if left + row < size else 0
                 store(tile, row * LANES, load_floats(hessian, (left + row) * size + top, count))
             transpose(tile, 0, LANES, turned, 0, LANES)
             across = convert(load(diagonal, left, size - left), like) * _ASYMMETRY
             for row in range(min(LANES, size - top)):
+                prefetch(hessian, (top + row) * size + left + 2 * LANES)
                 values = load_floats(hessian, (top + row) * size + left, size - left)
                 allowed = across + splat(element(diagonal, top + row), like) * _ASYMMETRY
                 gap = absolute(values - load(turned, row * LANES))

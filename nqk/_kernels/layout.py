@@ -9,6 +9,7 @@ from nqk._runtime.jit import inline, subroutine
 from nqk._runtime.memory import Array
 
 LENGTH, BLOCK, STRIDE = range(3)
+COMMON_RUN = 32  # so short that the loop around it shows, and so usual that it gets its own
 
 
 @inline
@@ -18,7 +19,7 @@ def run_length(layout: Array) -> int:
 
 @subroutine
 def locate(layout: Array, at: int, stop: int) -> tuple[int, int, int]:
-    """The block of element `at`, where its run ends, and where its row ends. None is past `stop`."""
+    """The block of element `at`, and where its run and its row end, up to `stop`."""
     row, column = divmod(at, layout[-1, LENGTH])
     block, offset = divmod(column, layout[-1, BLOCK])
     for axis in range(len(layout) - 2, -1, -1):

@@ -7,18 +7,14 @@ the scalar order, so the bits equal the plain loop's whatever the tiling.
 import numpy as np
 
 from nqk._kernels.floats import load_floats
-from nqk._runtime import target
 from nqk._runtime.arithmetic import convert, fma, splat
 from nqk._runtime.jit import inline, subroutine
 from nqk._runtime.lanes import transpose
 from nqk._runtime.memory import Array, element, load_lanes, prefetch, scratch, store
-from nqk._runtime.vector import LANES, Vector
+from nqk._runtime.vector import LANES, WIDE, Vector
 
 WIDTH = 64
 TILE = WIDTH * WIDTH
-
-# Four sums of this many lanes fill half of the vector registers.
-_STRIP = 64 if target.HAS_AVX512 else 16
 
 
 @inline
@@ -45,20 +41,23 @@ def add_products(
     panel_step: int,
     terms: int,
     sign: int,
+    needed_next: int,
 ) -> None:
     """`sums[m] += sign * factors[m, k] * panel[k]` for each term `k` in turn, four lines at once.
 
-    `lines` is a multiple of 4. A negative step takes the terms from last to first.
+    `lines` is a multiple of 4. A negative step takes the terms from last to first. Meanwhile
+    as many lines of `factors` as there are sums are fetched, from `needed_next`.
     """
     for first in range(0, lines, 4):
-        for strip in range(0, WIDTH, _STRIP):
+        for strip in range(0, WIDTH, WIDE):
             at = sums_at + first * WIDTH + strip
-            sum0, sum1 = load_lanes(_STRIP, sums, at), load_lanes(_STRIP, sums, at + WIDTH)
-            sum2 = load_lanes(_STRIP, sums, at + 2 * WIDTH)
-            sum3 = load_lanes(_STRIP, sums, at + 3 * WIDTH)
+            sum0, sum1 = load_lanes(WIDE, sums, at), load_lanes(WIDE, sums, at + WIDTH)
+            sum2 = load_lanes(WIDE, sums, at + 2 * WIDTH)
+            sum3 = load_lanes(WIDE, sums, at + 3 * WIDTH)
             factor, source = factors_at + first * line_step, panel_at + strip
-            for _ in range(terms):
-                lanes = load_lanes(_STRIP, panel, source)
+            for term in range(terms):
+                prefetch(factors, needed_next + first * WIDTH + 4 * term)
+                lanes = load_lanes(WIDE, panel, source)
                 sum0 = _term(sum0, element(factors, factor), lanes, sign)
                 sum1 = _term(sum1, element(factors, factor + line_step), lanes, sign)
                 sum2 = _term(sum2, element(factors, factor + 2 * line_step), lanes, sign)

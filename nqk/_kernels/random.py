@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nqk._runtime.arithmetic import bits_of, convert
 from nqk._runtime.jit import inline
 from nqk._runtime.lanes import lane_numbers
 from nqk._runtime.vector import Vector
@@ -22,7 +23,8 @@ def _mix32(words: Vector) -> Vector:
 
 
 @inline
-def random_words(seed: int, at: int) -> Vector:
-    """32 bits for each of the 16 elements from `at`, which is a multiple of 16."""
+def random_words(seed: int, at: int, like: Vector) -> Vector:
+    """32 bits for each lane of `like`, whose first element `at` is a multiple of its length."""
     key = _mix64(np.uint64(seed) + np.uint64((at >> 32) + 1) * np.uint64(0x9E3779B97F4A7C15))
-    return _mix32(_mix32((lane_numbers(np.uint32) + at) ^ key) + (key >> np.uint64(32)))
+    indices = lane_numbers(convert(bits_of(like), np.uint32)) + at
+    return _mix32(_mix32(indices ^ key) + (key >> np.uint64(32)))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nqk._kernels.floats import encoding_of, load_floats, stream_floats
+from nqk._kernels.floats import encoding_of, load_wide_floats, stream_floats
 from nqk._kernels.random import random_words
 from nqk._runtime.arithmetic import (
     absolute,
@@ -18,7 +18,7 @@ from nqk._runtime.arithmetic import (
 )
 from nqk._runtime.jit import inline, kernel
 from nqk._runtime.memory import Array
-from nqk._runtime.vector import LANES, Vector
+from nqk._runtime.vector import WIDE, Vector
 
 MODES = ("half_even", "half_away", "half_up", "toward_zero", "floor", "ceil", "stochastic")
 HALF_EVEN, HALF_AWAY, HALF_UP, TOWARD_ZERO, FLOOR, CEIL, STOCHASTIC = range(len(MODES))
@@ -42,14 +42,14 @@ def _rounded(values: Vector, mode: int, seed: int, at: int) -> Vector:
         away = (fraction > 0.5) | ((fraction == 0.5) & (values > 0))
     else:
         threshold = select(fraction > 0, fraction * 2.0**32, 0)  # an infinity's fraction is NaN
-        away = random_words(seed, at) < convert(threshold, np.uint32)
+        away = random_words(seed, at, values) < convert(threshold, np.uint32)
     return copysign(select(away, whole + 1, whole), values)
 
 
 @kernel
 def round_range(x: Array, out: Array, mode: int, seed: int, start: int, stop: int) -> None:
-    for at in range(start, stop, LANES):
-        values = load_floats(x, at, stop - at)
+    for at in range(start, stop, WIDE):
+        values = load_wide_floats(x, at, stop - at)
         quieted = bitcast(bits_of(values) | encoding_of(values).nan, values)
         result = select(values != values, quieted, _rounded(values, mode, seed, at))
         stream_floats(out, at, result, stop - at)

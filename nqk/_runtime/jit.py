@@ -40,19 +40,20 @@ def specialized(factory: _Function) -> _Function:
 
 def inline(function: _Function) -> _Function:
     """A helper that LLVM always inlines, so that its constant arguments fold away."""
-    return by_type(lambda *_: function, function)
+    return _helper(function, lambda *_: function, force_inline=True)
 
 
 def subroutine(function: _Function) -> _Function:
     """A helper that is too large to copy into each of its callers."""
-    return by_type(lambda *_: function, function, force_inline=False)
+    return _helper(function, lambda *_: function, force_inline=False)
 
 
-def by_type(
-    choose: Callable[..., Any], stub: Any = None, *, force_inline: bool = True
-) -> Callable[..., Any] | Any:
-    """A helper whose body `choose` picks at compile time, given its arguments' Numba types."""
-    stub = stub or choose
+def by_type(choose: Callable[..., Any]) -> Callable[..., Any]:
+    """An inlined helper whose body `choose` picks at compile time, from its arguments' types."""
+    return _helper(choose, choose, force_inline=True)
+
+
+def _helper(name: _Function, choose: Callable[..., Any], *, force_inline: bool) -> _Function:
     options = {**_HELPER_OPTIONS, "forceinline": force_inline}
-    extending.overload(stub, jit_options=options, strict=False)(choose)
-    return stub
+    extending.overload(name, jit_options=options, strict=False)(choose)
+    return name

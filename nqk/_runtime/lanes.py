@@ -23,9 +23,9 @@ _PARTNER_OFFSETS = [2, 2, 4, 4]
 
 @instruction
 def lane_numbers(like: Any) -> Emitted:
-    """0, 1, 2 ... 15, with `like`'s element type."""
-    vector = VectorType(element_of(like))
-    return vector, lambda context, *_: context.get_value_type(vector)(list(range(LANES)))
+    """0, 1, 2 and so on, in a vector like `like`, or of elements like its own."""
+    vector = like if isinstance(like, VectorType) else VectorType(element_of(like))
+    return vector, lambda context, *_: context.get_value_type(vector)(list(range(vector.lanes)))
 
 
 @instruction

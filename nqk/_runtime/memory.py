@@ -16,6 +16,8 @@ from nqk._runtime.vector import LANES, VectorType
 
 Array: TypeAlias = npt.NDArray[Any]
 
+READ_AHEAD = 1024  # elements between a streaming loop and what it prefetches
+
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
 _STREAMED_BYTES = 8 << 20
@@ -46,6 +48,13 @@ def lanes_below(builder: Any, count: Any, lanes: int) -> Any:
     count = builder.select(builder.icmp_signed("<", count, _I64(0)), _I64(0), count)
     numbers = ir.VectorType(_I32, lanes)(list(range(lanes)))
     return builder.icmp_signed("<", numbers, repeated(builder, builder.trunc(count, _I32), lanes))
+
+
+def _mask(builder: Any, count: Any, lanes: int) -> Any:
+    # LLVM 22 miscompiles a narrowing store whose mask is a constant single lane: it writes the
+    # element at its full width. So the count passes through a barrier that hides its value.
+    hidden = builder.asm(ir.FunctionType(_I64, [_I64]), "", "=r,0", [count], side_effect=False)
+    return lanes_below(builder, hidden, lanes)
 
 
 def _load(array: Any, lanes: int) -> Emitted:
@@ -108,7 +117,7 @@ def _store(array: Any, vector: Any, put_whole: Callable[..., None]) -> Emitted |
                 put_whole(builder, lanes, vector_pointer(*place), size)
             with partial:
                 pointer = vector_pointer(*place, count)
-                mask = lanes_below(builder, count, vector.lanes)
+                mask = _mask(builder, count, vector.lanes)
                 name = f"llvm.masked.store.{mangled(lanes.type)}.p0"
                 call(builder, name, ir.VoidType(), lanes, pointer, _I32(1), mask)
 

@@ -4,6 +4,7 @@ Numba's `prange` kills a forked child under GNU OpenMP, and aborts under two cal
 its workqueue layer. Plain threads do neither, and let Ctrl-C through between ranges.
 """
 
+import contextlib
 import operator
 import os
 from collections.abc import Callable
@@ -99,10 +100,9 @@ def parallel_for(
 def _run_on_threads(task: Callable[[], None], threads: int) -> None:
     helpers: list[Future[None]] = []
     try:
-        try:
+        # If the interpreter is exiting, or has no thread to give, this one does it all.
+        with contextlib.suppress(RuntimeError):
             helpers.extend(_pool.submit(task) for _ in range(threads - 1))
-        except RuntimeError:
-            pass  # the interpreter is exiting, or has no thread to give: this one does it all
         task()
     finally:
         started = [helper for helper in helpers if not helper.cancel()]

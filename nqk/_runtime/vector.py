@@ -13,9 +13,12 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core.datamodel import models
 
+from nqk._runtime import target
 from nqk._runtime.instruction import Emitted, register, repeated
 
 LANES = 16
+# Where there are registers to spare, four vectors side by side hide a long chain's latency.
+WIDE = 4 * LANES if target.HAS_AVX512 else LANES
 
 # Vectors exist only in compiled code, where Numba checks their types.
 Vector: TypeAlias = Any

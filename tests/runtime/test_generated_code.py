@@ -1,0 +1,33 @@
+import re
+
+import numba
+import numpy as np
+import pytest
+
+from nqk._api.arrays import source
+from nqk._api.blocks import layout_of
+from nqk._kernels import affine, cast, rounding
+from nqk._kernels.affine_scale import Grid
+from nqk._kernels.cholesky import factor_step
+
+FLOATS, BYTES, WORDS = (np.ones(64, dtype) for dtype in (np.float32, np.uint8, np.uint16))
+TABLE = layout_of((64,), (32,)).table
+FLOAT32_LOOPS = {
+    "round": (rounding.round_range, source(FLOATS), FLOATS, 0, 0),
+    "cast": (cast.cast_nearest, source(FLOATS), WORDS, False),
+    "encode": (affine.encode_range, FLOATS, FLOATS, BYTES, BYTES, TABLE, Grid(0, 15, False)),
+    "decode": (affine.decode_range, BYTES, FLOATS, BYTES, FLOATS, TABLE, True),
+    "factor": (factor_step, FLOATS, FLOATS, 1),
+}
+
+
+@pytest.mark.parametrize("name", FLOAT32_LOOPS)
+def test_float32_loops_are_vectorized_strict_and_hold_no_double(name):
+    kernel, *arguments = FLOAT32_LOOPS[name]
+    fresh = numba.jit(**kernel.targetoptions)(kernel.py_func)  # cached code cannot be inspected
+    signature = tuple(map(numba.typeof, (*arguments, 0, 0)))
+    fresh.compile(signature)
+    code = fresh.inspect_llvm(signature)
+    assert re.search(r"<(16|64) x float>", code)
+    assert not re.search(r"\bdouble\b", code)
+    assert not re.search(r"\b(fast|reassoc|contract|nnan|ninf|arcp|afn)\b", code)
