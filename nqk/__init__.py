@@ -16,6 +16,7 @@ if _TYPE_CHECKING:
     from nqk._api.quantize import dequantize as dequantize
     from nqk._api.quantize import quantize as quantize
     from nqk._api.results import AffineTensor as AffineTensor
+    from nqk._api.results import BlockTensor as BlockTensor
     from nqk._api.results import GptqResult as GptqResult
     from nqk._api.rounding import round as round
     from nqk._errors import QuantizationError as QuantizationError
@@ -27,6 +28,7 @@ if _TYPE_CHECKING:
 # Names load on first use, so that `import nqk` and `nqk --help` do not wait for Numba.
 _HOMES = {
     "AffineTensor": "_api.results",
+    "BlockTensor": "_api.results",
     "FORMATS": "_formats",
     "GptqResult": "_api.results",
     "Hessian": "_api.hessian",

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -53,21 +53,80 @@ class FloatFormat(Format):
     dtype: np.dtype[Any]
 
 
+@dataclass(frozen=True)
+class MinifloatFormat(FloatFormat):
+    """Floats of at most 8 bits, one in each byte. They also serve as codes under a scale."""
+
+    mantissa_bits: int
+    bias: int
+    largest: float
+    specials: Literal["ieee", "nan", "nan_for_negative_zero", "none"]
+    """Which codes are not finite numbers."""
+
+
+@dataclass(frozen=True)
+class BlockFormat(Format):
+    """One of ggml's formats: blocks of bytes that each hold a run of codes with their scales."""
+
+    block_size: int
+    block_bytes: int
+    ggml_type: int
+    uses_importance: bool
+
+
 def _integer(bits: int, signed: bool) -> IntegerFormat:
     name, sign = (f"int{bits}", "signed") if signed else (f"uint{bits}", "unsigned")
     return IntegerFormat(name, bits, f"{bits}-bit {sign} integers with a scale per block", signed)
 
 
+def _finfo(scalar_type: type) -> Any:
+    return ml_dtypes.finfo(scalar_type)  # type: ignore[no-untyped-call]
+
+
 def _float(scalar_type: type) -> FloatFormat:
-    dtype = np.dtype(scalar_type)
-    info = ml_dtypes.finfo(scalar_type)  # type: ignore[no-untyped-call]
+    dtype, info = np.dtype(scalar_type), _finfo(scalar_type)
     summary = f"floats with {info.nexp} exponent and {info.nmant} mantissa bits"
     return FloatFormat(dtype.name, info.bits, summary, dtype)
+
+
+def _minifloat(scalar_type: type, specials: Any) -> MinifloatFormat:
+    row, info = _float(scalar_type), _finfo(scalar_type)
+    fields = row.name, row.bits, row.summary, row.dtype
+    return MinifloatFormat(*fields, info.nmant, 1 - info.minexp, float(info.max), specials)
+
+
+def _block(
+    name: str, ggml_type: int, size: int, nbytes: int, summary: str, *, importance: bool = True
+) -> BlockFormat:
+    return BlockFormat(name, 8 * nbytes / size, summary, size, nbytes, ggml_type, importance)
 
 
 _ROWS: list[Format] = [
     *(_integer(bits, signed) for signed in (True, False) for bits in (2, 3, 4, 5, 6, 7, 8, 16)),
     *map(_float, (np.float64, np.float32, np.float16, ml_dtypes.bfloat16)),
+    _minifloat(ml_dtypes.float8_e4m3fn, "nan"),
+    _minifloat(ml_dtypes.float8_e4m3fnuz, "nan_for_negative_zero"),
+    _minifloat(ml_dtypes.float8_e5m2, "ieee"),
+    _minifloat(ml_dtypes.float8_e5m2fnuz, "nan_for_negative_zero"),
+    _minifloat(ml_dtypes.float6_e2m3fn, "none"),
+    _minifloat(ml_dtypes.float6_e3m2fn, "none"),
+    _minifloat(ml_dtypes.float4_e2m1fn, "none"),
+    _block("q4_0", 2, 32, 18, "4-bit codes with a scale for every 32"),
+    _block("q4_1", 3, 32, 20, "4-bit codes with a scale and a minimum for every 32"),
+    _block("q5_0", 6, 32, 22, "5-bit codes with a scale for every 32"),
+    _block("q5_1", 7, 32, 24, "5-bit codes with a scale and a minimum for every 32"),
+    _block("q8_0", 8, 32, 34, "8-bit codes with a scale for every 32", importance=False),
+    _block("q2_k", 10, 256, 84, "2-bit codes with a 4-bit scale and minimum for every 16"),
+    _block("q3_k", 11, 256, 110, "3-bit codes with a 6-bit scale for every 16"),
+    _block("q4_k", 12, 256, 144, "4-bit codes with a 6-bit scale and minimum for every 32"),
+    _block("q5_k", 13, 256, 176, "5-bit codes with a 6-bit scale and minimum for every 32"),
+    _block("q6_k", 14, 256, 210, "6-bit codes with an 8-bit scale for every 16"),
+    _block("iq4_nl", 20, 32, 18, "16 unevenly spaced levels with a scale for every 32"),
+    _block("iq4_xs", 23, 256, 136, "16 unevenly spaced levels with a 6-bit scale for every 32"),
+    _block("tq1_0", 34, 256, 54, "-1, 0 or 1, five to a byte", importance=False),
+    _block("tq2_0", 35, 256, 66, "-1, 0 or 1, four to a byte", importance=False),
+    _block("mxfp4", 39, 32, 17, "4-bit floats with a power of two for every 32", importance=False),
+    _block("nvfp4", 40, 64, 36, "4-bit floats with an 8-bit float for every 16", importance=False),
 ]
 
 FORMATS: Mapping[str, Format] = MappingProxyType({row.name: row for row in _ROWS})
@@ -75,7 +134,9 @@ FORMATS: Mapping[str, Format] = MappingProxyType({row.name: row for row in _ROWS
 _Family = TypeVar("_Family", bound=Format)
 
 
-def find_format(format: object, family: type[_Family], role: str = "format") -> _Family:
+def find_format(
+    format: object, family: type[_Family] | tuple[type[_Family], ...], role: str = "format"
+) -> _Family:
     """The row of `family` that a name in any letter case, a dtype or a row stands for."""
     name = _name_of(format)
     row = FORMATS.get(name)

@@ -15,14 +15,15 @@ from nqk._api.arrays import (
     target,
 )
 from nqk._api.blocks import Layout, Shape, grid_shape, layout_of
-from nqk._api.parameters import check_range, check_scales, grid_of
+from nqk._api.encodings import CODE_FORMATS, CodeFormat, grid_of
+from nqk._api.parameters import check_scales, check_zero_points
 from nqk._api.results import AffineTensor, checked_group_index
 from nqk._errors import QuantizationError
-from nqk._formats import IntegerFormat, find_format
+from nqk._formats import find_format
 from nqk._kernels.affine import decode_range, decode_regrouped, encode_range
 from nqk._kernels.affine_derive import derive_all, quantize_slabs, scan_range
-from nqk._kernels.affine_scale import Grid
 from nqk._kernels.affine_search import search_blocks
+from nqk._kernels.grids import Grid
 from nqk._runtime.parallel import parallel_for
 
 _BATCH_ELEMENTS = 4096  # what stays in the first cache between the scan and the encoding
@@ -48,14 +49,23 @@ def encode(
 
 
 def decode(
-    codes: Array, scale: Array, zero_point: Array, out: Array, block: Shape, *, clamp: bool
+    codes: Array,
+    scale: Array,
+    zero_point: Array,
+    out: Array,
+    block: Shape,
+    grid: Grid,
+    *,
+    clamp: bool,
 ) -> bool:
     """Fill `out`. With `clamp`, true if a value is far outside its range."""
     if not codes.size:
         return False
     arguments = source(codes), source(scale), source(zero_point), target(out)
     table = layout_of(codes.shape, block).table
-    return any(parallel_for(decode_range, out.size, *arguments, table, clamp, multiple=_CACHE_LINE))
+    return any(
+        parallel_for(decode_range, out.size, *arguments, table, grid, clamp, multiple=_CACHE_LINE)
+    )
 
 
 def _quantize_in_one_pass(
@@ -110,7 +120,7 @@ def _refuse(x: Array, name: str, scale: Array, block: Shape) -> NoReturn:
 
 def quantize_affine(
     x: Array,
-    row: IntegerFormat,
+    row: CodeFormat,
     block: Shape,
     symmetric: bool,
     scale_dtype: np.dtype[Any],
@@ -137,18 +147,15 @@ def quantize_affine(
     return AffineTensor._unchecked(codes, scale, zero_point, row.name, block, None)
 
 
-def dequantize_affine(q: AffineTensor, out: Array) -> None:
-    row = find_format(q.format, IntegerFormat)
+def dequantize_affine(q: AffineTensor, out: Array) -> bool:
+    """Fill `out`. True if the values are too large for its type."""
+    row = find_format(q.format, CODE_FORMATS)
     check_scales(q.scale)
-    check_range(q.zero_point, "zero_point", row.lowest, row.highest, row.name)
+    check_zero_points(q.zero_point, row)
+    grid = grid_of(row)
     if q.group_index is None or not out.size:
-        is_lost = decode(q.codes, q.scale, q.zero_point, out, q.block, clamp=True)
-    else:
-        index = checked_group_index(q.group_index, q.shape, q.scale.shape)
-        arguments = source(q.codes), source(q.scale), source(q.zero_point), target(out)
-        rows, groups = out.size // index.size, q.scale.shape[-1]
-        is_lost = any(
-            parallel_for(decode_regrouped, rows, *arguments, source(index), groups, cost=index.size)
-        )
-    if is_lost:
-        raise QuantizationError(f"the values are too large for {out.dtype}; use a wider dtype")
+        return decode(q.codes, q.scale, q.zero_point, out, q.block, grid, clamp=True)
+    index = source(checked_group_index(q.group_index, q.shape, q.scale.shape))
+    arrays = source(q.codes), source(q.scale), source(q.zero_point), target(out), index
+    rows, groups = out.size // index.size, q.scale.shape[-1]
+    return any(parallel_for(decode_regrouped, rows, *arrays, groups, grid, cost=index.size))

@@ -10,7 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from nqk._errors import QuantizationError
-from nqk._kernels.measure import largest_magnitude
+from nqk._formats import FORMATS, MinifloatFormat
+from nqk._kernels import measure
 from nqk._runtime.parallel import parallel_for
 
 Array = npt.NDArray[Any]
@@ -18,9 +19,11 @@ Array = npt.NDArray[Any]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 FLOATS = (FLOAT32, BFLOAT16, FLOAT16, FLOAT64)
+MINIFLOATS = {row.dtype: row for row in FORMATS.values() if isinstance(row, MinifloatFormat)}
 
 # How the kernels see the types that Numba lacks.
 _STAND_INS: dict[np.dtype[Any], type] = {BFLOAT16: np.uint16, FLOAT16: np.int16}
+_STAND_INS |= dict.fromkeys(MINIFLOATS, np.uint8)
 _NARROW_INTEGERS: dict[np.dtype[Any], type] = {
     np.dtype(getattr(ml_dtypes, f"{sign}int{bits}")): np.uint8 if sign else np.int8
     for sign in ("", "u")
@@ -90,6 +93,21 @@ def as_integers(value: object, name: str) -> Array:
     raise TypeError(f"{name} must hold integers, not {array.dtype}")
 
 
+def as_bytes(data: object) -> Array:
+    """A clean uint8 array."""
+    if isinstance(data, bytes | bytearray):
+        return np.frombuffer(data, np.uint8)
+    if isinstance(data, list | tuple):
+        integers = as_integers(data, "data")
+        if (index := first_index(integers, lambda piece: piece >> 8 != 0)) is not None:
+            raise ValueError(f"data is {integers[index]} at index {index}; a byte holds 0..255")
+        return integers.astype(np.uint8)
+    array = clean(as_array(data))
+    if array.dtype != np.uint8:
+        raise TypeError(f"data must be bytes or uint8, not {array.dtype}; use .view(np.uint8)")
+    return array
+
+
 def target(array: Array) -> Array:
     """A clean array as a kernel's output."""
     stand_in = _STAND_INS.get(array.dtype)
@@ -136,9 +154,14 @@ def aligned_floats(*shape: int) -> Array:
     return room[start : start + size].reshape(shape)
 
 
+def largest_magnitude(array: Array) -> float:
+    """A NaN counts as infinite."""
+    return max(parallel_for(measure.largest_magnitude, array.size, source(array)), default=0.0)
+
+
 def largest_finite_magnitude(array: Array, name: str) -> float:
     """The largest magnitude, or an error for a NaN or an infinity."""
-    largest = max(parallel_for(largest_magnitude, array.size, source(array)), default=0.0)
+    largest = largest_magnitude(array)
     if largest == math.inf:
         refuse_non_finite(array, name)
     return largest

@@ -1,8 +1,23 @@
 """`nqk.cast`."""
 
+import math
+
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nqk._api.arrays import FLOAT32, Array, as_floats, source, target
+from nqk._api.arrays import (
+    FLOAT32,
+    MINIFLOATS,
+    Array,
+    as_array,
+    as_floats,
+    clean,
+    largest_magnitude,
+    refuse_first,
+    source,
+    target,
+)
+from nqk._api.encodings import encoding_of, holds_nan
 from nqk._api.output import Output
 from nqk._api.rounding import mode_and_seed
 from nqk._formats import FloatFormat, find_format
@@ -29,14 +44,19 @@ def cast(
 
     `rounding` is half_even, toward_zero or stochastic, for which `seed` fixes the result. What
     rounds past the largest value becomes infinity, or that value with `saturate`. A NaN keeps its
-    sign and the top of its payload.
+    sign and the top of its payload. Minifloats without an infinity overflow to NaN; those without
+    a NaN always saturate, and refuse one.
     """
-    result = find_format(dtype, FloatFormat, "dtype").dtype
+    row = find_format(dtype, FloatFormat, "dtype")
     mode, word = mode_and_seed(rounding, seed, _ROUNDINGS)
-    values = as_floats(x, "x")
-    output = Output(out, values.shape, result, x)
-    arguments = source(values), target(output.buffer), bool(saturate)
-    if mode == HALF_EVEN or result.itemsize >= max(values.itemsize, FLOAT32.itemsize):
+    given = MINIFLOATS.get(as_array(x).dtype) if hasattr(x, "dtype") else None
+    values = as_floats(x, "x") if given is None else clean(as_array(x))
+    output = Output(out, values.shape, row.dtype, x)
+    if not holds_nan(row) and (given or largest_magnitude(values) == math.inf):
+        refuse_first(values, np.isnan, "x", f"which has no {row.name} code")
+    encodings = given and encoding_of(given), encoding_of(row)
+    arguments = source(values), encodings[0], target(output.buffer), encodings[1], bool(saturate)
+    if mode == HALF_EVEN or row.dtype.itemsize >= max(values.itemsize, FLOAT32.itemsize):
         parallel_for(cast_nearest, values.size, *arguments, multiple=4 * LANES)
     else:
         parallel_for(cast_directed, values.size, *arguments, mode, word, multiple=4 * LANES)

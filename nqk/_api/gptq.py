@@ -20,14 +20,15 @@ from nqk._api.arrays import (
 )
 from nqk._api.blocks import Block, Shape, block_shape, grid_shape
 from nqk._api.cast import cast
+from nqk._api.encodings import grid_of
 from nqk._api.factor import Factored, factor_hessian
 from nqk._api.hessian import Hessian
-from nqk._api.parameters import grid_of, scale_type
+from nqk._api.parameters import scale_type
 from nqk._api.results import AffineTensor, GptqResult
 from nqk._errors import QuantizationError
 from nqk._formats import IntegerFormat, find_format
-from nqk._kernels.affine_scale import Grid
 from nqk._kernels.gptq import Problem, load_panel, solve_panel, store_panel
+from nqk._kernels.grids import Grid
 from nqk._kernels.panels import WIDTH
 from nqk._runtime.float_mode import in_standard_float_mode
 from nqk._runtime.parallel import parallel_for

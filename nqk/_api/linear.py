@@ -11,6 +11,7 @@ from nqk._api.affine import decode, encode
 from nqk._api.arrays import (
     FLOAT32,
     FLOAT64,
+    MINIFLOATS,
     Array,
     as_array,
     as_floats,
@@ -20,15 +21,16 @@ from nqk._api.arrays import (
     refuse_first,
 )
 from nqk._api.blocks import Shape, block_shape, grid_shape
+from nqk._api.encodings import CODE_FORMATS, CodeFormat, grid_of, holds_nan
 from nqk._api.output import Output
-from nqk._api.parameters import check_range, check_scales, grid_of
-from nqk._formats import IntegerFormat, find_format
+from nqk._api.parameters import check_range, check_scales, check_zero_points
+from nqk._formats import IntegerFormat, MinifloatFormat, find_format
 from nqk._runtime.float_mode import in_standard_float_mode
 
 _FORMAT_OF_TYPE = {
     np.dtype(getattr(np, name, None) or getattr(ml_dtypes, name)): name
     for name in ("int2", "uint2", "int4", "uint4", "int8", "uint8", "int16", "uint16")
-}
+} | {dtype: row.name for dtype, row in MINIFLOATS.items()}
 _INT32 = IntegerFormat("int32", 32, "what DequantizeLinear takes for biases", signed=True)
 
 
@@ -55,13 +57,16 @@ def _block_of(shape: Shape, scale: Array, axis: int, block_size: int) -> Shape:
     return block
 
 
-def _as_codes(value: object, name: str) -> tuple[Array, str | None]:
-    """An array of one of NumPy's integer types, and the format that its own type names."""
-    format = None if is_plain_python(value) else _FORMAT_OF_TYPE.get(clean(as_array(value)).dtype)
-    return as_integers(value, name), format
+def _format_of(value: object) -> str | None:
+    """The format that an array's own type names."""
+    if value is None or is_plain_python(value):
+        return None
+    dtype = as_array(value).dtype
+    return _FORMAT_OF_TYPE.get(dtype if dtype.isnative else dtype.newbyteorder())
 
 
-def _zero_points(given: Array | None, scale: Array, row: IntegerFormat, dtype: Any) -> Array:
+def _zero_points(zero_point: object, scale: Array, row: CodeFormat, dtype: Any) -> Array:
+    given = None if zero_point is None else clean(as_array(zero_point))
     if given is None:
         return np.zeros(1, dtype)
     if given.size != 1 and given.shape != scale.shape:
@@ -69,9 +74,13 @@ def _zero_points(given: Array | None, scale: Array, row: IntegerFormat, dtype: A
             f"zero_point has shape {given.shape}; it needs the scale's, {scale.shape}, "
             "or a single element"
         )
-    if _FORMAT_OF_TYPE.get(given.dtype) != row.name:
-        check_range(given, "zero_point", row.lowest, row.highest, row.name)
-    return given.astype(dtype, copy=False)
+    if isinstance(row, MinifloatFormat):
+        check_zero_points(given, row)
+        return np.zeros(1, dtype)
+    integers = as_integers(zero_point, "zero_point")
+    if _format_of(zero_point) != row.name:
+        check_zero_points(integers, row)
+    return integers.astype(dtype, copy=False)
 
 
 def _scales(scale: Array, dtype: np.dtype[Any]) -> Array:
@@ -99,18 +108,19 @@ def quantize_linear(
 
     A scale of one element is for the whole tensor, a 1-D one lies along `axis`, and with
     `block_size` it has `x`'s rank. `format` defaults to the zero point's type, or else uint8.
-    Integer codes always saturate, infinities too. A NaN raises `QuantizationError`.
+    Integer codes always saturate, infinities too. A NaN raises `QuantizationError`, unless the
+    format is a float8, which has one.
     """
     if getattr(x, "dtype", None) == np.int32:
         x = np.asarray(x, FLOAT32)
     values = as_floats(x, "x")
-    zeros, implied = (None, None) if zero_point is None else _as_codes(zero_point, "zero_point")
-    row = find_format(implied or "uint8" if format is None else format, IntegerFormat)
+    row = find_format(_format_of(zero_point) or "uint8" if format is None else format, CODE_FORMATS)
     scales = _scales(as_floats(scale, "scale"), FLOAT64 if values.dtype == FLOAT64 else FLOAT32)
     block = _block_of(values.shape, scales, axis, block_size)
-    zeros = _zero_points(zeros, scales, row, row.dtype)
+    zeros = _zero_points(zero_point, scales, row, row.dtype)
+    grid = grid_of(row, saturate=saturate, adds_zero=zero_point is not None and row.bits < 8)
     output = Output(out, values.shape, row.dtype, x, (scale, zero_point), can_fail=True)
-    if encode(values, scales, zeros, output.buffer, block, grid_of(row, symmetric=False)):
+    if encode(values, scales, zeros, output.buffer, block, grid) and not holds_nan(row):
         refuse_first(values, np.isnan, "x", f"which has no {row.name} code")
     return output.deliver()
 
@@ -129,15 +139,17 @@ def dequantize_linear(
 
     The scale's shape is read as in `quantize_linear`. Python numbers give float32.
     """
-    integers, format = _as_codes(codes, "codes")
-    row = find_format(format, IntegerFormat) if format else _INT32
-    if format is None and integers.dtype != np.int32:
-        check_range(integers, "codes", row.lowest, row.highest, row.name)
-        integers = integers.astype(np.int32)
+    format = _format_of(codes)
+    row = find_format(format, CODE_FORMATS) if format else _INT32
+    stored = (
+        clean(as_array(codes)) if isinstance(row, MinifloatFormat) else as_integers(codes, "codes")
+    )
+    if format is None and stored.dtype != np.int32:
+        check_range(stored, "codes", _INT32.lowest, _INT32.highest, _INT32.name)
+        stored = stored.astype(np.int32)
     scales = _scales(as_floats(scale, "scale"), FLOAT32 if is_plain_python(scale) else FLOAT64)
-    block = _block_of(integers.shape, scales, axis, block_size)
-    zeros = None if zero_point is None else _as_codes(zero_point, "zero_point")[0]
-    zeros = _zero_points(zeros, scales, row, integers.dtype)
-    output = Output(out, integers.shape, scales.dtype, codes, (scale, zero_point))
-    decode(integers, scales, zeros, output.buffer, block, clamp=False)
+    block = _block_of(stored.shape, scales, axis, block_size)
+    zeros = _zero_points(zero_point, scales, row, stored.dtype)
+    output = Output(out, stored.shape, scales.dtype, codes, (scale, zero_point))
+    decode(stored, scales, zeros, output.buffer, block, grid_of(row), clamp=False)
     return output.deliver()

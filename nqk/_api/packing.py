@@ -5,7 +5,7 @@ import operator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nqk._api.arrays import Array, as_array, as_integers, clean, source
+from nqk._api.arrays import Array, as_bytes, as_integers, source
 from nqk._api.parameters import check_range
 from nqk._kernels.packing import CODES_IN_A_STEP, packer, unpacker
 from nqk._runtime.parallel import parallel_for
@@ -36,21 +36,9 @@ def pack_bits(codes: ArrayLike, bits: int) -> Array:
     return data
 
 
-def _as_bytes(data: object) -> Array:
-    if isinstance(data, bytes | bytearray):
-        return np.frombuffer(data, np.uint8)
-    if isinstance(data, list | tuple):
-        check_range(integers := as_integers(data, "data"), "data", 0, 255, "a byte")
-        return integers.astype(np.uint8)
-    array = clean(as_array(data))
-    if array.dtype != np.uint8:
-        raise TypeError(f"data must be bytes or uint8, not {array.dtype}; use .view(np.uint8)")
-    return array
-
-
 def unpack_bits(data: ArrayLike | bytes, bits: int, *, count: int, signed: bool = False) -> Array:
     """The first `count` codes of what `pack_bits` wrote, as a flat array of 8 or 16 bits each."""
-    bits, count, packed = _checked_bits(bits), operator.index(count), source(_as_bytes(data))
+    bits, count, packed = _checked_bits(bits), operator.index(count), source(as_bytes(data))
     most = packed.size * 8 // bits
     if not 0 <= count <= most:
         raise ValueError(

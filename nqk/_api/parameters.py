@@ -15,14 +15,24 @@ from nqk._api.arrays import (
     first_index,
     refuse_first,
 )
-from nqk._formats import FloatFormat, IntegerFormat, find_format
-from nqk._kernels.affine_scale import Grid
+from nqk._api.encodings import CodeFormat
+from nqk._formats import BlockFormat, FloatFormat, IntegerFormat, find_format
 
 _INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F800000, FLOAT64: 0x7FF << 52}
 
 
-def grid_of(row: IntegerFormat, symmetric: bool) -> Grid:
-    return Grid(row.lowest + bool(symmetric), row.highest, bool(symmetric))
+def refuse_fixed_options(
+    row: BlockFormat, block: object, symmetric: bool, scale_dtype: object
+) -> None:
+    for name, value in (
+        ("block", block),
+        ("symmetric", symmetric or None),
+        ("scale_dtype", scale_dtype),
+    ):
+        if value is not None:
+            raise ValueError(
+                f"{row.name} fixes its own blocks and scales, so leave out {name}={value!r}"
+            )
 
 
 def scale_type(scale_dtype: object) -> np.dtype[Any]:
@@ -53,6 +63,17 @@ def check_range(integers: Array, name: str, low: int, high: int, owner: str) -> 
         raise ValueError(
             f"{name} is {integers[index]} at index {index}; {owner} holds {low}..{high}"
         )
+
+
+def check_zero_points(zero_point: Array, row: CodeFormat) -> None:
+    if isinstance(row, IntegerFormat):
+        check_range(zero_point, "zero_point", row.lowest, row.highest, row.name)
+    elif zero_point.view(f"u{zero_point.itemsize}").any():
+        index = first_index(zero_point, lambda piece: piece != 0)
+        if index is not None:
+            raise ValueError(
+                f"zero_point is {zero_point[index]} at index {index}; {row.name} needs 0"
+            )
 
 
 def checked_importance(importance: object, shape: tuple[int, ...]) -> Array:

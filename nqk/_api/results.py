@@ -1,17 +1,27 @@
 """What the quantizers return. Pickles name these as `nqk.X`, so they outlive any move."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from nqk._api.arrays import Array, as_array, as_floats, clean
+from nqk._api.arrays import Array, as_array, as_bytes, as_floats, clean
 from nqk._api.blocks import Shape, block_shape, grid_shape
-from nqk._formats import IntegerFormat, find_format
+from nqk._api.encodings import CODE_FORMATS
+from nqk._formats import BlockFormat, IntegerFormat, find_format
+
+
+class _Tensor:
+    @classmethod
+    def _unchecked(cls, *fields: object) -> Self:
+        """From nqk's own arrays, without the checks that would double a small call's time."""
+        tensor = object.__new__(cls)
+        vars(tensor).update(zip(cls.__annotations__, fields, strict=True))
+        return tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class AffineTensor:
+class AffineTensor(_Tensor):
     """Codes that stand for `(code - zero_point) * scale`, with a scale for each block."""
 
     __module__ = "nqk"
@@ -27,7 +37,7 @@ class AffineTensor:
     """Each column's group, if the columns were regrouped."""
 
     def __post_init__(self) -> None:
-        row, codes = find_format(self.format, IntegerFormat), clean(as_array(self.codes))
+        row, codes = find_format(self.format, CODE_FORMATS), clean(as_array(self.codes))
         fields: dict[str, Any] = {
             "codes": codes,
             "scale": as_floats(self.scale, "scale"),
@@ -49,24 +59,19 @@ class AffineTensor:
             fields["group_index"] = checked_group_index(self.group_index, codes.shape, grid)
         vars(self).update(fields)
 
-    @classmethod
-    def _unchecked(cls, *fields: object) -> "AffineTensor":
-        """From nqk's own arrays, without the checks that would double a small call's time."""
-        tensor = object.__new__(cls)
-        vars(tensor).update(zip(cls.__dataclass_fields__, fields, strict=True))
-        return tensor
-
     @property
     def shape(self) -> Shape:
         return self.codes.shape
 
     @property
     def nbytes(self) -> int:
-        """The size with codes and zero points packed. Zero points that are all equal take none."""
-        counted = self.codes.size
-        if self.zero_point.size and self.zero_point.min() != self.zero_point.max():
+        """The size with codes and zero points packed. A symmetric grid's zero points take none."""
+        row, counted = find_format(self.format, CODE_FORMATS), self.codes.size
+        if isinstance(row, IntegerFormat) and np.any(
+            self.zero_point != (row.lowest + row.highest + 1) // 2
+        ):
             counted += self.zero_point.size
-        bits = find_format(self.format, IntegerFormat).bits
+        bits = row.bits
         index_bytes = 0 if self.group_index is None else self.group_index.nbytes
         return -(-counted * bits // 8) + self.scale.nbytes + index_bytes
 
@@ -88,6 +93,38 @@ def checked_group_index(given: object, shape: Shape, grid: Shape) -> Array:
             f"group_index spans {index.min()}..{index.max()}; the groups are 0..{grid[-1] - 1}"
         )
     return index.astype(np.int32, copy=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BlockTensor(_Tensor):
+    """The bytes of one of ggml's block formats."""
+
+    __module__ = "nqk"
+
+    data: Array
+    """uint8, with each row's bytes along the last axis, as the gguf package has them."""
+    format: str
+
+    def __post_init__(self) -> None:
+        row, data = find_format(self.format, BlockFormat), as_bytes(self.data)
+        if not data.shape or data.shape[-1] % row.block_bytes:
+            raise ValueError(
+                f"data has shape {data.shape}; {row.name} needs rows that are a multiple of "
+                f"{row.block_bytes} bytes long"
+            )
+        vars(self).update(data=data, format=row.name)
+
+    @property
+    def shape(self) -> Shape:
+        row = find_format(self.format, BlockFormat)
+        return *self.data.shape[:-1], self.data.shape[-1] // row.block_bytes * row.block_size
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+    def __repr__(self) -> str:
+        return f"BlockTensor({self.format}, shape={self.shape})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

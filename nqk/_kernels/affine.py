@@ -1,11 +1,8 @@
 """Affine codes from given scales and zero points, and back.
 
-Zero points are one for each block, or a single one for all.
+Zero points are one for each block, or a single one for all. For minifloats they are 0.
 """
 
-import numpy as np
-
-from nqk._kernels.affine_scale import Grid, code_for
 from nqk._kernels.floats import (
     held_within,
     largest_of,
@@ -15,14 +12,13 @@ from nqk._kernels.floats import (
     to_working,
     working_type,
 )
+from nqk._kernels.grids import Grid, code_for, least_steps, level_of
 from nqk._kernels.layout import COMMON_RUN, locate, run_length
 from nqk._runtime.arithmetic import absolute, convert, splat
 from nqk._runtime.jit import inline, kernel, subroutine
 from nqk._runtime.lanes import any_lane, first_lanes
 from nqk._runtime.memory import READ_AHEAD, Array, element, gather, load, prefetch, stream
 from nqk._runtime.vector import LANES, Vector
-
-_MARGIN_IN_STEPS = 9 / 16
 
 
 @inline
@@ -51,8 +47,7 @@ def _encode_vector(
 ) -> Vector:
     values = load_floats(x, at, count)
     scale, zero_point = parameters
-    code = code_for(values, scale, zero_point, grid)
-    stream(codes, at, convert(convert(code, np.int32), codes), count)
+    stream(codes, at, convert(code_for(values, scale, zero_point, grid), codes), count)
     return values != values
 
 
@@ -115,14 +110,20 @@ def encode_range(
 
 @inline
 def _decode_vector(
-    codes: Array, out: Array, at: int, count: int, parameters: tuple[Vector, Vector], clamp: bool
+    codes: Array,
+    out: Array,
+    at: int,
+    count: int,
+    parameters: tuple[Vector, Vector],
+    grid: Grid,
+    clamp: bool,
 ) -> bool:
     """True if a value was too far outside the output's range to be clamped."""
     scale, zero_point = parameters
-    steps = convert(load(codes, at, count), scale) - zero_point
+    steps = level_of(load(codes, at, count), grid, scale) - zero_point
     values, is_lost = steps * scale, False
     if clamp and any_lane(absolute(values) > largest_of(out)):
-        nearest = (absolute(steps) - _MARGIN_IN_STEPS) * absolute(scale)
+        nearest = least_steps(steps, grid) * absolute(scale)
         is_lost = any_lane((nearest > largest_of(out)) & first_lanes(count))
         values = held_within(values, largest_of(out))
     stream_floats(out, at, values, count)
@@ -136,6 +137,7 @@ def decode_range(
     zero_points: Array,
     out: Array,
     layout: Array,
+    grid: Grid,
     clamp: bool,
     at: int,
     stop: int,
@@ -147,12 +149,12 @@ def decode_range(
         while at < row_stop:
             if width == 1:
                 each = _lane_parameters(scales, zero_points, block, row_stop - at, like)
-                is_lost |= _decode_vector(codes, out, at, row_stop - at, each, clamp)
+                is_lost |= _decode_vector(codes, out, at, row_stop - at, each, grid, clamp)
                 at, block = min(at + LANES, row_stop), block + LANES
                 continue
             shared = _shared_parameters(scales, zero_points, block, like)
             while at < run_stop:
-                is_lost |= _decode_vector(codes, out, at, run_stop - at, shared, clamp)
+                is_lost |= _decode_vector(codes, out, at, run_stop - at, shared, grid, clamp)
                 at += LANES
             at, run_stop, block = run_stop, min(run_stop + width, row_stop), block + 1
     return is_lost
@@ -166,6 +168,7 @@ def decode_regrouped(
     out: Array,
     group_index: Array,
     groups: int,
+    grid: Grid,
     start: int,
     stop: int,
 ) -> bool:
@@ -177,5 +180,5 @@ def decode_regrouped(
             scale = convert(to_working(gather(scales, row * groups, group)), like)
             each = scale, convert(gather(zero_points, row * groups, group), like)
             at = row * columns + column
-            is_lost |= _decode_vector(codes, out, at, columns - column, each, True)
+            is_lost |= _decode_vector(codes, out, at, columns - column, each, grid, True)
     return is_lost

@@ -3,8 +3,9 @@
 import numpy as np
 
 from nqk._kernels.affine import encode
-from nqk._kernels.affine_scale import Grid, parameters
+from nqk._kernels.affine_scale import parameters
 from nqk._kernels.floats import load_32_in_any_order, load_floats, store_floats, working_type
+from nqk._kernels.grids import Grid
 from nqk._kernels.layout import COMMON_RUN, locate, run_length, slab_start
 from nqk._runtime.arithmetic import convert, maximum, minimum, select, splat
 from nqk._runtime.jit import inline, kernel, subroutine

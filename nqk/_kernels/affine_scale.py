@@ -1,16 +1,14 @@
 """From a block's extremes to its scale and zero point, for 16 blocks at a time."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from nqk._kernels.floats import encoding_of, largest_of
+from nqk._kernels.grids import Grid
 from nqk._runtime.arithmetic import (
     absolute,
     bitcast,
     bits_of,
     ceil,
-    clip,
     convert,
     maximum,
     minimum,
@@ -21,14 +19,6 @@ from nqk._runtime.arithmetic import (
 from nqk._runtime.jit import inline
 from nqk._runtime.memory import Array
 from nqk._runtime.vector import Vector
-
-
-class Grid(NamedTuple):
-    """The integer codes in use."""
-
-    lowest: int
-    highest: int
-    symmetric: bool
 
 
 @inline
@@ -57,7 +47,7 @@ def scale_for_range(low: Vector, high: Vector, grid: Grid, scales: Array) -> Vec
 @inline
 def zero_point_for(low: Vector, scale: Vector, grid: Grid) -> Vector:
     if grid.symmetric:
-        return splat((grid.lowest + grid.highest) >> 1, low)
+        return splat((grid.lowest + grid.highest) / 2, low)
     return minimum(round_half_even(-low / scale), grid.highest - grid.lowest) + grid.lowest
 
 
@@ -82,8 +72,3 @@ def parameters(
     if not grid.symmetric:
         zero_point = select(low == high, 0, zero_point)
     return scale, zero_point, ~(scale <= largest_of(scales))
-
-
-@inline
-def code_for(values: Vector, scale: Vector, zero_point: Vector, grid: Grid) -> Vector:
-    return clip(round_half_even(values / scale) + zero_point, grid.lowest, grid.highest)

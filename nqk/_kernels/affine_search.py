@@ -4,14 +4,13 @@ import numpy as np
 
 from nqk._kernels.affine_derive import run_extremes
 from nqk._kernels.affine_scale import (
-    Grid,
-    code_for,
     is_exact_constant,
     parameters,
     scale_for_range,
     zero_point_for,
 )
 from nqk._kernels.floats import largest_of, splat_float, store_floats, working_type
+from nqk._kernels.grids import Grid, level_for
 from nqk._kernels.layout import block_run
 from nqk._runtime.arithmetic import convert, fma, maximum, minimum, select, splat
 from nqk._runtime.jit import inline, kernel
@@ -60,7 +59,7 @@ def _weighted_errors(
         column = start % len(importance)
         for at in range(start, stop):
             value = splat_float(x, at)
-            restored = (code_for(value, scale, zero_point, grid) - zero_point) * scale
+            restored = (level_for(value, scale, zero_point, grid) - zero_point) * scale
             difference = convert(value - restored, np.float64)
             errors = fma(difference * element(importance, column), difference, errors)
             column = column + 1 if column + 1 < len(importance) else 0

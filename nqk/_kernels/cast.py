@@ -1,4 +1,4 @@
-"""Casts between float formats."""
+"""Casts between float formats. A minifloat's `Encoding` is an argument; for the others it is None."""
 
 from typing import Any
 
@@ -12,48 +12,63 @@ from nqk._kernels.floats import (
     finish,
     held_within,
     largest_of,
-    load_wide_floats,
+    load_wide,
     split,
-    stream_floats,
+    to_stored,
+    to_working,
     widen,
 )
+from nqk._kernels.minifloats import from_minifloat, to_minifloat
 from nqk._kernels.random import random_words
 from nqk._kernels.rounding import STOCHASTIC
 from nqk._runtime.arithmetic import absolute, bitcast, convert, minimum, select
 from nqk._runtime.jit import by_type, inline, kernel
-from nqk._runtime.memory import Array, load_lanes, stream
+from nqk._runtime.memory import Array, stream
 from nqk._runtime.vector import WIDE, Vector
 
 
 @by_type
-def _load_exactly(x: Any, at: Any, count: Any) -> Any:
-    """`load_wide_floats`, but a NaN keeps every bit: the CPU's own float16 conversion quiets it."""
+def _load_exactly(x: Any, source: Any, at: Any, count: Any) -> Any:
+    """A NaN keeps every bit, where the CPU's own float16 conversion would quiet it."""
+    if source != types.none:
+        return lambda x, source, at, count: from_minifloat(load_wide(x, at, count), source)
     if x.dtype != types.int16:
-        return lambda x, at, count: load_wide_floats(x, at, count)
-    return lambda x, at, count: widen(
-        convert(bitcast(load_lanes(WIDE, x, at, count), np.uint16), np.uint32), FLOAT16
+        return lambda x, source, at, count: to_working(load_wide(x, at, count))
+    return lambda x, source, at, count: widen(
+        convert(bitcast(load_wide(x, at, count), np.uint16), np.uint32), FLOAT16
     )
 
 
-@kernel
-def cast_nearest(x: Array, out: Array, saturate: bool, start: int, stop: int) -> None:
-    """Round to nearest even, or widen."""
-    for at in range(start, stop, WIDE):
-        values = _load_exactly(x, at, stop - at)
-        if saturate:
-            stream_floats(
-                out, at, held_within(_wide_enough(values, out), largest_of(out)), stop - at
-            )
-        else:
-            stream_floats(out, at, values, stop - at)
+def _nearest_standard(values: Vector, out: Array, target: None, saturate: bool) -> Vector:
+    return to_stored(held_within(values, largest_of(out)) if saturate else values, out)
+
+
+def _nearest_float64(values: Vector, out: Array, target: None, saturate: bool) -> Vector:
+    widened = convert(values, out)
+    return held_within(widened, largest_of(out)) if saturate else widened
 
 
 @by_type
-def _wide_enough(values: Any, out: Any) -> Any:
-    """`values`, in a type that holds the largest value of `out`."""
-    if out.dtype == types.float64:
-        return lambda values, out: convert(values, out)
-    return lambda values, out: values
+def _nearest(values: Any, out: Any, target: Any, saturate: Any) -> Any:
+    if target != types.none:
+        return lambda values, out, target, saturate: to_minifloat(values, target, saturate)
+    return _nearest_float64 if out.dtype == types.float64 else _nearest_standard
+
+
+@kernel
+def cast_nearest(
+    x: Array,
+    source: Encoding | None,
+    out: Array,
+    target: Encoding | None,
+    saturate: bool,
+    start: int,
+    stop: int,
+) -> None:
+    """Round to nearest even, or widen."""
+    for at in range(start, stop, WIDE):
+        values = _load_exactly(x, source, at, stop - at)
+        stream(out, at, _nearest(values, out, target, saturate), stop - at)
 
 
 @inline
@@ -79,14 +94,29 @@ def _as_stored(codes: Any, out: Any) -> Any:
     return lambda codes, out: convert(codes, out)
 
 
+@by_type
+def _encoding(out: Any, target: Any) -> Any:
+    if target == types.none:
+        return lambda out, target: encoding_of(out)
+    return lambda out, target: target
+
+
 @kernel
 def cast_directed(
-    x: Array, out: Array, saturate: bool, mode: int, seed: int, start: int, stop: int
+    x: Array,
+    source: Encoding | None,
+    out: Array,
+    target: Encoding | None,
+    saturate: bool,
+    mode: int,
+    seed: int,
+    start: int,
+    stop: int,
 ) -> None:
     """Round toward zero or stochastically, to a format narrower than the working type."""
-    encoding = encoding_of(out)
+    encoding = _encoding(out, target)
     for at in range(start, stop, WIDE):
-        values = load_wide_floats(x, at, stop - at)
+        values = _load_exactly(x, source, at, stop - at)
         magnitude = _directed_codes(values, encoding, mode, seed, at)
         if saturate:
             magnitude = minimum(magnitude, encoding.largest)

@@ -45,16 +45,24 @@ class Encoding(NamedTuple):
     """The code of the largest finite value."""
     overflow: int
     """The code for what lies past it."""
+    infinity: int
     nan: int
-    """The code of a quiet NaN."""
+    """The code of a quiet NaN. Where it is that of -0, there is no -0."""
     payload: int
     """The mantissa bits that a NaN keeps."""
 
 
-BFLOAT16 = Encoding(7, 127, 15, 0x7F7F, 0x7F80, 0x7FC0, 0x7F)
-FLOAT16 = Encoding(10, 15, 15, 0x7BFF, 0x7C00, 0x7E00, 0x3FF)
-FLOAT32 = Encoding(23, 127, 31, 0x7F7FFFFF, 0x7F800000, 0x7FC00000, 0x7FFFFF)
-FLOAT64 = Encoding(52, 1023, 63, (0x7FF << 52) - 1, 0x7FF << 52, 0xFFF << 51, (1 << 52) - 1)
+NO_CODE = -1
+
+
+def _ieee(exponent_bits: int, mantissa_bits: int) -> Encoding:
+    bias, sign = (1 << exponent_bits - 1) - 1, exponent_bits + mantissa_bits
+    infinity, payload = (1 << exponent_bits) - 1 << mantissa_bits, (1 << mantissa_bits) - 1
+    nan = infinity | 1 << mantissa_bits - 1
+    return Encoding(mantissa_bits, bias, sign, infinity - 1, infinity, infinity, nan, payload)
+
+
+BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = _ieee(8, 7), _ieee(5, 10), _ieee(8, 23), _ieee(11, 52)
 
 _ENCODINGS = {
     types.uint16: BFLOAT16,
@@ -118,7 +126,10 @@ def finish(magnitude: Vector, values: Vector, encoding: Encoding) -> Vector:
     source, bits = encoding_of(values), bits_of(values)
     payload = (bits >> (source.mantissa_bits - encoding.mantissa_bits)) & encoding.payload
     magnitude = select(values != values, payload | encoding.nan, magnitude)
-    return magnitude | (bits >> source.sign_position << encoding.sign_position)
+    codes = magnitude | (bits >> source.sign_position << encoding.sign_position)
+    return (
+        select(magnitude == 0, 0, codes) if encoding.nan == 1 << encoding.sign_position else codes
+    )
 
 
 @inline
@@ -139,7 +150,7 @@ def widen(codes: Vector, encoding: Encoding) -> Vector:
     subnormal *= bitcast(least_subnormal, np.float32)
     bits = aligned + ((127 - encoding.bias) << 23)
     bits = select(magnitude < (1 << encoding.mantissa_bits), bits_of(subnormal), bits)
-    bits = select(magnitude > encoding.largest, aligned | FLOAT32.overflow, bits)
+    bits = select(magnitude > encoding.largest, aligned | FLOAT32.infinity, bits)
     return bitcast(bits | (codes >> encoding.sign_position << 31), np.float32)
 
 
@@ -191,10 +202,10 @@ def load_32_in_any_order(floats: Any, at: Any) -> Any:
 
 
 @inline
-def load_wide_floats(floats: Array, at: int, count: int) -> Vector:
+def load_wide(floats: Array, at: int, count: int) -> Vector:
     for line in range(0, WIDE, LANES):
         prefetch(floats, at + line + READ_AHEAD)
-    return to_working(load_lanes(WIDE, floats, at, count))
+    return load_lanes(WIDE, floats, at, count)
 
 
 @inline

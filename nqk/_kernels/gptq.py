@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nqk._kernels.affine_scale import Grid, code_for, parameters
+from nqk._kernels.affine_scale import parameters
 from nqk._kernels.cholesky import line_of
 from nqk._kernels.floats import held_within, largest_of
+from nqk._kernels.grids import Grid, level_for
 from nqk._kernels.panels import (
     TILE,
     WIDTH,
@@ -135,7 +136,7 @@ def solve_panel(
         if any_lane(~(absolute(values) < np.inf)):
             return True
         scale, zero_point = line(scales, group * WIDTH), line(zero_points, group * WIDTH)
-        code = code_for(values, scale, zero_point, grid)
+        code = level_for(values, scale, zero_point, grid)
         restored = held_within((code - zero_point) * scale, largest_of(values))
         error = line(weights, at) - restored
         store(errors, position % WIDTH * WIDTH, error)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nqk._kernels.floats import encoding_of, load_wide_floats, stream_floats
+from nqk._kernels.floats import encoding_of, load_wide, stream_floats, to_working
 from nqk._kernels.random import random_words
 from nqk._runtime.arithmetic import (
     absolute,
@@ -49,7 +49,7 @@ def _rounded(values: Vector, mode: int, seed: int, at: int) -> Vector:
 @kernel
 def round_range(x: Array, out: Array, mode: int, seed: int, start: int, stop: int) -> None:
     for at in range(start, stop, WIDE):
-        values = load_wide_floats(x, at, stop - at)
+        values = to_working(load_wide(x, at, stop - at))
         quieted = bitcast(bits_of(values) | encoding_of(values).nan, values)
         result = select(values != values, quieted, _rounded(values, mode, seed, at))
         stream_floats(out, at, result, stop - at)

@@ -41,6 +41,11 @@ def first_lanes(_: Any) -> Emitted:
 
 
 @instruction
+def lane_count(vector: Any) -> Emitted:
+    return types.int64, lambda *_: ir.IntType(64)(vector.lanes)
+
+
+@instruction
 def lane(vector: Any, _: Any) -> Emitted:
     """The value in one lane."""
     return vector.element, lambda _, builder, value, index: builder.extract_element(value, index)
@@ -88,7 +93,10 @@ greatest_lane = _reduction(greater)
 def _row_pointer(context: Any, builder: Any, array: Any, place: tuple[Any, ...], row: int) -> Any:
     value, at, stride = place
     start = builder.add(at, builder.mul(stride, stride.type(row)))
-    return vector_pointer(context, builder, array, value, start, LANES)
+    if array.dtype != types.uint8:
+        return vector_pointer(context, builder, array, value, start, LANES)
+    row_bytes = vector_pointer(context, builder, array, value, start, 4 * LANES)
+    return builder.bitcast(row_bytes, ir.VectorType(ir.IntType(32), LANES).as_pointer())
 
 
 def _pair_up(builder: Any, first: Any, second: Any, step: int) -> tuple[Any, Any]:
@@ -100,7 +108,10 @@ def _pair_up(builder: Any, first: Any, second: Any, step: int) -> tuple[Any, Any
 
 @instruction
 def transpose(source: Any, _: Any, __: Any, target: Any, *___: Any) -> Emitted:
-    """`transpose(source, at, stride, target, at, stride)` copies a 16 x 16 tile, transposed."""
+    """`transpose(source, at, stride, target, at, stride)` copies a 16 x 16 tile, transposed.
+
+    An array of bytes is taken as 32-bit words, with its places still counted in bytes.
+    """
 
     def generate(context: Any, builder: Any, *values: Any) -> None:
         pointers = (_row_pointer(context, builder, source, values[:3], i) for i in range(LANES))
@@ -109,8 +120,8 @@ def transpose(source: Any, _: Any, __: Any, target: Any, *___: Any) -> Emitted:
             for i in (i for i in range(LANES) if not i >> step & 1):
                 partner = i | 1 << step
                 rows[i], rows[partner] = _pair_up(builder, rows[i], rows[partner], step)
-        for i, row in enumerate(rows):
-            column = i & 12 | (i & 1) << 1 | (i & 2) >> 1  # the first two rounds swap two bits
+        for column in range(LANES):  # in order, so that rows may overlap
+            row = rows[column & 12 | (column & 1) << 1 | (column & 2) >> 1]  # two bits are swapped
             builder.store(row, _row_pointer(context, builder, target, values[3:], column), align=1)
 
     return types.none, generate

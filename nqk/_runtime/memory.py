@@ -95,8 +95,18 @@ def load_lanes(lanes: Any, array: Any, *_: Any) -> Emitted | None:
     """`load`, with a constant number of lanes as its first argument."""
     if not isinstance(lanes, types.IntegerLiteral):
         return None
-    vector, generate = _load(array, lanes.literal_value)
-    return vector, lambda context, builder, _, *values: generate(context, builder, *values)
+    return _skipping_first(_load(array, lanes.literal_value))
+
+
+@instruction
+def load_like(like: Any, array: Any, *_: Any) -> Emitted:
+    """`load`, with as many lanes as its first argument has."""
+    return _skipping_first(_load(array, like.lanes))
+
+
+def _skipping_first(emitted: Emitted) -> Emitted:
+    result, generate = emitted
+    return result, lambda context, builder, _, *values: generate(context, builder, *values)
 
 
 def _store(array: Any, vector: Any, put_whole: Callable[..., None]) -> Emitted | None:

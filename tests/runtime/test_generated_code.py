@@ -7,16 +7,17 @@ import pytest
 from nqk._api.arrays import source
 from nqk._api.blocks import layout_of
 from nqk._kernels import affine, cast, rounding
-from nqk._kernels.affine_scale import Grid
 from nqk._kernels.cholesky import factor_step
+from nqk._kernels.grids import IntegerGrid
 
 FLOATS, BYTES, WORDS = (np.ones(64, dtype) for dtype in (np.float32, np.uint8, np.uint16))
 TABLE = layout_of((64,), (32,)).table
+GRID = IntegerGrid(0, 15, False)
 FLOAT32_LOOPS = {
     "round": (rounding.round_range, source(FLOATS), FLOATS, 0, 0),
-    "cast": (cast.cast_nearest, source(FLOATS), WORDS, False),
-    "encode": (affine.encode_range, FLOATS, FLOATS, BYTES, BYTES, TABLE, Grid(0, 15, False)),
-    "decode": (affine.decode_range, BYTES, FLOATS, BYTES, FLOATS, TABLE, True),
+    "cast": (cast.cast_nearest, source(FLOATS), None, WORDS, None, False),
+    "encode": (affine.encode_range, FLOATS, FLOATS, BYTES, BYTES, TABLE, GRID),
+    "decode": (affine.decode_range, BYTES, FLOATS, BYTES, FLOATS, TABLE, GRID, True),
     "factor": (factor_step, FLOATS, FLOATS, 1),
 }
 

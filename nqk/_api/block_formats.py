@@ -1,0 +1,131 @@
+"""Running the block formats' kernels over a whole tensor."""
+
+import warnings
+from typing import NoReturn
+
+import numpy as np
+
+from nqk._api.arrays import FLOAT32, Array, first_index, refuse_non_finite, source, target
+from nqk._api.results import BlockTensor
+from nqk._errors import QuantizationError, QuantizationWarning
+from nqk._formats import BlockFormat, find_format
+from nqk._kernels.blocks.codec import (
+    NO_FAULT,
+    decoder,
+    encoder,
+    needs_row_variances,
+    row_variances,
+)
+from nqk._kernels.blocks.microscaled import NVFP4_LARGEST, NVFP4_SATURATES
+from nqk._kernels.blocks.recipes import RECIPES
+from nqk._runtime.parallel import parallel_for
+from nqk._runtime.vector import LANES
+
+_LARGEST_IMPORTANCE = 2.0**50
+_SEARCH_COST = 16
+_NOTHING = source(np.empty(0, FLOAT32))
+_CALLER_OF_QUANTIZE = 4
+
+
+def byte_shape(shape: tuple[int, ...], row: BlockFormat, name: str = "x") -> tuple[int, ...]:
+    if not shape or shape[-1] % row.block_size:
+        raise ValueError(
+            f"{name} has shape {shape}; {row.name} needs rows that are a multiple of "
+            f"{row.block_size} long"
+        )
+    return *shape[:-1], shape[-1] // row.block_size * row.block_bytes
+
+
+def _encode(x: Array, row: BlockFormat, importance: Array | None, data: Array) -> tuple[int, float]:
+    """Fill `data`. Returns the first block at fault, and the largest magnitude."""
+    values, columns, variances = source(x), x.shape[-1], _NOTHING
+    if importance is not None and needs_row_variances(row.name):
+        filled = np.empty(x.size // columns, FLOAT32)
+        parallel_for(
+            row_variances, len(filled), values, columns, filled, cost=columns, multiple=LANES
+        )
+        variances = source(filled)
+    is_searched = importance is not None or RECIPES[row.name].always_searches
+    results = parallel_for(
+        encoder(row.name, importance is not None),
+        x.size // row.block_size,
+        values,
+        _NOTHING if importance is None else source(importance),
+        variances,
+        target(data),
+        cost=row.block_size * (_SEARCH_COST if is_searched else 1),
+        multiple=4 * LANES,
+    )
+    fault = next((block for block, _ in results if block != NO_FAULT), NO_FAULT)
+    return fault, max((largest for _, largest in results), default=0.0)
+
+
+def refuse_block(x: Array, row: BlockFormat, block: int, name: str = "x") -> NoReturn:
+    refuse_non_finite(x, name)
+    # A kernel that meets too large a magnitude names only the first of its 16 blocks.
+    blocks = x.reshape(-1, row.block_size)[block : block + LANES].astype(np.float64)
+    too_large = np.abs(blocks).max(axis=1) > RECIPES[row.name].largest
+    late = int(too_large.argmax())
+    index = tuple(map(int, np.unravel_index((block + late) * row.block_size, x.shape)))
+    raise QuantizationError(
+        f"the block of {name} that starts at index {index} reaches {np.abs(blocks[late]).max():g}, "
+        f"which needs a scale too large for {row.name}"
+    )
+
+
+def _float32_importance(importance: Array, row: BlockFormat) -> Array:
+    if not row.uses_importance:
+        raise ValueError(f"{row.name} has no search, so it takes no importance")
+    index = first_index(importance, lambda piece: piece > _LARGEST_IMPORTANCE)
+    if index is not None:
+        raise ValueError(
+            f"importance is {importance[index]:g} at index {index}; {row.name} needs at most "
+            f"{_LARGEST_IMPORTANCE:.3g}, so divide it all by a constant"
+        )
+    with np.errstate(under="ignore"):
+        return importance.astype(FLOAT32)
+
+
+def _encode_weighted(
+    x: Array, row: BlockFormat, importance: Array, data: Array
+) -> tuple[int, float]:
+    """Blocks that have no importance at all are encoded as they are without one."""
+    unweighted = np.flatnonzero(~importance.reshape(-1, row.block_size).any(axis=1))
+    across = len(importance) // row.block_size
+    if len(unweighted) == across:
+        return _encode(x, row, None, data)
+    fault, largest = _encode(x, row, importance, data)
+    if fault != NO_FAULT or not len(unweighted):
+        return fault, largest
+    blocks = np.ascontiguousarray(x.reshape(-1, across, row.block_size)[:, unweighted])
+    plain = np.empty((*blocks.shape[:2], row.block_bytes), np.uint8)
+    fault, _ = _encode(blocks, row, None, plain)
+    if fault != NO_FAULT:
+        line, place = divmod(fault, len(unweighted))
+        return line * across + int(unweighted[place]), largest
+    data.reshape(-1, across, row.block_bytes)[:, unweighted] = plain
+    return NO_FAULT, largest
+
+
+def quantize_blocks(x: Array, row: BlockFormat, importance: Array | None = None) -> BlockTensor:
+    data = np.empty(byte_shape(x.shape, row), np.uint8)
+    weights = None if importance is None else _float32_importance(importance, row)
+    if x.size:
+        fault, largest = (
+            _encode(x, row, None, data)
+            if weights is None
+            else _encode_weighted(x, row, weights, data)
+        )
+        if fault != NO_FAULT:
+            refuse_block(x, row, fault)
+        if row.name == "nvfp4" and largest > NVFP4_SATURATES:
+            message = f"x reaches {largest:g}, and nvfp4 clips it to {NVFP4_LARGEST}"
+            warnings.warn(message, QuantizationWarning, stacklevel=_CALLER_OF_QUANTIZE)
+    return BlockTensor._unchecked(data, row.name)
+
+
+def dequantize_blocks(q: BlockTensor, out: Array) -> bool:
+    """Fill `out`. True if a finite value overflowed its type."""
+    row = find_format(q.format, BlockFormat)
+    count, arrays = out.size // row.block_size, (source(q.data), target(out))
+    return any(parallel_for(decoder(row.name), count, *arrays, cost=row.block_size, multiple=LANES))

@@ -1,0 +1,133 @@
+"""The kernels that encode and decode a range of blocks. Each is built for one format."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from nqk._kernels.blocks.fields import FIELDS, MINIMUM, SCALE, TILE, row, set_row
+from nqk._kernels.blocks.recipes import RECIPES
+from nqk._kernels.blocks.statistics import sum_of_squares, with_row_variance
+from nqk._kernels.blocks.tiles import WORDS, load_blocks, load_tile, store_blocks
+from nqk._kernels.floats import to_stored, to_working
+from nqk._runtime.arithmetic import absolute, bitcast, convert, maximum, minimum, select, splat
+from nqk._runtime.bitfields import bit_mover
+from nqk._runtime.jit import inline, kernel, specialized
+from nqk._runtime.lanes import any_lane, greatest_lane, lane, lane_numbers, least_lane, transpose
+from nqk._runtime.memory import Array, gather, load, scratch, store, stream
+from nqk._runtime.vector import LANES, Vector
+
+NO_FAULT = -1
+_AHEAD = 2048
+
+
+def needs_row_variances(format: str) -> bool:
+    weighted = RECIPES[format].with_importance
+    return weighted is not None and weighted[0] is with_row_variance
+
+
+@inline
+def _numbers(first: int, stop: int) -> Vector:
+    """Each lane's block or row. The lanes past the last repeat it."""
+    return minimum(lane_numbers(np.int64) + first, stop - 1)
+
+
+@kernel
+def row_variances(x: Array, columns: int, variances: Array, start: int, stop: int) -> None:
+    tile = scratch(256, np.float32)
+    for first in range(start, stop, LANES):
+        starts, total = _numbers(first, stop) * columns, splat(0, np.float32)
+        for column in range(0, columns, LANES):
+            load_tile(x, starts + column, LANES, 4 * LANES, tile)
+            total = sum_of_squares(tile, 0, LANES, total)
+        store(variances, first, total / columns, stop - first)
+
+
+@inline
+def overflowed_halves(fields: Array, has_scale: bool, has_minimum: bool) -> Vector:
+    """The lanes whose float16 scale or minimum is not finite."""
+    exponents = splat(0, fields)
+    if has_scale:
+        exponents = row(fields, SCALE) & 0x7C00
+    if has_minimum:
+        exponents = maximum(exponents, row(fields, MINIMUM) & 0x7C00)
+    return exponents == 0x7C00
+
+
+@specialized
+def encoder(format: str, weighted: bool) -> Callable[..., tuple[int, float]]:
+    """`encode` returns the first block whose scale overflowed, and the largest magnitude so far.
+
+    It stops at that block, or where the magnitude passes the recipe's largest or is NaN.
+    """
+    recipe = RECIPES[format]
+    scheme, block_bytes, fold = recipe.scheme, recipe.block_bytes, recipe.fold
+    weigh, fit = (weighted and recipe.with_importance) or recipe.plain
+    pack, size = bit_mover(recipe.layout), scheme.size
+    has_scale = any(move.source_row == SCALE for move in recipe.layout)
+    by_row = weighted and needs_row_variances(format)
+    limit = int(np.float32(recipe.largest).view(np.int32))
+
+    def encode(
+        x: Array, importance: Array, variances: Array, data: Array, start: int, stop: int
+    ) -> tuple[int, float]:
+        tile, weights = scratch(TILE, np.float32), scratch(TILE, np.float32)
+        fields, words = scratch(FIELDS, np.int32), scratch(WORDS, np.int32)
+        largest, variance, fault = splat(0, np.int32), splat(0, np.float32), NO_FAULT
+        for first in range(start, stop, LANES):
+            starts = _numbers(first, stop) * size
+            largest = maximum(load_tile(x, starts, size, max(LANES * size, _AHEAD), tile), largest)
+            if any_lane(largest > limit):
+                fault = first
+                break
+            if weighted:
+                rows = convert(convert(starts, np.float64) / len(importance), np.int64)
+                load_tile(importance, starts - rows * len(importance), size, 0, weights)
+                if by_row:
+                    variance = gather(variances, 0, rows)
+            weigh(tile, weights, variance, scheme)
+            fit(tile, weights, fields, scheme)
+            overflowed = overflowed_halves(fields, has_scale, scheme.has_minimum)
+            if any_lane(overflowed):
+                fault = first + least_lane(select(overflowed, lane_numbers(np.int32), LANES))
+                break
+            fold(fields)
+            pack(fields, words)
+            store_blocks(words, block_bytes, data, first, min(LANES, stop - first))
+        return fault, lane(bitcast(splat(greatest_lane(largest), largest), np.float32), 0)
+
+    return encode
+
+
+@specialized
+def decoder(format: str) -> Callable[..., bool]:
+    """`decode` returns true if a finite value overflowed the output's type."""
+    recipe = RECIPES[format]
+    scheme, block_bytes, unfold = recipe.scheme, recipe.block_bytes, recipe.unfold
+    steps, levels, size, sub = recipe.steps, recipe.levels, scheme.size, scheme.sub
+    unpack = bit_mover(move.reversed() for move in recipe.layout)
+
+    def decode(data: Array, out: Array, start: int, stop: int) -> bool:
+        square, blocks = scratch(256, np.float32), scratch(TILE, np.float32)
+        fields, words = scratch(FIELDS, np.int32), scratch(WORDS, np.int32)
+        overflowed = lane_numbers(np.int32) < 0
+        for first in range(start, stop, LANES):
+            load_blocks(data, block_bytes, first, words)
+            unpack(words, fields)
+            unfold(fields)
+            for column in range(0, size, LANES):
+                scale, offset = steps(fields, column // sub, scheme)
+                for i in range(LANES):
+                    values = scale * levels(row(fields, column + i), scheme)
+                    set_row(square, i, values - offset if scheme.has_minimum else values)
+                transpose(square, 0, LANES, blocks, column, size)
+            for at in range(0, min(LANES, stop - first) * size, LANES):
+                values = load(blocks, at)
+                stored = to_stored(values, out)
+                if out.itemsize < 4:
+                    overflowed |= (absolute(to_working(stored)) == np.inf) & (
+                        absolute(values) < np.inf
+                    )
+                stream(out, first * size + at, stored)
+        return bool(any_lane(overflowed))
+
+    return decode

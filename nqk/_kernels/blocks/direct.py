@@ -1,0 +1,92 @@
+"""Formats whose scale comes straight from a block's extremes."""
+
+import numpy as np
+
+from nqk._kernels.blocks.fields import (
+    MINIMUM,
+    SCALE,
+    TRIT_BYTES,
+    Scheme,
+    row,
+    set_half,
+    set_row,
+)
+from nqk._kernels.blocks.statistics import extremes, largest_magnitude, reciprocal, signed_peak
+from nqk._runtime.arithmetic import absolute, convert, copysign, minimum, select, splat
+from nqk._runtime.jit import inline
+from nqk._runtime.memory import Array
+from nqk._runtime.vector import Vector
+
+_JUST_UNDER_HALF = 0.5 - 2**-25  # adding it and truncating rounds ties away, exactly
+
+# TQ1_0 keeps a byte's digits a stride apart: (first byte, bytes, first code, digits).
+_TRIT_GROUPS = ((0, 32, 0, 5), (32, 16, 160, 5), (48, 4, 240, 4))
+
+
+@inline
+def _finite_reciprocal(scale: Vector) -> tuple[Vector, Vector]:
+    """`1 / scale`, or 0 where that is infinite; and the lanes in which it did not overflow."""
+    inverse = reciprocal(scale)
+    is_finite = absolute(inverse) < np.inf
+    return select(is_finite, inverse, 0), is_finite
+
+
+@inline
+def fit_peak(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
+    """Q4_0 and Q5_0: the largest magnitude takes the lowest code, and ties round up."""
+    scale = signed_peak(x, 0, scheme.size) / -scheme.zero
+    set_half(fields, SCALE, scale)
+    inverse, is_finite = _finite_reciprocal(scale)
+    shift = select(is_finite, splat(scheme.zero + 0.5, scale), 0)
+    for i in range(scheme.size):
+        set_row(fields, i, minimum(convert(row(x, i) * inverse + shift, np.int32), scheme.top))
+
+
+@inline
+def fit_range(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
+    """Q4_1 and Q5_1: the codes span the block's range, and ties round up."""
+    least, greatest = extremes(x, 0, scheme.size)
+    scale = (greatest - least) / scheme.top
+    set_half(fields, SCALE, scale)
+    set_half(fields, MINIMUM, least)
+    inverse, _ = _finite_reciprocal(scale)
+    for i in range(scheme.size):
+        code = convert((row(x, i) - least) * inverse + 0.5, np.int32)
+        set_row(fields, i, minimum(code, scheme.top))
+
+
+@inline
+def fit_magnitude(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
+    """Q8_0 and the ternary formats: symmetric codes, and ties round away from zero."""
+    scale = largest_magnitude(x, 0, scheme.size) / (scheme.top - scheme.zero)
+    set_half(fields, SCALE, scale)
+    inverse, _ = _finite_reciprocal(scale)
+    for i in range(scheme.size):
+        steps = row(x, i) * inverse
+        set_row(
+            fields, i, convert(steps + copysign(_JUST_UNDER_HALF, steps), np.int32) + scheme.zero
+        )
+
+
+@inline
+def fold_trits(fields: Array) -> None:
+    """Five base-3 digits make a fraction of 243, which a byte holds as one of 256, rounded up."""
+    for first_byte, stride, first_code, digits in _TRIT_GROUPS:
+        for byte in range(stride):
+            number = splat(0, np.int32)
+            for digit in range(5):
+                number *= 3
+                if digit < digits:
+                    number += row(fields, first_code + byte + digit * stride)
+            # 69043 / 2^24 is close enough to 1 / 243 for every such number.
+            set_row(fields, TRIT_BYTES + first_byte + byte, (number * 256 + 242) * 69043 >> 24)
+
+
+@inline
+def unfold_trits(fields: Array) -> None:
+    for first_byte, stride, first_code, digits in _TRIT_GROUPS:
+        for byte in range(stride):
+            fraction = row(fields, TRIT_BYTES + first_byte + byte)
+            for digit in range(digits):
+                fraction = (fraction & 255) * 3
+                set_row(fields, first_code + byte + digit * stride, fraction >> 8)

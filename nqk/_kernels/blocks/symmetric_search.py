@@ -1,0 +1,129 @@
+"""The searches for a scale alone, on evenly spaced codes."""
+
+import numpy as np
+
+from nqk._kernels.blocks.fields import (
+    NEGLIGIBLE,
+    SCALE,
+    Scheme,
+    low_byte,
+    nearest,
+    row,
+    set_half,
+    set_row,
+)
+from nqk._kernels.blocks.statistics import signed_peak
+from nqk._runtime.arithmetic import absolute, clip, minimum, round_half_even, select, splat
+from nqk._runtime.jit import inline
+from nqk._runtime.lanes import any_lane, lane_count
+from nqk._runtime.memory import Array, load_like, scratch, store
+from nqk._runtime.vector import Vector
+
+
+@inline
+def symmetric_code(value: Vector, gain: Vector, zero: int) -> Vector:
+    """A gain of 0 marks a negligible sub-block, whose codes are 0."""
+    return select(gain == 0, 0, clip(round_half_even(gain * value), -zero, zero - 1) + zero)
+
+
+@inline
+def first_gain(peak: Vector, zero: int) -> Vector:
+    return select(absolute(peak) < NEGLIGIBLE, 0, -zero / peak)
+
+
+@inline
+def search_symmetric(
+    x: Array, weights: Array, first: int, count: int, zero: int
+) -> tuple[Vector, Vector]:
+    """The best `(scale, gain)` of 19, which put the peak up to 0.9 steps from the lowest code."""
+    peak, products = signed_peak(x, first, count), scratch(512, x)
+    for i in range(count):
+        set_row(products, i, row(weights, first + i) * row(x, first + i))
+    scale = gain = best = splat(0, x)
+    for candidate in range(19):
+        tenths = 0 if candidate == 0 else candidate - 10 + (candidate > 9)
+        tried = -(splat(0.1, x) * tenths + zero) / peak
+        of_product = of_square = splat(0, x)
+        for i in range(count):
+            level = clip(round_half_even(tried * row(x, first + i)), -zero, zero - 1)
+            of_product += row(products, i) * level
+            of_square += row(weights, first + i) * level * level
+        wins = (of_square > 0) & (of_product * of_product > best * of_square) | (candidate == 0)
+        slope = select(of_square == 0, 0, of_product / of_square)
+        scale, gain = select(wins, slope, scale), select(wins, tried, gain)
+        best = select(wins, slope * of_product, best)
+    is_negligible = absolute(peak) < NEGLIGIBLE
+    return select(is_negligible, 0, scale), select(is_negligible, 0, gain)
+
+
+@inline
+def descend(
+    x: Array, weights: Array, levels: Array, count: int, gain: Vector, lowest: float, highest: int
+) -> Vector:
+    """Fill `levels` from `gain`, move one at a time while the fit gains, and return its scale.
+
+    Rows have as many lanes as `gain`. With no `lowest` level, a negative one is kept as a byte.
+    """
+    lanes, is_signed = lane_count(gain), lowest > -np.inf
+    of_product = of_square = splat(0, gain)
+    for at in range(0, count * lanes, lanes):
+        value, weight = load_like(gain, x, at), load_like(gain, weights, at)
+        level = clip(nearest(gain * value), lowest, highest)
+        store(levels, at, level if is_signed else low_byte(level))
+        of_product += weight * value * level
+        of_square += weight * level * level
+    for _ in range(5):
+        has_moved = gain != gain
+        for at in range(0, count * lanes, lanes):
+            value, weight = load_like(gain, x, at), load_like(gain, weights, at)
+            level = load_like(gain, levels, at)
+            product = of_product - weight * value * level
+            square = of_square - weight * level * level
+            may_move = (product > 0) & ((square > 0) | is_signed)
+            moved = clip(nearest(value * square / product), lowest, highest)
+            may_move &= moved != level
+            if not any_lane(may_move):
+                continue
+            product, square = product + weight * value * moved, square + weight * moved * moved
+            is_better = product * product * of_square > of_product * of_product * square
+            moves = may_move & (square > 0) & is_better
+            store(levels, at, select(moves, moved if is_signed else low_byte(moved), level))
+            of_product, of_square = (
+                select(moves, product, of_product),
+                select(moves, square, of_square),
+            )
+            has_moved |= moves
+        if not any_lane(has_moved):
+            break
+    return select((of_square > 0) & (gain != 0), of_product / of_square, 0)
+
+
+@inline
+def search_positive(x: Array, weights: Array, levels: Array, count: int, top: int) -> Vector:
+    """A scale for values that are themselves scales, with their `levels` from 0 to `top`."""
+    greatest = best = gain = splat(0, x)
+    for i in range(count):
+        greatest = select(row(x, i) > greatest, row(x, i), greatest)
+    for candidate in range(9):
+        tenths = 0 if candidate == 0 else candidate - 5 + (candidate > 4)
+        tried = (splat(0.1, x) * tenths + top) / greatest
+        scale, error = 1 / tried, splat(0, x)
+        for i in range(count):
+            level = nearest(tried * row(x, i))
+            miss = row(x, i) - scale * (minimum(level, top) if candidate else low_byte(level))
+            error += row(weights, i) * miss * miss
+        wins = (error < best) | (candidate == 0)
+        best, gain = select(wins, error, best), select(wins, tried, gain)
+    is_negligible = greatest < NEGLIGIBLE
+    scale = descend(x, weights, levels, count, select(is_negligible, 0, gain), -np.inf, top)
+    for i in range(count):
+        set_row(levels, i, select(is_negligible, 0, row(levels, i)))
+    return scale
+
+
+@inline
+def fit_searched_peak(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
+    scale, gain = search_symmetric(x, weights, 0, scheme.size, scheme.zero)
+    set_half(fields, SCALE, scale)
+    for i in range(scheme.size):
+        set_row(fields, i, symmetric_code(row(x, i), gain, scheme.zero))

@@ -1,0 +1,52 @@
+"""Turning 16 blocks on their side, and back."""
+
+import numpy as np
+
+from nqk._kernels.floats import to_working
+from nqk._runtime.arithmetic import bitcast, convert, maximum, splat
+from nqk._runtime.jit import inline
+from nqk._runtime.lanes import lane, transpose
+from nqk._runtime.memory import Array, load, load_lanes, prefetch, scratch, store, stream
+from nqk._runtime.vector import LANES, Vector
+
+WORDS = 64 * LANES  # room for the longest block's 32-bit words, a row for each
+_STAGED_BYTES = 4 * WORDS + 64
+
+
+@inline
+def load_tile(x: Array, starts: Vector, size: int, ahead: int, tile: Array) -> Vector:
+    """Read `size` elements from each lane's start. Returns the bits of the largest magnitudes."""
+    square, largest = scratch(256, np.float32), splat(0, np.int32)
+    for column in range(0, size, LANES):
+        for block in range(LANES):
+            at = lane(starts, block) + column
+            prefetch(x, at + ahead)
+            values = convert(to_working(load(x, at)), np.float32)
+            largest = maximum(bitcast(values, np.int32) & 0x7FFFFFFF, largest)
+            store(square, block * LANES, values)
+        transpose(square, 0, LANES, tile, column * LANES, LANES)
+    return largest
+
+
+@inline
+def store_blocks(words: Array, block_bytes: int, data: Array, first: int, count: int) -> None:
+    """Write `count` blocks, from block `first`, whose words are in the lanes of `words`."""
+    staged = scratch(_STAGED_BYTES, np.uint8)
+    # The last piece of each block runs into the next block, so it is written first.
+    for byte in range((block_bytes - 1) & -64, -1, -64):
+        transpose(words, byte // 4 * LANES, LANES, staged, byte, block_bytes)
+    size = count * block_bytes
+    for at in range(0, size, LANES):
+        stream(data, first * block_bytes + at, load(staged, at), size - at)
+
+
+@inline
+def load_blocks(data: Array, block_bytes: int, first: int, words: Array) -> None:
+    """The reverse of `store_blocks`. Blocks past the end read as zeros."""
+    staged = scratch(_STAGED_BYTES, np.uint8)
+    for at in range(0, LANES * block_bytes + 64, 64):
+        prefetch(data, (first + 4 * LANES) * block_bytes + at)
+        remaining = len(data) - first * block_bytes - at
+        store(staged, at, load_lanes(64, data, first * block_bytes + at, remaining))
+    for byte in range(0, block_bytes, 64):
+        transpose(staged, byte, block_bytes, words, byte // 4 * LANES, LANES)

@@ -1,0 +1,75 @@
+"""The codes under a scale, integers or minifloats, and how values get onto them.
+
+A *level* is the number that a code stands for, as a float.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nqk._kernels.floats import Encoding
+from nqk._kernels.minifloats import from_minifloat, to_minifloat
+from nqk._runtime.arithmetic import absolute, clip, convert, round_half_even, select
+from nqk._runtime.jit import by_type
+
+
+class IntegerGrid(NamedTuple):
+    lowest: int
+    highest: int
+    symmetric: bool
+
+
+class MinifloatGrid(NamedTuple):
+    lowest: float
+    highest: float
+    symmetric: bool
+    encoding: Encoding
+    saturate: bool
+    added_zero: float
+    """-0.0 changes no quotient. +0.0 turns -0 into +0."""
+
+
+Grid = IntegerGrid | MinifloatGrid
+
+
+def _is_integer(grid: Any) -> bool:
+    return grid.instance_class is IntegerGrid
+
+
+@by_type
+def level_for(values: Any, scale: Any, zero_point: Any, grid: Any) -> Any:
+    if _is_integer(grid):
+        return lambda values, scale, zero_point, grid: clip(
+            round_half_even(values / scale) + zero_point, grid.lowest, grid.highest
+        )
+    return lambda values, scale, zero_point, grid: convert(
+        from_minifloat(to_minifloat(values / scale, grid.encoding, True), grid.encoding), values
+    )
+
+
+@by_type
+def code_for(values: Any, scale: Any, zero_point: Any, grid: Any) -> Any:
+    if _is_integer(grid):
+        return lambda values, scale, zero_point, grid: convert(
+            level_for(values, scale, zero_point, grid), np.int32
+        )
+    return lambda values, scale, zero_point, grid: to_minifloat(
+        select(values != values, values, values / scale + grid.added_zero),
+        grid.encoding,
+        grid.saturate,
+    )
+
+
+@by_type
+def level_of(codes: Any, grid: Any, like: Any) -> Any:
+    if _is_integer(grid):
+        return lambda codes, grid, like: convert(codes, like)
+    return lambda codes, grid, like: convert(from_minifloat(codes, grid.encoding), like)
+
+
+@by_type
+def least_steps(steps: Any, grid: Any) -> Any:
+    """Safely under the least magnitude, in steps from zero, that would get this code."""
+    if _is_integer(grid):
+        return lambda steps, grid: absolute(steps) - 9 / 16
+    return lambda steps, grid: absolute(steps) * (3 / 4)
