@@ -4,11 +4,14 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 MODEL = $(DEMO_MODEL)
 # Further arguments for pytest or `nqk report`, such as ARGS="-k cast".
 ARGS =
+# Where llama.cpp is, or is to be installed.
+LLAMA_CPP ?= build/llama.cpp
+export LLAMA_CPP
 
 RUN := $(VENV)/bin/python
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-slow test-hosts lint bench
+.PHONY: demo test test-slow test-hosts lint bench llama-cpp
 
 # Status 3 means that the hub did not answer. Only the default model has a stand-in.
 demo: $(INSTALLED)
@@ -24,7 +27,7 @@ test: $(INSTALLED)-test
 test-slow: $(INSTALLED)-test
 	$(RUN) -m pytest -m slow $(ARGS)
 
-test-hosts: $(INSTALLED)-test $(INSTALLED)-hosts
+test-hosts: $(INSTALLED)-test $(INSTALLED)-hosts llama-cpp
 	$(RUN) -m pytest tests/hosts $(ARGS)
 
 lint: $(INSTALLED)-lint
@@ -32,8 +35,22 @@ lint: $(INSTALLED)-lint
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 
-bench: $(INSTALLED)-test $(INSTALLED)-hosts
+bench: $(INSTALLED)-test $(INSTALLED)-hosts llama-cpp
 	$(RUN) -m pytest benchmarks --benchmark-columns=median,min,iqr,rounds $(ARGS)
+
+llama-cpp: $(LLAMA_CPP)/bin/llama-quantize
+
+# `conda create --yes` would replace a folder that is there, so only a new one is used.
+$(LLAMA_CPP)/bin/llama-quantize:
+	@if [ -e "$(LLAMA_CPP)" ]; then \
+	echo "$(LLAMA_CPP) has no bin/llama-quantize: remove it, or set LLAMA_CPP to a new folder." >&2; \
+	exit 1; fi
+	@conda=$$(command -v micromamba || command -v mamba || command -v conda) || { \
+	echo "Installing llama.cpp needs micromamba, mamba or conda on PATH." \
+	"Install one, or set LLAMA_CPP to an install of llama.cpp b9222." >&2; exit 1; }; \
+	echo "Installing llama.cpp b9222 in $(LLAMA_CPP)"; \
+	"$$conda" create --yes --quiet --prefix "$(abspath $(LLAMA_CPP))" \
+	--override-channels --channel conda-forge "llama.cpp=9222=cpu*"
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("nqk needs Python 3.11 or later; name one, as in `make PYTHON=python3.12`")'

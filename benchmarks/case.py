@@ -30,7 +30,7 @@ class Case:
     faster: dict[str, float] = field(default_factory=dict)
     """nqk is at least this many times as fast as a peer."""
     error_within: float | None = None
-    """nqk's error is at most this many times each peer's."""
+    """nqk's error is at most this many times that of each peer that has a goal."""
     side: int = 4096
 
     def __post_init__(self) -> None:

@@ -6,13 +6,25 @@ import nqk
 from benchmarks.case import Case, MemoryCase, Setup
 from benchmarks.inputs import weights
 from benchmarks.work.affine import dequantize, quantize
-from benchmarks.work.elementwise import cast, rounding
+from benchmarks.work.blocks import decode, encode
+from benchmarks.work.elementwise import cast, minifloat_cast, rounding
 from benchmarks.work.gptq import gptq
 from benchmarks.work.linear import quantize_linear
 
 _MODES = ("half_even", "half_away", "half_up", "toward_zero", "floor", "ceil", "stochastic")
 _NO_SLOWER = {"copy": 1.0, "torch": 1.0, "onnxruntime": 1.0}
 _GPTQ = {"faster": {"paper": 8.0}, "error_within": 1.005}
+_FLOAT8 = [name for name in nqk.FORMATS if name.startswith("float8")]
+_TIMES_GGML = {
+    **dict.fromkeys(["q4_k", "iq4_nl", "iq4_xs"], 15.0),
+    **dict.fromkeys(["q2_k", "q5_k", "q6_k", "q8_0", "mxfp4"], 12.0),
+    **dict.fromkeys(["q3_k", "q5_0"], 6.0),
+    "q4_0": 4.0,
+}
+_STREAMED = ["q4_1", "q5_1", "tq1_0", "tq2_0", "nvfp4"]
+_K_QUANTS = ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
+_OTHERS_WITH_IMPORTANCE = ["q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs"]
+_NEAR_COPY = {"copy": 1.5}
 
 CASES = [
     Case("cast bfloat16", cast("bfloat16"), _NO_SLOWER),
@@ -33,6 +45,16 @@ CASES = [
     Case("quantize int8 tensor", quantize("int8", None), {"copy": 2.5}),
     Case("quantize int8 column", quantize("int8", (-1, 1)), {"copy": 2.5}),
     Case("quantize uint4 32 down", quantize("uint4", (32, 1)), {"copy": 2.5}),
+    *(Case(f"cast to {f}", minifloat_cast("float32", f), _NEAR_COPY) for f in _FLOAT8),
+    *(Case(f"cast from {f}", minifloat_cast(f, "float32"), _NEAR_COPY) for f in _FLOAT8),
+    *(Case(f"encode {f}", encode(f), faster={"ggml": goal}) for f, goal in _TIMES_GGML.items()),
+    *(Case(f"encode {f}", encode(f, beside_copy=True), _NEAR_COPY) for f in _STREAMED),
+    *(
+        Case(f"encode {f} importance", encode(f, weighted=True), faster={"ggml": 12.0})
+        for f in _K_QUANTS
+    ),
+    *(Case(f"encode {f} importance", encode(f, weighted=True)) for f in _OTHERS_WITH_IMPORTANCE),
+    *(Case(f"decode {f}", decode(f), _NEAR_COPY) for f in [*_TIMES_GGML, *_STREAMED]),
     Case("gptq 2048", gptq(bits=4, group=128), side=2048, **_GPTQ),
     Case("gptq 4096", gptq(bits=4, group=128), side=4096, **_GPTQ),
 ]
@@ -57,5 +79,6 @@ MEMORY_CASES = [
     MemoryCase("quantize int8 tensor", _on_weights(nqk.quantize, "int8"), 0.05),
     MemoryCase("quantize uint4 32 down", _on_weights(nqk.quantize, "uint4", block=(32, 1)), 0.05),
     MemoryCase("dequantize uint4 32", _restoring, 0.05),
+    MemoryCase("encode q4_k", _on_weights(nqk.quantize, "q4_k"), 0.05),
     MemoryCase("gptq 4096", gptq(bits=4, group=128).contenders["nqk"], 2.0, unit="Hessian"),
 ]

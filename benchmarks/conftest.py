@@ -16,7 +16,7 @@ _RUN = pytest.StashKey[Measurements]()
 def pytest_addoption(parser):
     group = parser.getgroup("nqk benchmarks")
     group.addoption("--rounds", type=int, help="timed calls of each contender (default: 1 s)")
-    group.addoption("--side", type=int, help="the matrices' side, a multiple of 128")
+    group.addoption("--side", type=int, help="the matrices' side, a multiple of 256")
     group.addoption("--threads", type=int, help="threads for nqk and every peer that has any")
 
 

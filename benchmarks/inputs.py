@@ -28,6 +28,12 @@ def hessian(side: int) -> np.ndarray:
     return x.T @ x
 
 
+@cache
+def importance(side: int) -> np.ndarray:
+    """Mean squares of activations, which are uneven from column to column."""
+    return np.random.default_rng(2).lognormal(0, 1, side).astype(np.float32)
+
+
 def ready_buffer(side: int, dtype: object) -> np.ndarray:
     """An output whose pages are already mapped."""
     return np.ones((side, side), dtype)

@@ -42,7 +42,8 @@ def ratios(run: Measurements, cases: list[Case], memory_cases: list[MemoryCase])
                 goal = case.within.get(peer)
                 yield Ratio(case.name, f"nqk/{peer}", ours / theirs, goal, False, times)
         for peer, ours, theirs in _pairs(run.errors.get(case.name, {})):
-            yield Ratio(case.name, f"error nqk/{peer}", ours / theirs, case.error_within)
+            goal = case.error_within if peer in case.within | case.faster else None
+            yield Ratio(case.name, f"error nqk/{peer}", ours / theirs, goal)
     for row in memory_cases:
         if row.name in run.extra_memory:
             name = f"memory: {row.name}"
@@ -55,7 +56,7 @@ def _pairs(figures: dict[str, float]) -> list[tuple[str, float, float]]:
 
 
 def table(rows: list[Ratio]) -> Iterator[str]:
-    layout = "{:31}{:17}{:>8}{:>9}{:>8}{:>9} {}"
+    layout = "{:31}{:28}{:>8}{:>9}{:>8}{:>9} {}"
     yield layout.format("Case", "Ratio", "nqk ms", "peer ms", "Value", "Goal", "").rstrip()
     for previous, row in zip([None, *rows], rows, strict=False):
         name = "" if previous and previous.case == row.case else row.case

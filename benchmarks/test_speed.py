@@ -8,6 +8,7 @@ import pytest
 from benchmarks.cases import CASES
 
 _WARM_UP_SECONDS, _TIMED_SECONDS, _FEWEST_ROUNDS = 0.1, 1.0, 5
+_SLOW_SECONDS, _SLOW_ROUNDS = 0.5, 3
 
 
 def wait_for_idle_threads():
@@ -33,7 +34,7 @@ def warm_up(call):
 @pytest.mark.parametrize(
     ("case", "contender"),
     [
-        pytest.param(case, name, id=f"{case.name}-{name}".replace(" ", "_"))
+        pytest.param(case, name, id=f"{case.name}-{name}".replace(",", "").replace(" ", "_"))
         for case in CASES
         for name in case.work.contenders
     ],
@@ -47,7 +48,9 @@ def test_speed(benchmark, measurements, pytestconfig, case, contender):
         measurements.errors.setdefault(case.name, {})[contender] = error
     del result
     wait_for_idle_threads()
-    rounds = max(_FEWEST_ROUNDS, round(_TIMED_SECONDS / warm_up(call)))
+    seconds = warm_up(call)
+    fewest = _SLOW_ROUNDS if seconds > _SLOW_SECONDS else _FEWEST_ROUNDS
+    rounds = max(fewest, round(_TIMED_SECONDS / seconds))
 
     benchmark.group = case.name
     benchmark.extra_info |= {"contender": contender, "side": side}

@@ -49,6 +49,16 @@ def cast(dtype: str) -> Work:
     return Work({"nqk": in_nqk, "copy": copy_of(), **peers})
 
 
+def minifloat_cast(source: str, target: str) -> Work:
+    """Either way, the yardstick is the copy of the float32 tensor."""
+
+    def in_nqk(side: int) -> Call:
+        out = ready_buffer(side, nqk.FORMATS[target].dtype)
+        return partial(nqk.cast, weights(side, source), target, out=out)
+
+    return Work({"nqk": in_nqk, "copy": copy_of()})
+
+
 def rounding(mode: str) -> Work:
     seed = 0 if mode == "stochastic" else None
 

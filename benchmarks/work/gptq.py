@@ -7,7 +7,7 @@ import numpy as np
 import nqk
 from benchmarks.case import Call, Work
 from benchmarks.inputs import as_tensor, hessian, weights
-from benchmarks.peers.paper_gptq import paper_gptq
+from benchmarks.peers.paper_gptq import paper_gptq, transposed_gptq
 
 
 def _layer_error(side: int, result: object) -> float:
@@ -21,7 +21,11 @@ def gptq(bits: int, group: int) -> Work:
     def in_nqk(side: int) -> Call:
         return partial(nqk.gptq, weights(side), hessian(side), f"uint{bits}", block=group)
 
-    def in_torch(side: int) -> Call:
-        return partial(paper_gptq, as_tensor(weights(side)), as_tensor(hessian(side)), bits, group)
+    def in_torch(solve, side: int) -> Call:
+        return partial(solve, as_tensor(weights(side)), as_tensor(hessian(side)), bits, group)
 
-    return Work({"nqk": in_nqk, "paper": in_torch}, error=_layer_error)
+    peers = {
+        "paper": partial(in_torch, paper_gptq),
+        "paper, transposed": partial(in_torch, transposed_gptq),
+    }
+    return Work({"nqk": in_nqk, **peers}, error=_layer_error)

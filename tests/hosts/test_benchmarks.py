@@ -35,6 +35,8 @@ def test_peers_do_the_same_work(case):
         if case.work.error:
             expected = pytest.approx(case.work.error(SIDE, ours), rel=0.01)
             assert case.work.error(SIDE, theirs) == expected
+        elif name == "ggml":
+            assert np.array_equal(theirs, ours.data)
         elif name.endswith("copy"):
             assert np.array_equal(theirs, weights(SIDE, theirs.dtype.name))
         elif case.name.startswith("quantize"):

@@ -1,0 +1,65 @@
+"""The installed llama.cpp: its programs, and libggml-base on NumPy arrays.
+
+`make test-hosts` and `make bench` install it. LLAMA_CPP names another prefix.
+"""
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+import cffi
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from tests.reference.build import ROOT
+
+_ffi = cffi.FFI()
+_ffi.cdef("""
+    size_t ggml_quantize_chunk(int type, const float *values, void *data, int64_t start,
+                               int64_t rows, int64_t columns, const float *importance);
+""")
+
+
+def _installed(relative):
+    path = Path(os.environ.get("LLAMA_CPP") or ROOT / "build" / "llama.cpp", relative).absolute()
+    if not path.exists():
+        raise FileNotFoundError(
+            f"{path} is missing: run `make llama-cpp`, or set LLAMA_CPP to an install of b9222"
+        )
+    return path
+
+
+def program(name):
+    """The path of a program such as "llama-quantize"."""
+    return _installed(f"bin/{name}")
+
+
+@cache
+def _library():
+    suffix = "dylib" if sys.platform == "darwin" else "so"
+    return _ffi.dlopen(str(_installed(f"lib/libggml-base.{suffix}")))
+
+
+def _floats(array):
+    assert array.dtype == np.float32
+    return _ffi.from_buffer("float[]", array)
+
+
+def empty_blocks(shape, format):
+    size, nbytes = GGML_QUANT_SIZES[GGMLQuantizationType[format.upper()]]
+    assert shape[-1] % size == 0
+    return np.zeros((*shape[:-1], shape[-1] // size * nbytes), np.uint8)
+
+
+def ggml_quantize(x, format, importance=None, out=None):
+    """The bytes of `ggml_quantize_chunk` for a dense float32 array. It releases the GIL."""
+    out = empty_blocks(x.shape, format) if out is None else out
+    kind, columns = GGMLQuantizationType[format.upper()], x.shape[-1]
+    assert importance is None or importance.shape == (columns,)
+    weights = _ffi.NULL if importance is None else _floats(importance)
+    written = _library().ggml_quantize_chunk(
+        kind, _floats(x), _ffi.from_buffer(out), 0, x.size // columns, columns, weights
+    )
+    assert written == out.nbytes
+    return out
