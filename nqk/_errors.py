@@ -1,7 +1,9 @@
 """The library's own exception and warning, and the wording that its messages share."""
 
 import difflib
+import operator
 from collections.abc import Collection
+from typing import Any
 
 
 class QuantizationError(ValueError):
@@ -14,6 +16,13 @@ class QuantizationWarning(RuntimeWarning):
     """The result is valid, but was not reached in the way that was asked for."""
 
     __module__ = "nqk"
+
+
+def whole_number(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
 
 
 def unknown_name(kind: str, name: object, known: Collection[str]) -> ValueError:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nqk._api.arrays import (
+    FLOAT16,
     FLOAT32,
     FLOAT64,
     Array,
@@ -17,7 +18,7 @@ from nqk._api.arrays import (
 from nqk._api.blocks import Layout, Shape, grid_shape, layout_of
 from nqk._api.encodings import CODE_FORMATS, CodeFormat, grid_of
 from nqk._api.parameters import check_scales, check_zero_points
-from nqk._api.results import AffineTensor, checked_group_index
+from nqk._api.results import AffineTensor, check_fields_fit, checked_group_index
 from nqk._errors import QuantizationError
 from nqk._formats import find_format
 from nqk._kernels.affine import decode_range, decode_regrouped, encode_range
@@ -111,10 +112,10 @@ def _refuse(x: Array, name: str, scale: Array, block: Shape) -> NoReturn:
     refuse_non_finite(x, name)
     place = first_index(scale, np.isinf) or ()
     index = tuple(i * size for i, size in zip(place, block, strict=True))
-    advice = "more bits" if scale.dtype == FLOAT32 else "float32 scales or more bits"
+    advice = "; try float32 scales" if scale.dtype == FLOAT16 else ""
     raise QuantizationError(
         f"the block of {name} that starts at index {index} needs a scale too large "
-        f"for {scale.dtype}; try {advice}"
+        f"for {scale.dtype}{advice}"
     )
 
 
@@ -150,6 +151,7 @@ def quantize_affine(
 def dequantize_affine(q: AffineTensor, out: Array) -> bool:
     """Fill `out`. True if the values are too large for its type."""
     row = find_format(q.format, CODE_FORMATS)
+    check_fields_fit(q)
     check_scales(q.scale)
     check_zero_points(q.zero_point, row)
     grid = grid_of(row)

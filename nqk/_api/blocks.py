@@ -39,7 +39,7 @@ def block_shape(block: Block, shape: Shape) -> Shape:
         ) from None
     if any(size < 1 and size != -1 for size in sizes):
         raise ValueError(f"block sizes must be at least 1, or -1 for a whole axis, not {block!r}")
-    if not shape and not isinstance(block, Sequence):
+    if not shape and (block is None or np.isscalar(block)):
         return ()
     if len(sizes) != len(shape):
         raise ValueError(f"block {block!r} does not fit shape {shape}: it needs {len(shape)} sizes")

@@ -1,6 +1,7 @@
 """`nqk.gptq`."""
 
 import math
+import numbers
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ from nqk._kernels.grids import Grid
 from nqk._kernels.panels import WIDTH
 from nqk._runtime.float_mode import in_standard_float_mode
 from nqk._runtime.parallel import parallel_for
+
+_LARGEST_DAMP = 10_000  # by then GPTQ is plain rounding, and the loss drowns in the damping
 
 
 def _checked_weight(weight: ArrayLike) -> Array:
@@ -78,8 +81,8 @@ def _solve(
             loss = losses[first:]
             if solve_panel(problem, work, grid, scale_kind, scales, zeros, fit_groups, loss):
                 raise QuantizationError(
-                    f"in rows {first} to {last - 1}, error feedback took the weights past what "
-                    f"float32 and {result.scale.dtype} scales hold"
+                    f"in rows {first} to {last - 1}, the weights with their error feedback are "
+                    f"too large for float32 values with {result.scale.dtype} scales"
                 )
             store_panel(work[0], positions, target(result.codes), first, last)
             if fit_groups:
@@ -95,7 +98,8 @@ def _unsolved(
 ) -> AffineTensor:
     blocks = grid_shape(shape, block)
     arrays = np.empty(shape, row.dtype), np.empty(blocks, dtype), np.empty(blocks, row.dtype)
-    return AffineTensor(*arrays, row.name, block, group_index)
+    index = None if group_index is None else group_index.astype(np.int32)
+    return AffineTensor._unchecked(*arrays, row.name, block, index)
 
 
 @in_standard_float_mode
@@ -119,8 +123,8 @@ def gptq(
     needed. The other options are those of `quantize`.
     """
     row, dtype = find_format(format, IntegerFormat), scale_type(scale_dtype)
-    if not 0 <= damp < math.inf:
-        raise ValueError(f"damp must be finite and at least 0, not {damp}")
+    if not (isinstance(damp, numbers.Real) and 0 <= float(damp) <= _LARGEST_DAMP):
+        raise ValueError(f"damp must be a number from 0 to {_LARGEST_DAMP}, not {damp!r}")
     values = _checked_weight(weight)
     sizes = block_shape(block, values.shape)
     fit_groups = not static_groups and sizes[1] < values.shape[1]

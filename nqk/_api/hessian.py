@@ -1,6 +1,5 @@
 """`nqk.Hessian`."""
 
-import operator
 import threading
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nqk._api.arrays import Array, aligned_floats, as_floats, largest_finite_magnitude, source
-from nqk._errors import QuantizationError
+from nqk._errors import QuantizationError, whole_number
 from nqk._kernels.hessian import add_samples, samples_to_panels
 from nqk._kernels.panels import TILE, WIDTH
 from nqk._runtime.float_mode import in_standard_float_mode
@@ -27,7 +26,7 @@ class Hessian:
     __module__ = "nqk"
 
     def __init__(self, columns: int) -> None:
-        self._columns = operator.index(columns)
+        self._columns = whole_number(columns, "columns")
         if self._columns < 1:
             raise ValueError(f"columns must be at least 1, not {columns}")
         self._samples = 0

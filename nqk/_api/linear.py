@@ -1,6 +1,5 @@
 """`nqk.quantize_linear` and `nqk.dequantize_linear`: ONNX's operators, on plain arrays."""
 
-import operator
 from typing import Any
 
 import ml_dtypes
@@ -24,6 +23,7 @@ from nqk._api.blocks import Shape, block_shape, grid_shape
 from nqk._api.encodings import CODE_FORMATS, CodeFormat, grid_of, holds_nan
 from nqk._api.output import Output
 from nqk._api.parameters import check_range, check_scales, check_zero_points
+from nqk._errors import whole_number
 from nqk._formats import IntegerFormat, MinifloatFormat, find_format
 from nqk._runtime.float_mode import in_standard_float_mode
 
@@ -36,7 +36,7 @@ _INT32 = IntegerFormat("int32", 32, "what DequantizeLinear takes for biases", si
 
 def _block_of(shape: Shape, scale: Array, axis: int, block_size: int) -> Shape:
     """The blocks that a scale's shape implies. One element is per-tensor, whatever the axis."""
-    axis, block_size = operator.index(axis), operator.index(block_size)
+    axis, block_size = whole_number(axis, "axis"), whole_number(block_size, "block_size")
     if block_size < 0:
         raise ValueError(f"block_size cannot be negative, but is {block_size}")
     if scale.size == 1:
@@ -63,6 +63,15 @@ def _format_of(value: object) -> str | None:
         return None
     dtype = as_array(value).dtype
     return _FORMAT_OF_TYPE.get(dtype if dtype.isnative else dtype.newbyteorder())
+
+
+def _default_format(zero_point: object) -> str:
+    if zero_point is None or is_plain_python(zero_point):
+        return "uint8"
+    if (format := _format_of(zero_point)) is None:
+        dtype = as_integers(zero_point, "zero_point").dtype
+        raise ValueError(f"a zero point of type {dtype} names no format of codes; pass format=")
+    return format
 
 
 def _zero_points(zero_point: object, scale: Array, row: CodeFormat, dtype: Any) -> Array:
@@ -114,7 +123,7 @@ def quantize_linear(
     if getattr(x, "dtype", None) == np.int32:
         x = np.asarray(x, FLOAT32)
     values = as_floats(x, "x")
-    row = find_format(_format_of(zero_point) or "uint8" if format is None else format, CODE_FORMATS)
+    row = find_format(_default_format(zero_point) if format is None else format, CODE_FORMATS)
     scales = _scales(as_floats(scale, "scale"), FLOAT64 if values.dtype == FLOAT64 else FLOAT32)
     block = _block_of(values.shape, scales, axis, block_size)
     zeros = _zero_points(zero_point, scales, row, row.dtype)

@@ -25,6 +25,15 @@ def _overlaps(first: Array, second: Array) -> bool:
         return True
 
 
+def _may_overlap_itself(array: Array) -> bool:
+    span = array.itemsize
+    for step, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if length > 1 and step < span:
+            return True
+        span += step * (length - 1)
+    return False
+
+
 class Output:
     """Where a result goes: `buffer` is a clean array to fill, and `deliver` hands it over."""
 
@@ -70,12 +79,8 @@ class Output:
                 f"out has shape {array.shape} and dtype {array.dtype}; "
                 f"the result needs shape {shape} and dtype {dtype}"
             )
-        if (
-            0 in array.strides
-            and any(step == 0 and n > 1 for n, step in zip(shape, array.strides, strict=True))
-            and array.size
-        ):
-            raise ValueError("out is a broadcast view, whose elements share memory")
+        if not array.flags.c_contiguous and _may_overlap_itself(array):
+            raise ValueError("out is a broadcast or strided view whose elements share memory")
         if not array.flags.writeable:
             raise ValueError("out is read-only")
         return array

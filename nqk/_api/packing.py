@@ -1,28 +1,37 @@
 """`nqk.pack_bits` and `nqk.unpack_bits`."""
 
-import operator
-
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nqk._api.arrays import Array, as_bytes, as_integers, source
+from nqk._api.arrays import (
+    MINIFLOATS,
+    Array,
+    as_array,
+    as_bytes,
+    as_integers,
+    is_plain_python,
+    source,
+)
 from nqk._api.parameters import check_range
+from nqk._errors import whole_number
 from nqk._kernels.packing import CODES_IN_A_STEP, packer, unpacker
 from nqk._runtime.parallel import parallel_for
 
 
 def _checked_bits(bits: int) -> int:
-    bits = operator.index(bits)
+    bits = whole_number(bits, "bits")
     if not (1 <= bits <= 8 or bits == 16):
         raise ValueError(f"bits must be 1 to 8, or 16, not {bits}")
     return bits
 
 
 def pack_bits(codes: ArrayLike, bits: int) -> Array:
-    """Pack integers, in C order and low bits first, into a flat uint8 array.
+    """Pack integers or minifloats, in C order and low bits first, into a flat uint8 array.
 
     The codes must all fit `bits` bits, either signed or unsigned. The last byte is padded with 0.
     """
+    if not is_plain_python(codes) and as_array(codes).dtype in MINIFLOATS:
+        codes = as_array(codes).view(np.uint8)
     bits, integers = _checked_bits(bits), as_integers(codes, "codes")
     if integers.dtype.kind == "i" and integers.size and integers.min() < 0:
         check_range(integers, "codes", -(1 << bits - 1), (1 << bits - 1) - 1, f"int{bits}")
@@ -38,7 +47,7 @@ def pack_bits(codes: ArrayLike, bits: int) -> Array:
 
 def unpack_bits(data: ArrayLike | bytes, bits: int, *, count: int, signed: bool = False) -> Array:
     """The first `count` codes of what `pack_bits` wrote, as a flat array of 8 or 16 bits each."""
-    bits, count, packed = _checked_bits(bits), operator.index(count), source(as_bytes(data))
+    bits, count, packed = _checked_bits(bits), whole_number(count, "count"), source(as_bytes(data))
     most = packed.size * 8 // bits
     if not 0 <= count <= most:
         raise ValueError(

@@ -52,6 +52,7 @@ def dequantize(
     if result not in FLOATS:
         raise ValueError(f"dtype must be float16, bfloat16, float32 or float64, not {result}")
     if isinstance(q, BlockTensor):
+        q = BlockTensor(q.data, q.format)  # its array may have been reshaped in place
         output = Output(out, q.shape, result, others=[q.data])
         is_lost = dequantize_blocks(q, output.buffer)
     elif isinstance(q, AffineTensor):

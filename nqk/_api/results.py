@@ -1,13 +1,14 @@
 """What the quantizers return. Pickles name these as `nqk.X`, so they outlive any move."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from nqk._api.arrays import Array, as_array, as_bytes, as_floats, clean
+from nqk._api.arrays import MINIFLOATS, Array, as_array, as_bytes, as_floats, as_integers, clean
 from nqk._api.blocks import Shape, block_shape, grid_shape
 from nqk._api.encodings import CODE_FORMATS
+from nqk._api.parameters import check_range
 from nqk._formats import BlockFormat, IntegerFormat, find_format
 
 
@@ -37,27 +38,20 @@ class AffineTensor(_Tensor):
     """Each column's group, if the columns were regrouped."""
 
     def __post_init__(self) -> None:
-        row, codes = find_format(self.format, CODE_FORMATS), clean(as_array(self.codes))
-        fields: dict[str, Any] = {
-            "codes": codes,
-            "scale": as_floats(self.scale, "scale"),
-            "zero_point": clean(as_array(self.zero_point)),
-            "format": row.name,
-            "block": block_shape(self.block, codes.shape),
-        }
-        grid = grid_shape(codes.shape, fields["block"])
-        for name in ("codes", "zero_point"):
-            if fields[name].dtype != row.dtype:
-                raise ValueError(f"{name} is {fields[name].dtype}; {row.name} needs {row.dtype}")
-        for name in ("scale", "zero_point"):
-            if fields[name].shape != grid:
-                raise ValueError(
-                    f"{name} has shape {fields[name].shape}; codes of shape {codes.shape} "
-                    f"in blocks of {fields['block']} need {grid}"
-                )
+        codes = _as_codes(self.codes, "codes")
+        vars(self).update(
+            codes=codes,
+            scale=as_floats(self.scale, "scale"),
+            zero_point=_as_codes(self.zero_point, "zero_point"),
+            format=find_format(self.format, CODE_FORMATS).name,
+            block=block_shape(self.block, codes.shape),
+        )
+        check_fields_fit(self)
         if self.group_index is not None:
-            fields["group_index"] = checked_group_index(self.group_index, codes.shape, grid)
-        vars(self).update(fields)
+            index = checked_group_index(self.group_index, codes.shape, self.scale.shape)
+            vars(self).update(group_index=index)
+        if isinstance(row := find_format(self.format, CODE_FORMATS), IntegerFormat):
+            check_range(codes, "codes", row.lowest, row.highest, row.name)
 
     @property
     def shape(self) -> Shape:
@@ -77,6 +71,26 @@ class AffineTensor(_Tensor):
 
     def __repr__(self) -> str:
         return f"AffineTensor({self.format}, shape={self.shape}, block={self.block})"
+
+
+def _as_codes(value: object, name: str) -> Array:
+    array = clean(as_array(value))
+    return array if array.dtype in MINIFLOATS else as_integers(array, name)
+
+
+def check_fields_fit(q: AffineTensor) -> None:
+    """Arrays can be reshaped in place, so this is checked again before a kernel trusts it."""
+    row = find_format(q.format, CODE_FORMATS)
+    for name, array in (("codes", q.codes), ("zero_point", q.zero_point)):
+        if array.dtype != row.dtype:
+            raise ValueError(f"{name} is {array.dtype}; {row.name} needs {row.dtype}")
+    grid = grid_shape(q.shape, q.block) if len(q.shape) == len(q.block) else None
+    for name, array in (("scale", q.scale), ("zero_point", q.zero_point)):
+        if array.shape != grid:
+            raise ValueError(
+                f"{name} has shape {array.shape}; codes of shape {q.shape} "
+                f"in blocks of {q.block} need {grid}"
+            )
 
 
 def checked_group_index(given: object, shape: Shape, grid: Shape) -> Array:

@@ -1,6 +1,5 @@
 """`nqk.round`."""
 
-import operator
 import secrets
 from collections.abc import Sequence
 
@@ -8,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from nqk._api.arrays import Array, as_floats, source, target
 from nqk._api.output import Output
-from nqk._errors import unknown_name
+from nqk._errors import unknown_name, whole_number
 from nqk._kernels.rounding import MODES, STOCHASTIC, round_range
 from nqk._runtime.float_mode import in_standard_float_mode
 from nqk._runtime.parallel import parallel_for
@@ -22,7 +21,7 @@ def mode_and_seed(mode: str, seed: int | None, allowed: Sequence[str]) -> tuple[
     number = MODES.index(mode)
     if seed is None:
         seed = secrets.randbits(64) if number == STOCHASTIC else 0
-    seed = operator.index(seed)
+    seed = whole_number(seed, "seed")
     if not 0 <= seed < 1 << 64:
         raise ValueError(f"seed must be within 0..2**64 - 1, not {seed}")
     return number, seed - (seed >> 63 << 64)

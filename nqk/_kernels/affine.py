@@ -17,7 +17,7 @@ from nqk._kernels.layout import COMMON_RUN, locate, run_length
 from nqk._runtime.arithmetic import absolute, convert, splat
 from nqk._runtime.jit import inline, kernel, subroutine
 from nqk._runtime.lanes import any_lane, first_lanes
-from nqk._runtime.memory import READ_AHEAD, Array, element, gather, load, prefetch, stream
+from nqk._runtime.memory import Array, element, gather, load, prefetch, stream
 from nqk._runtime.vector import LANES, Vector
 
 
@@ -63,7 +63,10 @@ def encode(
     at: int,
     stop: int,
 ) -> bool:
-    """Write codes, and fetch the input that lies `ahead`. True if there was a NaN."""
+    """Write codes, and fetch the input that lies `ahead`. True if there was a NaN.
+
+    A loop that only streams does best to leave fetching to the CPU, with 0.
+    """
     like, width = working_type(x), run_length(layout)
     is_nan = like != like
     while at < stop:
@@ -105,7 +108,7 @@ def encode_range(
     start: int,
     stop: int,
 ) -> bool:
-    return encode(x, scales, zero_points, codes, layout, grid, READ_AHEAD, start, stop)
+    return encode(x, scales, zero_points, codes, layout, grid, 0, start, stop)
 
 
 @inline

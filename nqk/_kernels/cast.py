@@ -1,4 +1,4 @@
-"""Casts between float formats. A minifloat's `Encoding` is an argument; for the others it is None."""
+"""Casts between float formats. An `Encoding` argument is None unless it is a minifloat's."""
 
 from typing import Any
 
@@ -12,7 +12,6 @@ from nqk._kernels.floats import (
     finish,
     held_within,
     largest_of,
-    load_wide,
     split,
     to_stored,
     to_working,
@@ -23,7 +22,7 @@ from nqk._kernels.random import random_words
 from nqk._kernels.rounding import STOCHASTIC
 from nqk._runtime.arithmetic import absolute, bitcast, convert, minimum, select
 from nqk._runtime.jit import by_type, inline, kernel
-from nqk._runtime.memory import Array, stream
+from nqk._runtime.memory import Array, load_lanes, stream
 from nqk._runtime.vector import WIDE, Vector
 
 
@@ -31,11 +30,11 @@ from nqk._runtime.vector import WIDE, Vector
 def _load_exactly(x: Any, source: Any, at: Any, count: Any) -> Any:
     """A NaN keeps every bit, where the CPU's own float16 conversion would quiet it."""
     if source != types.none:
-        return lambda x, source, at, count: from_minifloat(load_wide(x, at, count), source)
+        return lambda x, source, at, count: from_minifloat(load_lanes(WIDE, x, at, count), source)
     if x.dtype != types.int16:
-        return lambda x, source, at, count: to_working(load_wide(x, at, count))
+        return lambda x, source, at, count: to_working(load_lanes(WIDE, x, at, count))
     return lambda x, source, at, count: widen(
-        convert(bitcast(load_wide(x, at, count), np.uint16), np.uint32), FLOAT16
+        convert(bitcast(load_lanes(WIDE, x, at, count), np.uint16), np.uint32), FLOAT16
     )
 
 

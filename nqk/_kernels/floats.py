@@ -23,16 +23,14 @@ from nqk._runtime.arithmetic import (
 )
 from nqk._runtime.jit import by_type, inline
 from nqk._runtime.memory import (
-    READ_AHEAD,
     Array,
     element,
     load,
     load_lanes,
-    prefetch,
     store,
     stream,
 )
-from nqk._runtime.vector import LANES, WIDE, Vector
+from nqk._runtime.vector import LANES, Vector
 
 
 class Encoding(NamedTuple):
@@ -199,13 +197,6 @@ def load_32_in_any_order(floats: Any, at: Any) -> Any:
     if floats.dtype == types.uint16:
         return _load_bfloat16_pairs
     return lambda floats, at: (to_working(load(floats, at)), to_working(load(floats, at + LANES)))
-
-
-@inline
-def load_wide(floats: Array, at: int, count: int) -> Vector:
-    for line in range(0, WIDE, LANES):
-        prefetch(floats, at + line + READ_AHEAD)
-    return load_lanes(WIDE, floats, at, count)
 
 
 @inline

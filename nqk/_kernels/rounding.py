@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nqk._kernels.floats import encoding_of, load_wide, stream_floats, to_working
+from nqk._kernels.floats import encoding_of, stream_floats, to_working
 from nqk._kernels.random import random_words
 from nqk._runtime.arithmetic import (
     absolute,
@@ -17,7 +17,7 @@ from nqk._runtime.arithmetic import (
     trunc,
 )
 from nqk._runtime.jit import inline, kernel
-from nqk._runtime.memory import Array
+from nqk._runtime.memory import Array, load_lanes
 from nqk._runtime.vector import WIDE, Vector
 
 MODES = ("half_even", "half_away", "half_up", "toward_zero", "floor", "ceil", "stochastic")
@@ -49,7 +49,7 @@ def _rounded(values: Vector, mode: int, seed: int, at: int) -> Vector:
 @kernel
 def round_range(x: Array, out: Array, mode: int, seed: int, start: int, stop: int) -> None:
     for at in range(start, stop, WIDE):
-        values = to_working(load_wide(x, at, stop - at))
+        values = to_working(load_lanes(WIDE, x, at, stop - at))
         quieted = bitcast(bits_of(values) | encoding_of(values).nan, values)
         result = select(values != values, quieted, _rounded(values, mode, seed, at))
         stream_floats(out, at, result, stop - at)

@@ -1,7 +1,6 @@
 """IEEE arithmetic for the length of a call, whatever mode the process left the CPU in.
 
 Libraries built with -ffast-math, and `torch.set_flush_denormal`, make a thread flush subnormals.
-The pool's threads are started from inside such a call, so they inherit the standard mode.
 """
 
 import functools

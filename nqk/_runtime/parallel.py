@@ -5,11 +5,12 @@ its workqueue layer. Plain threads do neither, and let Ctrl-C through between ra
 """
 
 import contextlib
-import operator
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
+
+from nqk._errors import whole_number
 
 _Result = TypeVar("_Result")
 
@@ -58,9 +59,9 @@ def get_num_threads() -> int:
 def set_num_threads(n: int | None) -> None:
     """Use `n` threads in every later call, in the whole process. None restores the default."""
     global _limit
-    if n is not None and not 1 <= operator.index(n) <= _MOST_THREADS:
+    if n is not None and not 1 <= whole_number(n, "the number of threads") <= _MOST_THREADS:
         raise ValueError(f"the number of threads must be within 1..{_MOST_THREADS}, not {n}")
-    _limit = None if n is None else operator.index(n)
+    _limit = None if n is None else whole_number(n, "the number of threads")
 
 
 def parallel_for(
@@ -97,12 +98,20 @@ def parallel_for(
     return [results[start] for start in starts]
 
 
+def _in_worker(task: Callable[[], None]) -> None:
+    # A thread inherits its creator's float mode. Imported here so that asking for the thread
+    # count does not load Numba.
+    from nqk._runtime.float_mode import in_standard_float_mode
+
+    in_standard_float_mode(task)()
+
+
 def _run_on_threads(task: Callable[[], None], threads: int) -> None:
     helpers: list[Future[None]] = []
     try:
         # If the interpreter is exiting, or has no thread to give, this one does it all.
         with contextlib.suppress(RuntimeError):
-            helpers.extend(_pool.submit(task) for _ in range(threads - 1))
+            helpers.extend(_pool.submit(_in_worker, task) for _ in range(threads - 1))
         task()
     finally:
         started = [helper for helper in helpers if not helper.cancel()]

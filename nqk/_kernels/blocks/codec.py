@@ -7,7 +7,7 @@ import numpy as np
 from nqk._kernels.blocks.fields import FIELDS, MINIMUM, SCALE, TILE, row, set_row
 from nqk._kernels.blocks.recipes import RECIPES
 from nqk._kernels.blocks.statistics import sum_of_squares, with_row_variance
-from nqk._kernels.blocks.tiles import WORDS, load_blocks, load_tile, store_blocks
+from nqk._kernels.blocks.tiles import WORDS, fetch, load_blocks, load_tile, store_blocks
 from nqk._kernels.floats import to_stored, to_working
 from nqk._runtime.arithmetic import absolute, bitcast, convert, maximum, minimum, select, splat
 from nqk._runtime.bitfields import bit_mover
@@ -65,6 +65,8 @@ def encoder(format: str, weighted: bool) -> Callable[..., tuple[int, float]]:
     pack, size = bit_mover(recipe.layout), scheme.size
     has_scale = any(move.source_row == SCALE for move in recipe.layout)
     by_row = weighted and needs_row_variances(format)
+    # A burst of prefetches stalls, so short blocks spread theirs between the stages.
+    while_loading, quarter = (LANES * size, 0) if LANES * size > _AHEAD else (0, LANES * size // 4)
     limit = int(np.float32(recipe.largest).view(np.int32))
 
     def encode(
@@ -74,8 +76,9 @@ def encoder(format: str, weighted: bool) -> Callable[..., tuple[int, float]]:
         fields, words = scratch(FIELDS, np.int32), scratch(WORDS, np.int32)
         largest, variance, fault = splat(0, np.int32), splat(0, np.float32), NO_FAULT
         for first in range(start, stop, LANES):
-            starts = _numbers(first, stop) * size
-            largest = maximum(load_tile(x, starts, size, max(LANES * size, _AHEAD), tile), largest)
+            starts, ahead = _numbers(first, stop) * size, first * size + _AHEAD
+            fetch(x, ahead, quarter)
+            largest = maximum(load_tile(x, starts, size, while_loading, tile), largest)
             if any_lane(largest > limit):
                 fault = first
                 break
@@ -84,14 +87,17 @@ def encoder(format: str, weighted: bool) -> Callable[..., tuple[int, float]]:
                 load_tile(importance, starts - rows * len(importance), size, 0, weights)
                 if by_row:
                     variance = gather(variances, 0, rows)
+            fetch(x, ahead + quarter, quarter)
             weigh(tile, weights, variance, scheme)
             fit(tile, weights, fields, scheme)
             overflowed = overflowed_halves(fields, has_scale, scheme.has_minimum)
             if any_lane(overflowed):
                 fault = first + least_lane(select(overflowed, lane_numbers(np.int32), LANES))
                 break
+            fetch(x, ahead + 2 * quarter, quarter)
             fold(fields)
             pack(fields, words)
+            fetch(x, ahead + 3 * quarter, quarter)
             store_blocks(words, block_bytes, data, first, min(LANES, stop - first))
         return fault, lane(bitcast(splat(greatest_lane(largest), largest), np.float32), 0)
 

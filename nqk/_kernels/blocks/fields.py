@@ -7,7 +7,8 @@ import numpy as np
 from nqk._kernels.floats import to_stored, to_working
 from nqk._runtime.arithmetic import bitcast, bits_of, convert, splat
 from nqk._runtime.jit import inline
-from nqk._runtime.memory import Array, load, scratch, store
+from nqk._runtime.lanes import lane_count
+from nqk._runtime.memory import Array, load, load_like, scratch, store
 from nqk._runtime.vector import LANES, Vector
 
 LARGEST_BLOCK = 256
@@ -47,9 +48,27 @@ def row(rows: Array, number: int) -> Vector:
 
 
 @inline
+def row_like(like: Vector, rows: Array, number: int) -> Vector:
+    """A row of an array whose rows have as many lanes as `like`."""
+    return load_like(like, rows, number * lane_count(like))
+
+
+@inline
 def set_row(rows: Array, number: int, values: Vector) -> None:
     """Floats that go into integer rows must be whole."""
-    store(rows, number * LANES, convert(values, rows))
+    store(rows, number * lane_count(values), convert(values, rows))
+
+
+@inline
+def side_by_side(tile: Array, first: int, sub: int, like: Vector, rows: Array) -> None:
+    """Copy sub-blocks, from number `first`, into `rows` with as many lanes as `like`.
+
+    Each step of a search waits for the last, so the CPU is busier with several searches at once.
+    """
+    count = lane_count(like) // LANES
+    for i in range(sub):
+        for place in range(count):
+            set_row(rows, i * count + place, row(tile, (first + place) * sub + i))
 
 
 @inline

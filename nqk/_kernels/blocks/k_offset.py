@@ -15,14 +15,17 @@ from nqk._kernels.blocks.fields import (
     row,
     set_half,
     set_row,
+    side_by_side,
 )
 from nqk._kernels.blocks.offset_search import Sweep, search_offset
 from nqk._kernels.blocks.statistics import sum_of_rows
 from nqk._kernels.blocks.symmetric_search import search_positive
 from nqk._runtime.arithmetic import clip, convert, maximum, minimum, select, splat
 from nqk._runtime.jit import inline
-from nqk._runtime.memory import Array, scratch
-from nqk._runtime.vector import LANES, Vector
+from nqk._runtime.memory import Array, load_lanes, scratch, store
+from nqk._runtime.vector import LANES, WIDE, Vector
+
+_SEARCH_LANES = min(WIDE, 2 * LANES)
 
 
 @inline
@@ -57,6 +60,15 @@ def _settle(fields: Array, scheme: Scheme, is_clamped: bool) -> None:
         set_row(fields, SUB_MINIMUMS + i, low & scheme.scale_top)
 
 
+@inline
+def _recode(x: Array, fields: Array, i: int, gain: Vector, origin: Vector, scheme: Scheme) -> None:
+    """Take the codes from the scale as stored. Under a scale of 0 the search's own stay."""
+    scale, offset = linear_steps(fields, i, scheme)
+    for at in range(i * scheme.sub, (i + 1) * scheme.sub):
+        steps = select(scale == 0, gain * (row(x, at) - origin), (row(x, at) + offset) / scale)
+        set_row(fields, at, clip(nearest(steps), 0, scheme.top))
+
+
 def offset_fit(sweep: Sweep, *, is_searched: bool, is_clamped: bool = True) -> Callable[..., None]:
     """A fit whose sub-block scales are searched for too, or only rounded."""
     quantize_scales = search_positive if is_searched else round_scales
@@ -65,29 +77,26 @@ def offset_fit(sweep: Sweep, *, is_searched: bool, is_clamped: bool = True) -> C
         count = scheme.size // scheme.sub
         found, totals, levels = scratch(512, x), scratch(256, x), scratch(256, x)
         gains, origins = scratch(256, x), scratch(256, x)
-        for i in range(count):
-            scale, low, gain, origin = search_offset(x, weights, i * scheme.sub, scheme, sweep)
-            set_row(found, i, scale)
-            set_row(found, 16 + i, -low)
-            set_row(gains, i, gain)
-            set_row(origins, i, origin)
-            if is_searched:
-                set_row(totals, i, sum_of_rows(weights, i * scheme.sub, scheme.sub))
+        values, weighing = scratch(1024, x), scratch(1024, x)
+        like = load_lanes(_SEARCH_LANES, x, 0)
+        for i in range(0, count, _SEARCH_LANES // LANES):
+            side_by_side(x, i, scheme.sub, like, values)
+            side_by_side(weights, i, scheme.sub, like, weighing)
+            scale, low, gain, origin = search_offset(values, weighing, like, scheme, sweep)
+            store(found, i * LANES, scale)
+            store(found, (16 + i) * LANES, -low)
+            store(gains, i * LANES, gain)
+            store(origins, i * LANES, origin)
+        for i in range(count if is_searched else 0):
+            set_row(totals, i, sum_of_rows(weights, i * scheme.sub, scheme.sub))
         for kind in range(2):
-            values = found[kind * 16 * LANES :]
-            scale = quantize_scales(values, totals, levels, count, scheme.scale_top)
-            set_half(fields, MINIMUM if kind else SCALE, scale)
+            unit = quantize_scales(found[kind * 256 :], totals, levels, count, scheme.scale_top)
+            set_half(fields, MINIMUM if kind else SCALE, unit)
             for i in range(count):
                 first = SUB_MINIMUMS if kind else SUB_SCALES
                 set_row(fields, first + i, convert(row(levels, i), np.int32))
         _settle(fields, scheme, is_clamped)
         for i in range(count):
-            scale, offset = linear_steps(fields, i, scheme)
-            gain, origin = row(gains, i), row(origins, i)
-            for at in range(i * scheme.sub, (i + 1) * scheme.sub):
-                value = row(x, at)
-                # Under a scale of 0 the search's own codes stay.
-                steps = select(scale == 0, gain * (value - origin), (value + offset) / scale)
-                set_row(fields, at, clip(nearest(steps), 0, scheme.top))
+            _recode(x, fields, i, row(gains, i), row(origins, i), scheme)
 
     return inline(fit)

@@ -1,5 +1,6 @@
 """MXFP4 and NVFP4: 4-bit floats under an 8-bit scale. Levels are doubled, and scales halved."""
 
+import bisect
 import itertools
 import math
 
@@ -10,6 +11,7 @@ from nqk._kernels.blocks.statistics import largest_magnitude
 from nqk._runtime.arithmetic import (
     absolute,
     bitcast,
+    ceil,
     convert,
     maximum,
     minimum,
@@ -25,7 +27,9 @@ NVFP4_LARGEST = 6 * 448
 NVFP4_SATURATES = 6 * 464
 
 _MAGNITUDES = (0, 1, 2, 3, 4, 6, 8, 12)
-_MIDPOINTS = tuple((a + b) / 2 for a, b in itertools.pairwise(_MAGNITUDES))
+_MIDPOINTS = [a + b for a, b in itertools.pairwise(_MAGNITUDES)]  # in half steps
+# Each entry's low bits are the code.
+_code_for_halves = table([2**23 + bisect.bisect_left(_MIDPOINTS, n) for n in range(32)])
 _LOG2_E = math.log2(math.e)
 _level = table([*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)])
 
@@ -36,14 +40,14 @@ def fp4_levels(codes: Vector, scheme: Scheme) -> Vector:
 
 
 @inline
-def _encode(x: Array, fields: Array, first: int, count: int, scale: Vector, top: Vector) -> None:
-    """The nearest level up to code `top`. A tie takes the smaller, and zero has no sign."""
+def _encode(x: Array, fields: Array, first: int, count: int, scale: Vector, reach: Vector) -> None:
+    """The nearest level to a magnitude of at most `reach` half steps. A tie takes the smaller."""
+    half_step = scale / 2
     for i in range(first, first + count):
-        value, code = row(x, i), splat(0, np.int32)
-        for midpoint in _MIDPOINTS:
-            code = select(absolute(value) > scale * midpoint, code + 1, code)
-        code = minimum(code, top)
-        set_row(fields, i, select((value < 0) & (code > 0), code + 8, code))
+        # A quotient rounds to a whole number only from below, so the ceiling is exact.
+        halves = ceil(minimum(absolute(row(x, i)) / half_step, reach))
+        code = bitcast(_code_for_halves(convert(halves, np.int32)), np.int32) & 7
+        set_row(fields, i, select((row(x, i) < 0) & (halves > 1), code + 8, code))
 
 
 @inline
@@ -61,8 +65,8 @@ def fit_mxfp4(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
     shortfall = convert(0x800000 - (bits & 0x7FFFFF), np.float32) * (_LOG2_E * 2**-24)
     exponent = maximum(select(power - shortfall == power, (bits >> 23) - 1, (bits >> 23) - 2), 0)
     set_row(fields, SUB_SCALES, exponent)
-    top = select(exponent == 253, 5, splat(7, exponent))  # the higher levels would overflow
-    _encode(x, fields, 0, scheme.size, power_steps(fields, 0, scheme)[0], top)
+    reach = select(exponent == 253, 12, splat(31, x))  # the higher levels would overflow
+    _encode(x, fields, 0, scheme.size, power_steps(fields, 0, scheme)[0], reach)
 
 
 @inline
@@ -84,5 +88,5 @@ def fit_nvfp4(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
         subnormal = convert(minimum(wanted * 512 + 0.5, 7), np.int32)
         code = select(wanted < 2**-6, subnormal, select(normal >= 0x78, 0x7E, normal))
         set_row(fields, SUB_SCALES + i, code)
-        top = select(code == 0, 0, splat(7, code))
-        _encode(x, fields, i * scheme.sub, scheme.sub, float8_steps(fields, i, scheme)[0], top)
+        reach = select(code == 0, 0, splat(31, x))
+        _encode(x, fields, i * scheme.sub, scheme.sub, float8_steps(fields, i, scheme)[0], reach)

@@ -9,15 +9,51 @@ from nqk._kernels.blocks.fields import (
     low_byte,
     nearest,
     row,
+    row_like,
     set_half,
     set_row,
 )
 from nqk._kernels.blocks.statistics import signed_peak
-from nqk._runtime.arithmetic import absolute, clip, minimum, round_half_even, select, splat
+from nqk._runtime.arithmetic import (
+    absolute,
+    bitcast,
+    bits_of,
+    clip,
+    minimum,
+    round_half_even,
+    select,
+    splat,
+)
 from nqk._runtime.jit import inline
-from nqk._runtime.lanes import any_lane, lane_count
-from nqk._runtime.memory import Array, load_like, scratch, store
+from nqk._runtime.lanes import any_lane
+from nqk._runtime.memory import Array, scratch
 from nqk._runtime.vector import Vector
+
+_FIRST_PAST_THE_LOWEST_CODE = 14  # the candidate that is half a step beyond it
+
+
+@inline
+def _sums(
+    x: Array,
+    weights: Array,
+    products: Array,
+    first: int,
+    count: int,
+    gain: Vector,
+    zero: int,
+    clamp_below: bool,
+) -> tuple[Vector, Vector]:
+    """The weighted sums of value times level, and of the level's square."""
+    of_product = of_square = splat(0, x)
+    lowest, highest = bits_of(splat(-zero, x)), bitcast(splat(zero - 1, x), np.int32)
+    for i in range(count):
+        # Clamping the bits, as integers, leaves the float units free.
+        bits = bits_of(round_half_even(gain * row(x, first + i)))
+        bits = minimum(bits, lowest) if clamp_below else bits
+        level = bitcast(minimum(bitcast(bits, np.int32), highest), x)
+        of_product += row(products, i) * level
+        of_square += row(weights, first + i) * level * level
+    return of_product, of_square
 
 
 @inline
@@ -40,14 +76,15 @@ def search_symmetric(
     for i in range(count):
         set_row(products, i, row(weights, first + i) * row(x, first + i))
     scale = gain = best = splat(0, x)
+    upcoming = -zero / peak
     for candidate in range(19):
-        tenths = 0 if candidate == 0 else candidate - 10 + (candidate > 9)
-        tried = -(splat(0.1, x) * tenths + zero) / peak
-        of_product = of_square = splat(0, x)
-        for i in range(count):
-            level = clip(round_half_even(tried * row(x, first + i)), -zero, zero - 1)
-            of_product += row(products, i) * level
-            of_square += row(weights, first + i) * level * level
+        # Tenths of a step run 0, then -9 to 9 without 0. Dividing early hides the wait.
+        tried, tenths = upcoming, candidate - 9 + (candidate >= 9)
+        upcoming = -(splat(0.1, x) * tenths + zero) / peak
+        if candidate < _FIRST_PAST_THE_LOWEST_CODE:
+            of_product, of_square = _sums(x, weights, products, first, count, tried, zero, False)
+        else:
+            of_product, of_square = _sums(x, weights, products, first, count, tried, zero, True)
         wins = (of_square > 0) & (of_product * of_product > best * of_square) | (candidate == 0)
         slope = select(of_square == 0, 0, of_product / of_square)
         scale, gain = select(wins, slope, scale), select(wins, tried, gain)
@@ -64,19 +101,19 @@ def descend(
 
     Rows have as many lanes as `gain`. With no `lowest` level, a negative one is kept as a byte.
     """
-    lanes, is_signed = lane_count(gain), lowest > -np.inf
+    is_signed = lowest > -np.inf
     of_product = of_square = splat(0, gain)
-    for at in range(0, count * lanes, lanes):
-        value, weight = load_like(gain, x, at), load_like(gain, weights, at)
+    for at in range(count):
+        value, weight = row_like(gain, x, at), row_like(gain, weights, at)
         level = clip(nearest(gain * value), lowest, highest)
-        store(levels, at, level if is_signed else low_byte(level))
+        set_row(levels, at, level if is_signed else low_byte(level))
         of_product += weight * value * level
         of_square += weight * level * level
     for _ in range(5):
         has_moved = gain != gain
-        for at in range(0, count * lanes, lanes):
-            value, weight = load_like(gain, x, at), load_like(gain, weights, at)
-            level = load_like(gain, levels, at)
+        for at in range(count):
+            value, weight = row_like(gain, x, at), row_like(gain, weights, at)
+            level = row_like(gain, levels, at)
             product = of_product - weight * value * level
             square = of_square - weight * level * level
             may_move = (product > 0) & ((square > 0) | is_signed)
@@ -87,7 +124,7 @@ def descend(
             product, square = product + weight * value * moved, square + weight * moved * moved
             is_better = product * product * of_square > of_product * of_product * square
             moves = may_move & (square > 0) & is_better
-            store(levels, at, select(moves, moved if is_signed else low_byte(moved), level))
+            set_row(levels, at, select(moves, moved if is_signed else low_byte(moved), level))
             of_product, of_square = (
                 select(moves, product, of_product),
                 select(moves, square, of_square),

@@ -20,12 +20,19 @@ def load_tile(x: Array, starts: Vector, size: int, ahead: int, tile: Array) -> V
     for column in range(0, size, LANES):
         for block in range(LANES):
             at = lane(starts, block) + column
-            prefetch(x, at + ahead)
+            if ahead:
+                prefetch(x, at + ahead)
             values = convert(to_working(load(x, at)), np.float32)
             largest = maximum(bitcast(values, np.int32) & 0x7FFFFFFF, largest)
             store(square, block * LANES, values)
         transpose(square, 0, LANES, tile, column * LANES, LANES)
     return largest
+
+
+@inline
+def fetch(x: Array, at: int, count: int) -> None:
+    for line in range(0, count, 64 // x.itemsize):
+        prefetch(x, at + line)
 
 
 @inline
