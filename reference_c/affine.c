@@ -8,18 +8,30 @@ static bool is_wide(const ref_float *format) { return ref_width(format) == 64; }
 
 int32_t ref_code_of(const ref_codes *codes, ref_grid grid, double value, bool wide) {
     double ratio = wide ? value / grid.scale : (float)value / (float)grid.scale;
+    if (codes->minifloat != NULL) {
+        if (codes->adds_zero_point && ratio == 0)
+            ratio = 0; /* -0 + 0 */
+        return (int32_t)ref_encode(codes->minifloat, ratio, REF_HALF_EVEN, 0, codes->saturate);
+    }
     double code = ref_round_to_integer(ratio, REF_HALF_EVEN, 0) + grid.zero_point;
     return (int32_t)fmin(fmax(code, ref_lowest(codes)), ref_highest(codes));
 }
 
-double ref_restore(ref_grid grid, int32_t code, bool wide) {
-    double steps = (double)code - grid.zero_point;
+/* How many scales a code lies from zero. */
+static double steps_of(const ref_float *minifloat, ref_grid grid, int32_t code) {
+    return minifloat != NULL ? ref_decode(minifloat, (uint64_t)code)
+                             : (double)code - grid.zero_point;
+}
+
+double ref_restore(const ref_float *minifloat, ref_grid grid, int32_t code, bool wide) {
+    double steps = steps_of(minifloat, grid, code);
     return wide ? steps * grid.scale : (float)steps * (float)grid.scale;
 }
 
 /* No value that took this code was smaller: half a step, and a little for float rounding. */
-static double least_magnitude(ref_grid grid, int32_t code, bool wide) {
-    double steps = fabs((double)code - grid.zero_point) - 9.0 / 16;
+static double least_magnitude(const ref_float *minifloat, ref_grid grid, int32_t code, bool wide) {
+    double steps = fabs(steps_of(minifloat, grid, code));
+    steps = minifloat != NULL ? steps * 3 / 4 : steps - 9.0 / 16;
     return wide ? steps * grid.scale : (float)steps * (float)grid.scale;
 }
 
@@ -30,24 +42,34 @@ ref_status ref_affine_encode(const ref_float *format, const void *x, const ref_l
         int64_t block = ref_block_of(layout, NULL, i);
         ref_grid grid = {ref_load(scale_format, scale, block), zero_point[block]};
         double value = ref_load(format, x, i);
-        if (isnan(value))
+        if (!isnan(value))
+            out[i] = ref_code_of(codes, grid, value, is_wide(format));
+        else if (codes->minifloat != NULL && codes->minifloat->specials != REF_ALL_FINITE)
+            out[i] = (int32_t)ref_convert_nan(format, ref_load_bits(format, x, i),
+                                              codes->minifloat, true);
+        else
             return REF_NOT_FINITE;
-        out[i] = ref_code_of(codes, grid, value, is_wide(format));
     }
     return REF_OK;
 }
 
-ref_status ref_affine_decode(const int32_t *codes, const ref_layout *layout,
-                             const int32_t *group_index, const ref_float *scale_format,
-                             const void *scale, const int32_t *zero_point,
-                             const ref_float *format, bool clamp, void *out) {
+ref_status ref_affine_decode(const int32_t *codes, const ref_float *minifloat,
+                             const ref_layout *layout, const int32_t *group_index,
+                             const ref_float *scale_format, const void *scale,
+                             const int32_t *zero_point, const ref_float *format, bool clamp,
+                             void *out) {
     double largest = ref_largest(format);
     for (int64_t i = 0, count = ref_element_count(layout); i < count; i++) {
         int64_t block = ref_block_of(layout, group_index, i);
         ref_grid grid = {ref_load(scale_format, scale, block), zero_point[block]};
-        if (clamp && least_magnitude(grid, codes[i], is_wide(format)) > largest)
+        if (clamp && least_magnitude(minifloat, grid, codes[i], is_wide(format)) > largest)
             return REF_VALUE_TOO_LARGE;
-        ref_store(format, out, i, ref_restore(grid, codes[i], is_wide(format)), clamp);
+        double value = ref_restore(minifloat, grid, codes[i], is_wide(format));
+        if (isnan(value)) /* only a minifloat's own NaN gives one */
+            ref_store_bits(format, out, i,
+                           ref_convert_nan(minifloat, (uint64_t)codes[i], format, true));
+        else
+            ref_store(format, out, i, value, clamp);
     }
     return REF_OK;
 }

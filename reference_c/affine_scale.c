@@ -1,5 +1,6 @@
 /* A block's scale and zero point, from its finite values. */
 #include <math.h>
+#include <stddef.h>
 
 #include "reference.h"
 
@@ -44,10 +45,15 @@ static ref_grid grid_of_scale(const ref_codes *codes, double scale, double low) 
     return (ref_grid){scale, ref_lowest(codes) + (int32_t)fmin(below_zero, span)};
 }
 
+/* How many scales a symmetric grid reaches on each side of zero. */
+static double reach(const ref_codes *codes) {
+    return codes->minifloat != NULL ? ref_largest(codes->minifloat) : half_of_the_codes(codes) - 1;
+}
+
 ref_status ref_grid_of_range(const ref_codes *codes, const ref_float *scale_format,
                              ref_range range, ref_grid *grid) {
     double step = codes->symmetric
-                      ? fmax(range.high, -range.low) / (half_of_the_codes(codes) - 1)
+                      ? fmax(range.high, -range.low) / reach(codes)
                       : (range.high - range.low) / (ref_highest(codes) - ref_lowest(codes));
     if (step > ref_largest(scale_format))
         return REF_SCALE_TOO_LARGE;

@@ -17,7 +17,8 @@ static double weighted_error(const ref_codes *codes, ref_grid grid, const double
                              const double *weights, int64_t count, bool wide) {
     double error = 0;
     for (int64_t i = 0; i < count; i++) {
-        double restored = ref_restore(grid, ref_code_of(codes, grid, values[i], wide), wide);
+        int32_t code = ref_code_of(codes, grid, values[i], wide);
+        double restored = ref_restore(codes->minifloat, grid, code, wide);
         double d = wide ? values[i] - restored : (float)values[i] - (float)restored;
         error = fma(weights[i] * d, d, error);
     }

@@ -124,7 +124,7 @@ static ref_status solve_row(solver *s, const float *weight, int64_t r, const ref
         if (!isfinite(t))
             return REF_NOT_FINITE;
         int32_t code = ref_code_of(codes, grid, t, false);
-        float q = (float)fmin(fmax(ref_restore(grid, code, false), -FLT_MAX), FLT_MAX);
+        float q = (float)fmin(fmax(ref_restore(NULL, grid, code, false), -FLT_MAX), FLT_MAX);
         s->errors[j] = row[column] - q;
         result->codes[r * s->columns + column] = code;
 

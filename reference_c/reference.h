@@ -1,7 +1,8 @@
 /* docs/numerics.md as scalar C11. Build with -ffp-contract=off, on IEEE 754 arithmetic.
  *
- * Arrays are dense and in C order. A float array is a `void *` beside its format, and integer
- * codes of every width are int32_t. cffi reads this file, so it holds declarations only. */
+ * Arrays are dense and in C order. A float array is a `void *` beside its format, and every code
+ * is an int32_t: an integer, or a minifloat's bits. cffi reads this file, so it holds declarations
+ * only. */
 #ifndef NQK_REFERENCE_H
 #define NQK_REFERENCE_H
 
@@ -40,10 +41,19 @@ double ref_round_to_integer(double value, ref_mode mode, uint32_t draw);
 
 /* floats.c */
 
+/* Which codes are not finite numbers. */
+typedef enum {
+    REF_IEEE,             /* the top exponent: infinity, then the NaNs */
+    REF_NAN_AT_TOP,       /* the top magnitude */
+    REF_NAN_AT_SIGN_ONLY, /* the code that would be -0 */
+    REF_ALL_FINITE
+} ref_specials;
+
 typedef struct {
     int exponent_bits;
     int mantissa_bits;
     int bias;
+    ref_specials specials;
 } ref_float;
 
 extern const ref_float ref_float32;
@@ -56,6 +66,7 @@ double ref_decode(const ref_float *format, uint64_t bits);
 /* `value` is not a NaN. */
 uint64_t ref_encode(const ref_float *format, double value, ref_mode mode, uint32_t draw,
                     bool saturate);
+/* `to` has a NaN. */
 uint64_t ref_convert_nan(const ref_float *from, uint64_t bits, const ref_float *to, bool quiet);
 double ref_load(const ref_float *format, const void *array, int64_t index);
 /* Rounds to nearest even. `value` is not a NaN. */
@@ -65,8 +76,8 @@ void ref_store(const ref_float *format, void *array, int64_t index, double value
 
 void ref_round(const ref_float *format, const void *x, int64_t count, ref_mode mode,
                uint64_t seed, uint64_t first, void *out);
-void ref_cast(const ref_float *from, const void *x, int64_t count, const ref_float *to,
-              ref_mode mode, bool saturate, uint64_t seed, uint64_t first, void *out);
+ref_status ref_cast(const ref_float *from, const void *x, int64_t count, const ref_float *to,
+                    ref_mode mode, bool saturate, uint64_t seed, uint64_t first, void *out);
 
 /* layout.c */
 
@@ -90,6 +101,10 @@ typedef struct {
     int bits;
     bool is_signed;
     bool symmetric;
+    /* NULL for integers. Otherwise the codes are signed and symmetric, and the rest is read. */
+    const ref_float *minifloat;
+    bool saturate;
+    bool adds_zero_point;
 } ref_codes;
 
 typedef struct {
@@ -114,7 +129,8 @@ ref_status ref_grid_of_block(const ref_codes *codes, const ref_float *scale_form
 /* affine.c. `wide` makes the working type float64; otherwise it is float32. */
 
 int32_t ref_code_of(const ref_codes *codes, ref_grid grid, double value, bool wide);
-double ref_restore(ref_grid grid, int32_t code, bool wide);
+/* `minifloat` is NULL for integer codes. */
+double ref_restore(const ref_float *minifloat, ref_grid grid, int32_t code, bool wide);
 /* `importance` is NULL, or one weight for each column. */
 ref_status ref_quantize(const ref_float *format, const void *x, const ref_layout *layout,
                         const ref_codes *codes, const ref_float *scale_format,
@@ -123,10 +139,11 @@ ref_status ref_affine_encode(const ref_float *format, const void *x, const ref_l
                              const ref_codes *codes, const ref_float *scale_format,
                              const void *scale, const int32_t *zero_point, int32_t *out);
 /* With `clamp` this is dequantize; without, it overflows as dequantize_linear does. */
-ref_status ref_affine_decode(const int32_t *codes, const ref_layout *layout,
-                             const int32_t *group_index, const ref_float *scale_format,
-                             const void *scale, const int32_t *zero_point,
-                             const ref_float *format, bool clamp, void *out);
+ref_status ref_affine_decode(const int32_t *codes, const ref_float *minifloat,
+                             const ref_layout *layout, const int32_t *group_index,
+                             const ref_float *scale_format, const void *scale,
+                             const int32_t *zero_point, const ref_float *format, bool clamp,
+                             void *out);
 
 /* affine_search.c. `weights` has one entry for each value, and the values' own range must fit. */
 

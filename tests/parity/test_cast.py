@@ -11,6 +11,7 @@ from tests.support.cases import (
     CAST_MODES,
     FLOATS,
     LARGE,
+    MINIFLOATS,
     any_floats,
     boundary_grid,
     random_bits,
@@ -30,7 +31,7 @@ def test_boundary_grid(source, target, rounding):
 
 @given(
     st.sampled_from(FLOATS).flatmap(any_floats),
-    st.sampled_from(FLOATS),
+    st.sampled_from(FLOATS) | st.sampled_from(MINIFLOATS),
     st.sampled_from(CAST_MODES),
     st.booleans(),
     seeds,

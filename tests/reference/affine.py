@@ -4,7 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.reference.binding import Layout, check, code_format, dense, float_format, lib, pointer
+from tests.reference.binding import (
+    Layout,
+    check,
+    code_format,
+    dense,
+    ffi,
+    float_format,
+    lib,
+    pointer,
+)
+from tests.reference.elementwise import MINIFLOAT_SPECIALS, any_float_format
+
+_MINIFLOATS = {name: any_float_format(name) for name in MINIFLOAT_SPECIALS}
 
 
 @dataclass(frozen=True)
@@ -19,14 +31,30 @@ class Affine:
     group_index: np.ndarray | None = None
 
 
+def _code_format(name, symmetric=False, *, saturate=True, has_zero_point=False):
+    if name not in _MINIFLOATS:
+        return code_format(name, symmetric)
+    bits = lib.ref_width(_MINIFLOATS[name])
+    fields = bits, True, True, _MINIFLOATS[name], saturate, has_zero_point and bits < 8
+    return ffi.new("ref_codes *", fields), np.dtype(name)
+
+
+def _as_codes(integers, dtype):
+    if dtype.name in _MINIFLOATS:
+        return integers.astype(np.uint8).view(dtype)
+    return integers.astype(dtype)
+
+
 def _integers(array):
+    if array is not None and np.asarray(array).dtype.name in _MINIFLOATS:
+        array = array.view(np.uint8)
     return pointer(None if array is None else dense(array, np.int32), "int32_t")
 
 
 def quantize(x, format, *, block=None, symmetric=False, scale_dtype=None, importance=None):
     x = dense(x)
     layout = Layout(x.shape, block)
-    record, code_dtype = code_format(format, symmetric)
+    record, code_dtype = _code_format(format, symmetric)
     scale = np.empty(layout.grid, scale_dtype or np.float32)
     codes, zero_point = np.empty(x.shape, np.int32), np.empty(layout.grid, np.int32)
     weights = pointer(None if importance is None else dense(importance, np.float64), "double")
@@ -34,7 +62,7 @@ def quantize(x, format, *, block=None, symmetric=False, scale_dtype=None, import
     outputs = pointer(scale), _integers(zero_point), _integers(codes)
     check(lib.ref_quantize(*source, record, float_format(scale.dtype), weights, *outputs))
     return Affine(
-        codes.astype(code_dtype), scale, zero_point.astype(code_dtype), format, layout.block
+        _as_codes(codes, code_dtype), scale, _as_codes(zero_point, code_dtype), format, layout.block
     )
 
 
@@ -46,7 +74,8 @@ def _parameters(layout, scale, zero_point):
 
 def _decode(codes, layout, group_index, scale, zero_point, dtype, clamp):
     out = np.empty(codes.shape, dtype)
-    source = _integers(codes), layout.record, _integers(group_index)
+    minifloat = _MINIFLOATS.get(codes.dtype.name, ffi.NULL)
+    source = _integers(codes), minifloat, layout.record, _integers(group_index)
     parameters = _parameters(layout, scale, zero_point)
     check(lib.ref_affine_decode(*source, *parameters, float_format(out.dtype), clamp, pointer(out)))
     return out
@@ -65,16 +94,18 @@ def _onnx_layout(shape, scale, axis, block_size):
     return Layout(shape, tuple(block))
 
 
-def quantize_linear(x, scale, zero_point=None, *, format=None, axis=1, block_size=0):
+def quantize_linear(x, scale, zero_point=None, *, format=None, axis=1, block_size=0, saturate=True):
     x = dense(x)
     layout = _onnx_layout(x.shape, scale, axis, block_size)
     format = format or ("uint8" if zero_point is None else zero_point.dtype.name)
-    record, code_dtype = code_format(format)
+    record, code_dtype = _code_format(
+        format, saturate=saturate, has_zero_point=zero_point is not None
+    )
     codes = np.empty(x.shape, np.int32)
     source = float_format(x.dtype), pointer(x), layout.record
     parameters = _parameters(layout, scale, zero_point)
     check(lib.ref_affine_encode(*source, record, *parameters, _integers(codes)))
-    return codes.astype(code_dtype)
+    return _as_codes(codes, code_dtype)
 
 
 def dequantize_linear(codes, scale, zero_point=None, *, axis=1, block_size=0):

@@ -2,7 +2,24 @@
 
 import numpy as np
 
-from tests.reference.binding import dense, float_format, lib, pointer, rounding_mode
+from tests.reference.binding import check, dense, float_format, lib, pointer, rounding_mode
+
+MINIFLOAT_SPECIALS = {
+    "float8_e4m3fn": lib.REF_NAN_AT_TOP,
+    "float8_e4m3fnuz": lib.REF_NAN_AT_SIGN_ONLY,
+    "float8_e5m2": lib.REF_IEEE,
+    "float8_e5m2fnuz": lib.REF_NAN_AT_SIGN_ONLY,
+    "float6_e2m3fn": lib.REF_ALL_FINITE,
+    "float6_e3m2fn": lib.REF_ALL_FINITE,
+    "float4_e2m1fn": lib.REF_ALL_FINITE,
+}
+
+
+def any_float_format(dtype):
+    """The C record of a float type that may be a minifloat."""
+    record = float_format(dtype)
+    record.specials = MINIFLOAT_SPECIALS.get(np.dtype(dtype).name, lib.REF_IEEE)
+    return record
 
 
 def round(x, mode="half_even", *, seed=0, first=0):
@@ -17,7 +34,7 @@ def round(x, mode="half_even", *, seed=0, first=0):
 def cast(x, dtype, *, rounding="half_even", saturate=False, seed=0, first=0):
     x = dense(x)
     out = np.empty(x.shape, dtype)
-    source = float_format(x.dtype), pointer(x), x.size
+    source = any_float_format(x.dtype), pointer(x), x.size
     options = rounding_mode(rounding), saturate, seed, first
-    lib.ref_cast(*source, float_format(out.dtype), *options, pointer(out))
+    check(lib.ref_cast(*source, any_float_format(out.dtype), *options, pointer(out)))
     return out

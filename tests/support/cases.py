@@ -12,6 +12,7 @@ FLOATS = ("float64", "float32", "float16", "bfloat16")
 INTEGERS = tuple(name for name in nqk.FORMATS if name.startswith(("int", "uint")))
 NARROW_INTEGERS = tuple(name for name in INTEGERS if nqk.FORMATS[name].bits <= 8)
 WIDE_INTEGERS = tuple(name for name in INTEGERS if name not in NARROW_INTEGERS)
+MINIFLOATS = tuple(name for name in nqk.FORMATS if name.startswith("float") and name not in FLOATS)
 MODES = ("half_even", "half_away", "half_up", "toward_zero", "floor", "ceil", "stochastic")
 CAST_MODES = ("half_even", "toward_zero", "stochastic")
 
@@ -48,10 +49,10 @@ def widened(x):
 
 
 def boundary_grid(dtype):
-    """Every 16-bit value; for wider types, exponents times the mantissas around each tie."""
+    """Every value up to 16 bits; for wider types, exponents times the mantissas around each tie."""
     info = ml_dtypes.finfo(dtype)
-    if info.bits == 16:
-        return from_bits(np.arange(1 << 16), dtype)
+    if info.bits <= 16:
+        return from_bits(np.arange(1 << info.bits), dtype)
     ties = [multiple << place for place in range(info.nmant + 1) for multiple in (1, 2, 3, -1)]
     mantissas = {(tie + nudge) % (1 << info.nmant) for tie in ties for nudge in (-1, 0, 1)}
     exponents = np.arange(1 << info.nexp, dtype=np.uint64)
@@ -60,6 +61,26 @@ def boundary_grid(dtype):
         exponents = exponents[(distance < 190) | (distance > 1019)]
     signed = np.concatenate([exponents, exponents + (1 << info.nexp)]) << np.uint64(info.nmant)
     return from_bits(signed[:, None] | np.array(sorted(mantissas), np.uint64), dtype).ravel()
+
+
+def around_ties(minifloat, dtype):
+    """A minifloat's values and midpoints, also past its largest, with their `dtype` neighbours."""
+    values = widened(boundary_grid(minifloat))
+    table = np.unique(abs(values[np.isfinite(values)]))
+    table = np.append(table, 2 * table[-1] - table[-2])
+    points = narrowed(np.concatenate([table[1:], (table[1:] + table[:-1]) / 2]), dtype)
+    bits = points.view(f"u{points.itemsize}")
+    near = np.concatenate([bits - 1, bits, bits + 1]).view(dtype)
+    return np.concatenate([near, -near])
+
+
+def without_nans(x):
+    return x[~np.isnan(widened(x))]
+
+
+def storable(x, minifloat):
+    """`x`, less its NaNs if `minifloat` has none."""
+    return x if np.isnan(widened(boundary_grid(minifloat))).any() else without_nans(x)
 
 
 def random_bits(shape, dtype, seed=0):
