@@ -33,6 +33,8 @@ CALLS = {
     "quantize_linear": ("quantize_linear", (TINY, TINY_SCALE), {"format": "int8"}),
     "a float64 scale": ("quantize_linear", (SMALL, np.array(1e-42)), {"format": "int8"}),
     "dequantize_linear": ("dequantize_linear", (CODES, TINY_SCALE), {}),
+    "minifloat codes": ("quantize", (TINY, "float8_e4m3fn"), {"block": 32}),
+    "from minifloat codes": ("dequantize_linear", (CODES.view("float8_e5m2"), TINY_SCALE), {}),
     "gptq weight": ("gptq", (SMALL, HESSIAN, "int4"), {"block": 16}),
     "gptq float64 weight": ("gptq", (SMALL.astype(np.float64), HESSIAN, "int4"), {"block": -1}),
     "gptq hessian": (
@@ -80,15 +82,25 @@ def test_known_bfloat16_subnormals():
     assert bits_of(result).tolist() == [0x0001, 0x0080]
 
 
-def check_first_threads():
-    with threads(3), flushed_subnormals():
-        result = nqk.quantize(TINY, "int8", block=32)
-    assert_same(result, reference.quantize(TINY, "int8", block=32))
+FIRST_CALLS = {
+    "quantize": lambda: nqk.quantize(TINY, "int8", block=32),
+    "pack_bits": lambda: nqk.pack_bits(np.tile(CODES % 16, 1 << 14), 4),
+}
 
 
-def test_threads_that_start_while_flushing():
+def check_first_threads(first_call):
+    x = np.tile(TINY, (16, 1))  # long enough for every thread to wake and take a share
+    with threads(3):
+        with flushed_subnormals():
+            FIRST_CALLS[first_call]()
+        result = nqk.round(x, "ceil")
+    assert_same(result, np.tile(reference.round(TINY, "ceil"), (16, 1)), x)
+
+
+@pytest.mark.parametrize("first_call", FIRST_CALLS)
+def test_threads_that_start_while_flushing(first_call):
     """A new thread inherits the setting, so this needs a process that has started none."""
     with flushed_subnormals():
         pass  # skips where the CPU cannot flush
-    code = f"import {__name__} as module; module.check_first_threads()"
+    code = f"import {__name__} as module; module.check_first_threads({first_call!r})"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
