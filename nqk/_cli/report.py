@@ -12,10 +12,15 @@ from nqk._files.recipes import DEFAULT_BLOCK, parse_recipe
 
 DEFAULT_FORMATS = (
     "bfloat16",
+    "q8_0",
     "int8:row:symmetric",
+    "float8_e4m3fn:row",
     "uint6:32",
     "uint4:32",
+    "q4_k",
+    "iq4_nl",
     "int4:32:symmetric",
+    "float4_e2m1fn:32",
     "uint4:128",
     "uint3:32",
     "uint2:32",
@@ -42,14 +47,15 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         action="append",
         metavar="FORMAT",
         help="NAME[:BLOCK][:symmetric], where BLOCK is how many weights of a row share a scale"
-        f" ({DEFAULT_BLOCK} if left out) or 'row'; repeat the option or use commas"
+        f" ({DEFAULT_BLOCK} if left out) or 'row'; 16-bit and wider floats and ggml's formats take"
+        " the name alone; repeat the option or use commas"
         f" (default: {', '.join(DEFAULT_FORMATS)})",
     )
     parser.add_argument(
         "--scale-dtype",
         choices=("float16", "bfloat16", "float32"),
         default="float16",
-        help="the type of the integer formats' scales (default: %(default)s)",
+        help="the type of the integers' and minifloats' scales (default: %(default)s)",
     )
     parser.add_argument(
         "--worst",

@@ -1,13 +1,13 @@
 """Lays a report out for people."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
 from nqk._cli.text import counted, printable, with_prefix
-from nqk._files.report import Report, SkippedTensor
+from nqk._files.report import FormatResult, Report, SkippedTensor
 
 _EXAMPLES = 2
 
@@ -30,6 +30,7 @@ def _parts(report: Report, worst: int) -> Iterator[RenderableType]:
     )
     yield _formats(report)
     yield "\nError is RMS error over RMS weight. Size includes scales and skipped tensors."
+    yield from _left_out(report)
     if (table := _worst_tensors(report, worst)).rows:
         yield ""
         yield table
@@ -52,16 +53,45 @@ def _formats(report: Report) -> Table:
     table.add_row(
         "as stored", f"{report.bits_per_weight:.2f}", with_prefix(report.model_bytes, "B")
     )
-    for result in report.formats:
-        table.add_row(
-            result.format,
-            f"{result.bits_per_weight:.2f}",
-            with_prefix(result.model_bytes, "B"),
-            _percent(result.relative_error),
-            f"{result.largest_error:.3g}",
-            with_prefix(result.weights_per_second, ""),
-        )
+    # Figures for a part of the model stand apart, since they do not compare with the others.
+    for is_partial in (False, True):
+        for result in report.formats:
+            if bool(result.left_out) == is_partial:
+                table.add_row(
+                    _label(result),
+                    _figure(result.bits_per_weight, "{:.2f}".format),
+                    with_prefix(result.model_bytes, "B") if result.weights else "-",
+                    _figure(result.relative_error, _percent),
+                    _figure(result.largest_error, "{:.3g}".format),
+                    _figure(result.weights_per_second, lambda speed: with_prefix(speed, "")),
+                )
+        table.add_section()
     return table
+
+
+def _label(result: FormatResult) -> str:
+    return f"{result.format} *" if result.left_out else result.format
+
+
+def _figure(value: float | None, spell: Callable[[float], str]) -> str:
+    return "-" if value is None else spell(value)
+
+
+def _left_out(report: Report) -> Iterator[str]:
+    partial = [result for result in report.formats if result.left_out]
+    for reason in dict.fromkeys(result.left_out[0].reason for result in partial):
+        group = [result for result in partial if result.left_out[0].reason == reason]
+        first = group[0]
+        note = (
+            f"\n* Left out of {', '.join(result.format for result in group)}:"
+            f" {counted(len(first.left_out), 'matrix', 'matrices')} whose {reason}."
+        )
+        if first.weights:
+            note += (
+                " Size counts those as stored. The other figures cover only"
+                f" {first.weights:,} of the {report.weights:,} weights."
+            )
+        yield note
 
 
 def _worst_tensors(report: Report, worst: int) -> Table:
@@ -69,7 +99,7 @@ def _worst_tensors(report: Report, worst: int) -> Table:
     for result in report.formats:
         for rank, tensor in enumerate(result.tensors[:worst]):
             if tensor.relative_error:
-                label = "" if rank else result.format
+                label = "" if rank else _label(result)
                 table.add_row(label, printable(tensor.name), _percent(tensor.relative_error))
     return table
 

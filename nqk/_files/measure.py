@@ -1,6 +1,7 @@
 """Quantizes a checkpoint's matrices slab by slab, and keeps only the figures."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
@@ -29,31 +30,43 @@ def reason_to_skip(tensor: StoredTensor) -> str | None:
 def measure(
     matrices: Sequence[StoredTensor], recipes: Sequence[Recipe], advance: Callable[[int], None]
 ) -> dict[Recipe, dict[str, Tally]]:
-    """Each recipe's tally for each matrix. `advance` is told of every slab's weights."""
-    tallies = {recipe: {tensor.name: Tally() for tensor in matrices} for recipe in recipes}
+    """Each recipe's tally for each matrix that fits it. `advance` is told of each slab's size."""
+    tallies = {
+        recipe: {tensor.name: Tally() for tensor in matrices if recipe.fits(tensor.columns)}
+        for recipe in recipes
+    }
     rehearsed = set()
     for tensor in matrices:
-        done = 0
+        done, fitting = 0, [recipe for recipe in recipes if recipe.fits(tensor.columns)]
         for slab in tensor.slabs():
-            for recipe in recipes:
+            for recipe in fitting:
                 try:
                     # A new type or shape may need a new kernel, whose compiling must not be timed.
                     if (kind := (recipe, slab.dtype, slab.shape)) not in rehearsed:
-                        recipe.encode(slab)
+                        _timed_encode(slab, recipe)
                         rehearsed.add(kind)
                     tallies[recipe][tensor.name] += _measure_slab(slab, recipe)
                 except nqk.QuantizationError as error:
-                    cause = _first_non_finite(tensor, slab, done) or f"as {recipe}: {error}"
+                    origin = f", counting from row {done // tensor.columns}" if done else ""
+                    cause = _first_non_finite(tensor, slab, done) or f"as {recipe}{origin}: {error}"
                     raise nqk.QuantizationError(f"tensor {tensor.name} {cause}") from None
             done += slab.size
             advance(slab.size)
     return tallies
 
 
+def _timed_encode(
+    slab: NDArray[Any], recipe: Recipe
+) -> tuple["NDArray[Any] | nqk.AffineTensor | nqk.BlockTensor", float]:
+    # A format that clips warns of it, but here the error figures say so.
+    with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
+        start = perf_counter()
+        stored = recipe.encode(slab)
+        return stored, perf_counter() - start
+
+
 def _measure_slab(slab: NDArray[Any], recipe: Recipe) -> Tally:
-    start = perf_counter()
-    stored = recipe.encode(slab)
-    seconds = perf_counter() - start
+    stored, seconds = _timed_encode(slab, recipe)
     if isinstance(stored, np.ndarray):
         restored = stored
     else:

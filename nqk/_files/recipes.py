@@ -1,4 +1,4 @@
-"""A format with its options, written as `uint4:32` or `int8:row:symmetric`."""
+"""A format with its options, written as `uint4:32`, `int8:row:symmetric` or `q4_k`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 import nqk
-from nqk._formats import FloatFormat, Format, IntegerFormat, find_format
+from nqk._formats import (
+    BlockFormat,
+    FloatFormat,
+    Format,
+    IntegerFormat,
+    MinifloatFormat,
+    find_format,
+)
 
 DEFAULT_BLOCK = 32
 _ROW = -1
@@ -26,8 +33,16 @@ class Recipe:
         parts = (self.format.name, block, self.symmetric and "symmetric")
         return ":".join(str(part) for part in parts if part)
 
-    def encode(self, weights: NDArray[Any]) -> "NDArray[Any] | nqk.AffineTensor":
-        if isinstance(self.format, FloatFormat):
+    @property
+    def row_multiple(self) -> int:
+        """What a row's length must be a multiple of."""
+        return self.format.block_size if isinstance(self.format, BlockFormat) else 1
+
+    def fits(self, columns: int) -> bool:
+        return columns % self.row_multiple == 0
+
+    def encode(self, weights: NDArray[Any]) -> "NDArray[Any] | nqk.AffineTensor | nqk.BlockTensor":
+        if isinstance(self.format, FloatFormat) and self.block is None:
             return nqk.cast(weights, self.format.name, saturate=True)
         return nqk.quantize(
             weights,
@@ -42,7 +57,7 @@ def parse_recipe(text: str, scale_dtype: str) -> Recipe:
     """The recipe that `NAME[:BLOCK][:symmetric]` spells."""
     name, *options = (part.strip() for part in text.lower().split(":"))
     format = find_format(name, Format)
-    if not isinstance(format, IntegerFormat):
+    if not isinstance(format, IntegerFormat | MinifloatFormat):
         if options:
             raise ValueError(f"{text}: {format.name} takes no block size or other option")
         return Recipe(format)
@@ -61,4 +76,5 @@ def parse_recipe(text: str, scale_dtype: str) -> Recipe:
                 f"{text}: write {format.name}[:BLOCK][:symmetric],"
                 " where BLOCK is a positive number or 'row'"
             )
-    return Recipe(format, block, symmetric, scale_dtype)
+    # A minifloat's grid is symmetric whether or not that is said.
+    return Recipe(format, block, symmetric and isinstance(format, IntegerFormat), scale_dtype)

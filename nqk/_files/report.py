@@ -20,24 +20,29 @@ class TensorError:
 
 
 @dataclass(frozen=True)
-class FormatResult:
-    format: str
-    scale_dtype: str | None
-    bits_per_weight: float
-    model_bytes: int
-    relative_error: float
-    largest_error: float
-    weights_per_second: float
-    tensors: list[TensorError]
-    """Worst first."""
-
-
-@dataclass(frozen=True)
 class SkippedTensor:
     name: str
     shape: tuple[int, ...]
     bytes: int
     reason: str
+
+
+@dataclass(frozen=True)
+class FormatResult:
+    """The figures cover the matrices that fit the format, and are None if none does."""
+
+    format: str
+    scale_dtype: str | None
+    weights: int
+    bits_per_weight: float | None
+    model_bytes: int
+    """The whole model, with what was skipped or left out as it is stored."""
+    relative_error: float | None
+    largest_error: float | None
+    weights_per_second: float | None
+    tensors: list[TensorError]
+    """Worst first."""
+    left_out: list[SkippedTensor]
 
 
 @dataclass(frozen=True)
@@ -93,14 +98,21 @@ def _summarize(
     errors = [
         TensorError(m.name, m.shape, tallies[m.name].relative_error, tallies[m.name].largest_error)
         for m in matrices
+        if m.name in tallies
+    ]
+    reason = f"rows are not a multiple of {recipe.row_multiple} long"
+    left_out = [
+        SkippedTensor(m.name, m.shape, m.nbytes, reason) for m in matrices if m.name not in tallies
     ]
     return FormatResult(
         format=str(recipe),
         scale_dtype=recipe.scale_dtype,
-        bits_per_weight=total.bits_per_weight,
-        model_bytes=total.nbytes + kept_bytes,
-        relative_error=total.relative_error,
-        largest_error=total.largest_error,
-        weights_per_second=total.weights / total.seconds,
+        weights=total.weights,
+        bits_per_weight=total.bits_per_weight if tallies else None,
+        model_bytes=total.nbytes + kept_bytes + sum(tensor.bytes for tensor in left_out),
+        relative_error=total.relative_error if tallies else None,
+        largest_error=total.largest_error if tallies else None,
+        weights_per_second=total.weights / total.seconds if tallies else None,
         tensors=sorted(errors, key=lambda error: (-error.relative_error, error.name)),
+        left_out=left_out,
     )

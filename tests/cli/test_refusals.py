@@ -67,7 +67,7 @@ def test_file_of_another_kind(report, model, content, cause):
     assert cause in report(model).refusal()
 
 
-@pytest.mark.parametrize("format", ["uint4", "float16"])
+@pytest.mark.parametrize("format", ["uint4", "float16", "float4_e2m1fn", "q8_0"])
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "an infinity")])
 def test_weight_that_is_not_finite(report, tmp_path, monkeypatch, format, dtype, value, word):
@@ -92,6 +92,8 @@ def test_scale_too_large_for_its_type(report, tmp_path):
         (["--format", "uint4:0"], "positive number"),
         (["--format", "uint4:32:64"], "[:BLOCK]"),
         (["--format", "bfloat16:32"], "takes no block"),
+        (["--format", "q4_k:32"], "takes no block"),
+        (["--format", "float8_e4m3fn:0"], "positive number"),
         (["--threads", "0"], "1 or more"),
         (["--worst", "many"], "whole number"),
         (["--colour"], "unrecognized"),
