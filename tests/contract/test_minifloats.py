@@ -84,3 +84,11 @@ def test_a_result_pickles_and_counts_packed_bits(format):
     q = nqk.quantize(weights((4, 64)), format, block=32)
     assert q.nbytes == 256 * nqk.FORMATS[format].bits // 8 + 8 * 4
     assert_same(pickle.loads(pickle.dumps(q)), q)
+
+
+def test_codes_pack_as_their_bits():
+    assert nqk.pack_bits(np.array([0.5, -6, 1], "float4_e2m1fn"), 4).tolist() == [0xF1, 0x02]
+
+
+def test_spare_high_bits_are_not_read():
+    assert nqk.cast(from_bits([0x12, 0xFA], "float4_e2m1fn"), "float32").tolist() == [1, -1]
