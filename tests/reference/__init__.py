@@ -3,12 +3,11 @@
 Arguments are taken to be valid. Data that cannot be quantized raises `Refused`.
 """
 
+from tests.reference import affine, blocks
 from tests.reference.affine import (
     Affine,
-    dequantize,
     dequantize_linear,
     pack_bits,
-    quantize,
     quantize_linear,
     unpack_bits,
 )
@@ -32,3 +31,15 @@ __all__ = [
     "round",
     "unpack_bits",
 ]
+
+
+def _family(format):
+    return blocks if blocks.is_block_format(format) else affine
+
+
+def quantize(x, format, **options):
+    return _family(format).quantize(x, format, **options)
+
+
+def dequantize(q, **options):
+    return _family(q.format).dequantize(q, **options)
