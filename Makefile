@@ -10,6 +10,7 @@ export LLAMA_CPP
 
 RUN := $(VENV)/bin/python
 INSTALLED := $(VENV)/.installed
+HOST_EXTRAS := $(VENV)/.modelopt $(VENV)/overlays/keras-3.15/.done $(VENV)/overlays/numpy-1.26/.done
 
 .PHONY: demo test test-slow test-hosts lint bench llama-cpp
 
@@ -27,7 +28,7 @@ test: $(INSTALLED)-test
 test-slow: $(INSTALLED)-test
 	$(RUN) -m pytest -m slow $(ARGS)
 
-test-hosts: $(INSTALLED)-test $(INSTALLED)-hosts llama-cpp
+test-hosts: $(INSTALLED)-test $(INSTALLED)-hosts $(HOST_EXTRAS) llama-cpp
 	$(RUN) -m pytest tests/hosts $(ARGS)
 
 lint: $(INSTALLED)-lint
@@ -64,3 +65,15 @@ $(INSTALLED): pyproject.toml | $(VENV)/bin/pip
 $(INSTALLED)-%: pyproject.toml | $(VENV)/bin/pip
 	$(RUN) -m pip install --quiet --editable ".[$*]"
 	@touch $@ $(INSTALLED)
+
+# ModelOpt's own requirements would bring in gigabytes of CUDA.
+$(VENV)/.modelopt: | $(VENV)/bin/pip
+	$(RUN) -m pip install --quiet --no-deps "nvidia-modelopt==0.49.*"
+	@touch $@
+
+# Older releases, which tests/support/overlays.py puts ahead of the installed ones.
+overlay-keras-3.15 := "keras==3.15.*"
+overlay-numpy-1.26 := "numpy==1.26.*" "ml_dtypes==0.5.*"
+$(VENV)/overlays/%/.done: | $(VENV)/bin/pip
+	$(RUN) -m pip install --quiet --no-deps --upgrade --target $(@D) $(overlay-$*)
+	@touch $@

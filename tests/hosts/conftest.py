@@ -1,6 +1,11 @@
 """These tests prove nqk against other libraries, so one that did not run has failed."""
 
+import os
+
 import pytest
+
+# Keras reads this once, as it is imported.
+os.environ["KERAS_BACKEND"] = "torch"
 
 
 def _failed_if_skipped(report):
