@@ -7,3 +7,7 @@ class CheckpointError(ValueError):
 
 class HubUnreachableError(CheckpointError):
     """The model hub did not answer, and the model is not in its local cache."""
+
+
+class OptionError(ValueError):
+    """An option is misspelled, or does not apply to this input or format."""

@@ -1,0 +1,61 @@
+"""Where output may go: never over the source, and over anything else only when forced."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from nqk._files.errors import CheckpointError
+
+
+def check_destination(
+    destination: Path, sources: Iterable[Path], *, force: bool, folder: bool = False
+) -> Path:
+    """The path to write, with links followed. `sources` are all the files and folders read."""
+    target = Path(os.path.realpath(destination))
+    for source in sources:
+        real = Path(os.path.realpath(source))
+        if _is_within(target, real):
+            relation = "is" if _same(target, real) else "lies inside"
+            raise CheckpointError(f"{destination} {relation} the source, {source}; write elsewhere")
+        # A link to the source is as much a part of it as the file that it points to.
+        if _is_within(real, target) or _is_within(source.absolute().parent.resolve(), target):
+            raise CheckpointError(f"{destination} holds the source, {source}; write elsewhere")
+    if not os.path.lexists(target):
+        return target
+    if not (target.is_dir() if folder else target.is_file()):
+        kind = "folder" if folder else "plain file"
+        raise CheckpointError(f"{destination} exists, and is not a {kind} as the output will be")
+    if folder:
+        _check_replaceable(destination, target)
+    if not force:
+        raise CheckpointError(f"{destination} exists; pass --force (force=True) to replace it")
+    return target
+
+
+def _same(one: Path, other: Path) -> bool:
+    """By identity, which sees through hard links, bind mounts and letter case."""
+    try:
+        return one.samefile(other)
+    except OSError:
+        return False
+
+
+def _is_within(inner: Path, outer: Path) -> bool:
+    return any(_same(place, outer) for place in (inner, *inner.parents))
+
+
+def _check_replaceable(destination: Path, target: Path) -> None:
+    """A folder is replaced whole, so a slip of the keys must not cost a folder of other work."""
+    if _same(target, Path.cwd()):
+        raise CheckpointError(f"{destination} is the current folder; name a new folder")
+    entries = sorted(target.iterdir())
+    if inner := [entry.name for entry in entries if entry.is_dir()]:
+        cause = f"the folder {inner[0]}"
+    elif entries and not any(entry.suffix == ".safetensors" for entry in entries):
+        cause = "files, but no checkpoint"
+    else:
+        return
+    raise CheckpointError(
+        f"{destination} exists and holds {cause}, so not even --force replaces it;"
+        " name a new folder"
+    )

@@ -1,0 +1,103 @@
+"""Output that appears under its name whole, or not at all."""
+
+import os
+import secrets
+import shutil
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from nqk._files.destination import check_destination
+
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+@contextmanager
+def atomic_output(
+    destination: Path, sources: Iterable[Path], *, force: bool, folder: bool = False
+) -> Iterator[Path]:
+    """Yields an empty file or folder beside `destination`, and renames it if the block ends."""
+    sources = list(sources)
+    target = check_destination(destination, sources, force=force, folder=folder)
+    stem = f"{target.name[:40]}.{secrets.token_hex(4)}"
+    partial, aside = target.with_name(f"{stem}.partial"), target.with_name(f"{stem}.replaced")
+
+    def clean_up() -> None:
+        if aside.exists() and not target.exists():
+            aside.rename(target)
+        # While the new folder has not taken its place, the old one is still wanted.
+        if not partial.exists():
+            _remove(aside)
+        _remove(partial)
+
+    with _before_termination(clean_up):
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if folder:
+                partial.mkdir()
+            else:
+                partial.touch(exist_ok=False)
+            yield partial
+            for path in (*(partial.iterdir() if folder else ()), partial):
+                _sync(path)
+            # Something may have taken the name during a long run.
+            check_destination(target, sources, force=force, folder=folder)
+            if folder and target.exists():
+                target.rename(aside)  # No rename replaces a folder that holds files.
+            partial.replace(target)
+            _sync(target.parent)
+        except OSError as error:
+            if error.errno and (error.filename is None or stem in str(error.filename)):
+                raise OSError(error.errno, error.strerror, str(destination)) from None
+            raise
+        finally:
+            clean_up()
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _sync(path: Path) -> None:
+    if path.is_dir():
+        with suppress(OSError):  # Windows and some network disks cannot sync a folder.
+            _sync_opened(path, os.O_RDONLY)
+    else:
+        _sync_opened(path, os.O_RDWR)
+
+
+def _sync_opened(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _before_termination(clean_up: Callable[[], None]) -> Iterator[None]:
+    """A signal that would end the process still does, after `clean_up`."""
+    owner = os.getpid()
+
+    def terminate(number: int, _: object) -> None:
+        if os.getpid() == owner:  # A forked worker inherits this handler.
+            clean_up()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    ours = []
+    if threading.current_thread() is threading.main_thread():
+        ours = [number for number in _ENDING_SIGNALS if signal.getsignal(number) is signal.SIG_DFL]
+    for number in ours:
+        signal.signal(number, terminate)
+    try:
+        yield
+    finally:
+        for number in ours:
+            signal.signal(number, signal.SIG_DFL)
