@@ -24,6 +24,7 @@ if _TYPE_CHECKING:
     from nqk._formats import FORMATS as FORMATS
     from nqk._runtime.parallel import get_num_threads as get_num_threads
     from nqk._runtime.parallel import set_num_threads as set_num_threads
+    from nqk.compat._patching import patch as patch
 
 # Names load on first use, so that `import nqk` and `nqk --help` do not wait for Numba.
 _HOMES = {
@@ -40,6 +41,7 @@ _HOMES = {
     "get_num_threads": "_runtime.parallel",
     "gptq": "_api.gptq",
     "pack_bits": "_api.packing",
+    "patch": "compat._patching",
     "quantize": "_api.quantize",
     "quantize_linear": "_api.linear",
     "round": "_api.rounding",

@@ -4,10 +4,10 @@ import argparse
 from typing import NoReturn
 
 import nqk
-from nqk._cli import report
+from nqk._cli import report, run
 from nqk._cli.text import printable
 
-_COMMANDS = (report,)
+_COMMANDS = (report, run)
 
 
 class _OneLineParser(argparse.ArgumentParser):

@@ -8,7 +8,7 @@ from nqk.compat._patches import Hook, Host, MisfitError
 
 
 def _replacements(quants: ModuleType) -> dict[str, object]:
-    from nqk.compat._gguf_rows import SIZES, RowMethods
+    from nqk.compat._gguf_rows import ROW_METHODS, SIZES, with_fast_float16
 
     served = {name: getattr(quants, name) for name in SIZES if hasattr(quants, name)}
     for name, host_class in served.items():
@@ -21,10 +21,10 @@ def _replacements(quants: ModuleType) -> dict[str, object]:
             return func(arr)
         return in_groups(func, arr, otype, oshape)
 
-    methods = {name: value for name, value in vars(RowMethods).items() if name[0] != "_"}
     return {
         "_apply_over_grouped_rows": all_rows_at_once,
-        **{f"{owner}.{name}": method for owner in served for name, method in methods.items()},
+        "quantize": with_fast_float16(quants, quants.quantize),
+        **{f"{owner}.{name}": method for owner in served for name, method in ROW_METHODS.items()},
     }
 
 
@@ -37,7 +37,7 @@ HOST = Host(
             signatures={
                 "_apply_over_grouped_rows": ("func, arr, otype, oshape",),
                 "quantize": ("data, qtype",),
-                "dequantize": ("data, qtype",),
+                "LazyNumpyTensor._wrap_fn": ("fn, *, use_self=, meta_noop=",),
                 "Q8_0.quantize_rows": ("rows",),
                 "Q8_0.dequantize_rows": ("rows",),
                 "Q8_0.quantize_blocks": ("blocks",),

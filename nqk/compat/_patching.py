@@ -1,0 +1,189 @@
+"""`nqk.patch`: checks each host against its declaration, swaps attributes, and swaps them back."""
+
+import inspect
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any, Self
+
+from nqk._errors import unknown_name
+from nqk.compat._hosts import import_host
+from nqk.compat._patches import Hook, Host, MisfitError
+
+HOST_NAMES = ("gguf", "coremltools", "keras", "modelopt")
+_INHERITED = object()
+
+
+def declaration(name: str) -> Host:
+    host: Host = import_module(f"nqk.compat._patches.{name}").HOST
+    return host
+
+
+def _parameters(function: Any) -> str:
+    """Spelt as in `Hook.signatures`."""
+    bare = [
+        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...)
+        for p in inspect.signature(function).parameters.values()
+    ]
+    return str(inspect.Signature(bare))[1:-1].replace("Ellipsis", "")
+
+
+def _checked_replacements(hook: Hook, module: ModuleType) -> Mapping[str, object]:
+    for path, accepted in hook.signatures.items():
+        try:
+            found = _parameters(reduce(getattr, path.split("."), module))
+        except (AttributeError, TypeError, ValueError):
+            raise MisfitError(f"{hook.module} has no function {path}") from None
+        if found not in accepted:
+            raise MisfitError(
+                f"{hook.module}.{path} takes ({found}), not ({') or ('.join(accepted)})"
+            )
+    return hook.replacements(module)
+
+
+def _refusal(host: Host, package: str, reason: object) -> MisfitError:
+    # Asked of the module, because a script may bring a copy that pip knows nothing of.
+    module = sys.modules.get(package)
+    place = getattr(module, "__path__", None)
+    found = f"{package} {getattr(module, '__version__', '')}".strip()
+    where = f" in {next(iter(place))}" if place else ""
+    return MisfitError(
+        f"nqk cannot patch the {found}{where}: {reason}. It fits {host.distribution} {host.versions}"
+    )
+
+
+class Swap:
+    """The changes to one module of a host. Making one checks the module and changes nothing."""
+
+    def __init__(self, host: Host, hook: Hook, module: ModuleType) -> None:
+        self.module, self._package = module, hook.module.partition(".")[0]
+        try:
+            replacements = _checked_replacements(hook, module)
+        except MisfitError as error:
+            raise _refusal(host, self._package, error) from None
+        self._changes: list[tuple[object, str, object, object]] = []
+        for path, new in replacements.items():
+            *owners, name = path.split(".")
+            owner = reduce(getattr, owners, module)
+            self._changes.append((owner, name, vars(owner).get(name, _INHERITED), new))
+
+    @property
+    def is_in_place(self) -> bool:
+        """False again after `undo`, or once the module has been reloaded."""
+        return any(
+            vars(owner).get(name) is new and self._is_current(owner)
+            for owner, name, _, new in self._changes
+        )
+
+    def _is_current(self, owner: Any) -> bool:
+        return owner is self.module or vars(self.module).get(owner.__name__) is owner
+
+    def _rebind_copies(self, current: object, wanted: object) -> None:
+        """Covers the host's own `from module import function`."""
+        for module_name, module in list(sys.modules.items()):
+            if module_name.partition(".")[0] == self._package and isinstance(module, ModuleType):
+                names = vars(module)
+                names.update({name: wanted for name, v in list(names.items()) if v is current})
+
+    def apply(self) -> None:
+        for owner, name, old, new in self._changes:
+            setattr(owner, name, new)
+            if owner is self.module:
+                self._rebind_copies(old, new)
+        _LATEST[self.module] = self
+
+    def undo(self) -> None:
+        for owner, name, old, new in self._changes:
+            if vars(owner).get(name) is new:
+                if old is _INHERITED:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, old)
+            if owner is self.module and old is not _INHERITED:
+                self._rebind_copies(new, old)
+
+
+_LATEST: dict[ModuleType, Swap] = {}
+_LOCK = threading.RLock()
+
+
+def swap_in(targets: Sequence[tuple[Host, Hook, ModuleType]]) -> list[Swap]:
+    """Patch every module that is not patched yet, or none if one of them does not fit."""
+    with _LOCK:
+        swaps = [
+            Swap(host, hook, module)
+            for host, hook, module in targets
+            if module not in _LATEST or not _LATEST[module].is_in_place
+        ]
+        for swap in swaps:
+            swap.apply()
+        return swaps
+
+
+def _targets(name: str) -> Iterator[tuple[Host, Hook, ModuleType]]:
+    host = declaration(name)
+    for hook in host.hooks:
+        try:
+            yield host, hook, import_host(hook.module, host.distribution)
+        except ModuleNotFoundError as error:
+            if error.name != name and f"{hook.module}.".startswith(f"{error.name}."):
+                raise _refusal(host, name, f"it has no module {hook.module}") from None
+            raise
+
+
+def _is_installed(name: str) -> bool:
+    with suppress(ValueError):  # Raised for a module that was made by hand.
+        spec = find_spec(name)
+        # Any folder of that name counts as a namespace package, which has no origin.
+        return spec is not None and spec.origin is not None
+    return True
+
+
+class Patch:
+    """As a context manager, it undoes what its own call changed."""
+
+    def __init__(self, targets: Sequence[tuple[Host, Hook, ModuleType]]) -> None:
+        self._targets = targets
+        self._swaps = swap_in(targets)
+
+    def __enter__(self) -> Self:
+        self._swaps += swap_in(self._targets)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with _LOCK:
+            while self._swaps:
+                self._swaps.pop().undo()
+
+    def __repr__(self) -> str:
+        return (
+            f"<nqk.patch of {', '.join(hook.module for _, hook, _ in self._targets) or 'nothing'}>"
+        )
+
+
+def patch(*hosts: str) -> Patch:
+    """Make gguf, coremltools, keras or modelopt use nqk's kernels; by default, all that are there.
+
+    It takes effect at once, and a `with` block undoes it at its end. A host that is patched
+    already is left as it is. A missing host, or a version that does not fit, raises `ImportError`
+    and changes nothing.
+    """
+    for name in hosts:
+        if name not in HOST_NAMES:
+            raise unknown_name("host", name, HOST_NAMES)
+    targets = []
+    for name in dict.fromkeys(hosts or filter(_is_installed, HOST_NAMES)):
+        try:
+            targets += list(_targets(name))
+        except ImportError as error:
+            # Keras without a backend, or ModelOpt without its ONNX tools, must not stop the rest.
+            if hosts or isinstance(error, MisfitError):
+                raise
+            warnings.warn(f"{name} is not patched, as importing it failed: {error}", stacklevel=2)
+    return Patch(targets)

@@ -1,0 +1,81 @@
+"""A drop-in for the gguf package's `quantize`, `dequantize` and per-type classes.
+
+Every other public name of `gguf` is found here too, and is the package's own.
+"""
+
+import sys as _sys
+from functools import partial as _partial
+from typing import Any as _Any
+
+from nqk.compat import _gguf_rows, _hosts
+
+_host = _hosts.import_host("gguf", "gguf")
+_quants = _host.quants
+_Lazy = _quants.LazyNumpyTensor
+
+
+class _WholeTensor:
+    """Goes before a class of the host's, and gives the kernels all rows in one call."""
+
+    def __init_subclass__(cls) -> None:
+        """The host's would register the new class in the place of its own."""
+
+    @classmethod
+    def quantize(cls: _Any, tensor: _Any) -> _Any:
+        if not cls.can_quantize(tensor):
+            raise _quants.QuantError(
+                f"{cls.qtype.name} needs rows that are a multiple of {cls.block_size} long, "
+                f"but the tensor has shape {tensor.shape}"
+            )
+        shape = _partial(_quants.quant_shape_to_byte_shape, quant_type=cls.qtype)
+        return _now_or_later(cls.quantize_rows, tensor, "uint8", shape)
+
+    @classmethod
+    def dequantize(cls: _Any, tensor: _Any) -> _Any:
+        shape = _partial(_quants.quant_shape_from_byte_shape, quant_type=cls.qtype)
+        return _now_or_later(cls.dequantize_rows, tensor, "float32", shape)
+
+
+def _now_or_later(function: _Any, tensor: _Any, dtype: str, shape: _Any) -> _Any:
+    if isinstance(tensor, _Lazy):
+        return _Lazy._wrap_fn(function, meta_noop=(dtype, shape))(tensor)
+    shape(tensor.shape)  # Raises the host's error for a row of partial blocks.
+    return function(tensor)
+
+
+_SERVED: dict[_Any, _Any] = {
+    qtype: type(
+        qtype.name, (_WholeTensor, host_class), {"__module__": __name__, **_gguf_rows.ROW_METHODS}
+    )
+    for qtype, host_class in _quants._type_traits.items()
+    if _gguf_rows.SIZES.get(qtype.name) == (host_class.block_size, host_class.type_size)
+}
+globals().update({qtype.name: served for qtype, served in _SERVED.items()})
+_quantize_by_host = _gguf_rows.with_fast_float16(_quants, lambda *both: _quants.quantize(*both))
+
+quants = _sys.modules[__name__]  # so that `gguf.quants.quantize` is ours as well
+
+__all__ = ["dequantize", "quantize"]
+__all__ += ["GGMLQuantizationType", "QuantError"]  # noqa: F822
+__all__ += ["quant_shape_from_byte_shape", "quant_shape_to_byte_shape"]  # noqa: F822
+__all__ += [qtype.name for qtype in _quants._type_traits]
+
+
+def quantize(data: _Any, qtype: _Any) -> _Any:
+    """The bytes of `data` as `qtype`. A lazy tensor stays lazy, and types nqk lacks go to gguf.
+
+    A bad row length raises `gguf.QuantError`. A value that a block cannot hold raises
+    `nqk.QuantizationError`.
+    """
+    return _SERVED[qtype].quantize(data) if qtype in _SERVED else _quantize_by_host(data, qtype)
+
+
+def dequantize(data: _Any, qtype: _Any) -> _Any:
+    """The float32 values that the bytes `data` of type `qtype` stand for."""
+    return _SERVED[qtype].dequantize(data) if qtype in _SERVED else _quants.dequantize(data, qtype)
+
+
+def __getattr__(name: str) -> _Any:
+    if name.startswith("_") or not hasattr(_host, name):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_host, name)
