@@ -1,0 +1,1 @@
+"""GGUF files: reading, checking and quantizing them as llama.cpp does."""
