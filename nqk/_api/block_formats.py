@@ -5,7 +5,15 @@ from typing import NoReturn
 
 import numpy as np
 
-from nqk._api.arrays import FLOAT32, Array, first_index, refuse_non_finite, source, target
+from nqk._api.arrays import (
+    FLOAT32,
+    Array,
+    first_index,
+    largest_magnitude,
+    refuse_non_finite,
+    source,
+    target,
+)
 from nqk._api.results import BlockTensor
 from nqk._errors import QuantizationError, QuantizationWarning
 from nqk._formats import BlockFormat, find_format
@@ -62,14 +70,11 @@ def _encode(x: Array, row: BlockFormat, importance: Array | None, data: Array) -
 
 def refuse_block(x: Array, row: BlockFormat, block: int, name: str = "x") -> NoReturn:
     refuse_non_finite(x, name)
-    # A kernel that meets too large a magnitude names only the first of its 16 blocks.
-    blocks = x.reshape(-1, row.block_size)[block : block + LANES].astype(np.float64)
-    too_large = np.abs(blocks).max(axis=1) > RECIPES[row.name].largest
-    late = int(too_large.argmax())
-    index = tuple(map(int, np.unravel_index((block + late) * row.block_size, x.shape)))
+    blocks = x.reshape(-1, row.block_size)
+    index = tuple(map(int, np.unravel_index(block * row.block_size, x.shape)))
     raise QuantizationError(
-        f"the block of {name} that starts at index {index} reaches {np.abs(blocks[late]).max():g}, "
-        f"which needs a scale too large for {row.name}"
+        f"the block of {name} that starts at index {index} reaches "
+        f"{largest_magnitude(blocks[block]):g}, which needs a scale too large for {row.name}"
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import threading
 from typing import Any
 
 import numpy as np
@@ -67,10 +68,12 @@ def _solve(
     scale_kind = target(np.empty(0, result.scale.dtype))
     losses = np.zeros(rows + WIDTH)
     stored = result.scale, result.zero_point
+    own = threading.local()  # fresh scratch for every range would cost its page faults again
 
     def solve_rows(start: int, stop: int) -> None:
-        work = aligned_floats(2 + fit_groups, -(-columns // WIDTH) * WIDTH * WIDTH)
-        lines = aligned_floats(2, result.scale.shape[1], WIDTH)
+        if not hasattr(own, "work"):
+            own.work = aligned_floats(2 + fit_groups, -(-columns // WIDTH) * WIDTH * WIDTH)
+        work, lines = own.work, aligned_floats(2, result.scale.shape[1], WIDTH)
         for first in range(start, stop, WIDTH):
             last = min(first + WIDTH, stop)
             if not fit_groups:

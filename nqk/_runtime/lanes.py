@@ -52,6 +52,14 @@ def lane(vector: Any, _: Any) -> Emitted:
 
 
 @instruction
+def mask_bits(mask: Any) -> Emitted:
+    """An integer with a bit for each lane, the first lane's lowest."""
+    return types.int64, lambda _, builder, value: builder.zext(
+        builder.bitcast(value, ir.IntType(mask.lanes)), ir.IntType(64)
+    )
+
+
+@instruction
 def any_lane(mask: Any) -> Emitted:
     def generate(_: Any, builder: Any, value: Any) -> Any:
         bits = builder.bitcast(value, ir.IntType(mask.lanes))

@@ -50,11 +50,15 @@ def lanes_below(builder: Any, count: Any, lanes: int) -> Any:
     return builder.icmp_signed("<", numbers, repeated(builder, builder.trunc(count, _I32), lanes))
 
 
+def _hidden(builder: Any, integer: Any) -> Any:
+    """The same integer, through a barrier that hides its value from LLVM."""
+    signature = ir.FunctionType(integer.type, [integer.type])
+    return builder.asm(signature, "", "=r,0", [integer], side_effect=False)
+
+
 def _mask(builder: Any, count: Any, lanes: int) -> Any:
-    # LLVM 22 miscompiles a narrowing store whose mask is a constant single lane: it writes the
-    # element at its full width. So the count passes through a barrier that hides its value.
-    hidden = builder.asm(ir.FunctionType(_I64, [_I64]), "", "=r,0", [count], side_effect=False)
-    return lanes_below(builder, hidden, lanes)
+    # LLVM 22 miscompiles a narrowing store whose mask is a constant single lane: it writes past it.
+    return lanes_below(builder, _hidden(builder, count), lanes)
 
 
 def _load(array: Any, lanes: int) -> Emitted:
@@ -155,15 +159,18 @@ def stream(array: Any, _: Any, vector: Any, *__: Any) -> Emitted | None:
     def put(builder: Any, lanes: Any, pointer: Any, size: Any) -> None:
         large = builder.icmp_signed(">=", size, _I64(8 * _STREAMED_BYTES // array.dtype.bitwidth))
         offset = builder.and_(builder.ptrtoint(pointer, _I64), _I64(15))
-        aligned = builder.icmp_signed("==", offset, _I64(0))
+        aligned, plain = builder.icmp_signed("==", offset, _I64(0)), lanes
         with builder.if_else(builder.and_(large, aligned)) as (bypass, cached):
             with bypass:
+                if array.dtype == types.int16:  # LLVM drops the hint if it sees float16 here
+                    zero = _hidden(builder, lanes.type.element(0))
+                    lanes = builder.or_(lanes, repeated(builder, zero, vector.lanes))
                 written = builder.store(lanes, pointer, align=16)
                 written.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
                 # An empty barrier stops LLVM from merging the two stores into a plain one.
                 builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
             with cached:
-                _put(builder, lanes, pointer, size)
+                _put(builder, plain, pointer, size)
 
     return _store(array, vector, put if target.IS_X86 else _put)
 

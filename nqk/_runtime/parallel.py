@@ -15,10 +15,8 @@ from nqk._errors import whole_number
 _Result = TypeVar("_Result")
 
 # Work is counted in streamed elements, of which a core does a few in a nanosecond.
-_LEAST_WORK_FOR_A_THREAD = 1 << 18
-_LEAST_WORK_IN_A_RANGE = 1 << 19
+_LEAST_WORK_IN_A_RANGE = 1 << 18
 _MOST_WORK_IN_A_RANGE = 1 << 28
-_RANGES_FOR_A_THREAD = 8
 _MOST_THREADS = 1024
 
 _limit: int | None = None
@@ -64,6 +62,18 @@ def set_num_threads(n: int | None) -> None:
     _limit = None if n is None else whole_number(n, "the number of threads")
 
 
+def _shrinking_ranges(count: int, cost: int, multiple: int, threads: int) -> list[tuple[int, int]]:
+    """Long ranges first, for few dispatches; short ones last, so that threads finish together."""
+    ranges, start = [], 0
+    while start < count:
+        share = (count - start) * cost // (2 * threads - 1)
+        work = min(max(share, _LEAST_WORK_IN_A_RANGE), _MOST_WORK_IN_A_RANGE)
+        stop = min(start + max(work // (cost * multiple), 1) * multiple, count)
+        ranges.append((start, stop))
+        start = stop
+    return ranges
+
+
 def parallel_for(
     body: Callable[..., _Result], count: int, *arguments: object, cost: int = 1, multiple: int = 1
 ) -> list[_Result]:
@@ -73,29 +83,26 @@ def parallel_for(
     in the ranges' order. Where the ranges fall depends on the thread count.
     """
     work = count * cost
-    if work < 2 * _LEAST_WORK_FOR_A_THREAD:
+    if work < 2 * _LEAST_WORK_IN_A_RANGE:
         return [body(*arguments, 0, count)] if count else []
-    threads = min(get_num_threads(), work // _LEAST_WORK_FOR_A_THREAD)
-    share = max(work // (threads * _RANGES_FOR_A_THREAD), _LEAST_WORK_IN_A_RANGE)
-    share = min(share, -(-work // threads)) if threads > 1 else work
-    step = -(-min(share, _MOST_WORK_IN_A_RANGE) // (cost * multiple)) * multiple
-    starts = range(0, count, step)
-    waiting = list(reversed(starts))
+    threads = min(get_num_threads(), work // _LEAST_WORK_IN_A_RANGE)
+    ranges = _shrinking_ranges(count, cost, multiple, threads)
+    waiting = ranges[::-1]
     results: dict[int, _Result] = {}
 
     def take_ranges() -> None:
         try:
             while True:
                 try:
-                    start = waiting.pop()
+                    start, stop = waiting.pop()
                 except IndexError:
                     return
-                results[start] = body(*arguments, start, min(start + step, count))
+                results[start] = body(*arguments, start, stop)
         finally:
             waiting.clear()  # after an error or Ctrl-C, the other threads stop too
 
-    _run_on_threads(take_ranges, min(threads, len(starts)))
-    return [results[start] for start in starts]
+    _run_on_threads(take_ranges, min(threads, len(ranges)))
+    return [results[start] for start, _ in ranges]
 
 
 def _in_worker(task: Callable[[], None]) -> None:

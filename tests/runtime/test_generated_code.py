@@ -9,6 +9,7 @@ from nqk._api.blocks import layout_of
 from nqk._kernels import affine, cast, rounding
 from nqk._kernels.cholesky import factor_step
 from nqk._kernels.grids import IntegerGrid
+from nqk._runtime import target
 
 FLOATS, BYTES, WORDS = (np.ones(64, dtype) for dtype in (np.float32, np.uint8, np.uint16))
 TABLE = layout_of((64,), (32,)).table
@@ -22,12 +23,23 @@ FLOAT32_LOOPS = {
 }
 
 
-@pytest.mark.parametrize("name", FLOAT32_LOOPS)
-def test_float32_loops_are_vectorized_strict_and_hold_no_double(name):
-    kernel, *arguments = FLOAT32_LOOPS[name]
+def compiled_afresh(kernel, *arguments):
     fresh = numba.jit(**kernel.targetoptions)(kernel.py_func)  # cached code cannot be inspected
     signature = tuple(map(numba.typeof, (*arguments, 0, 0)))
     fresh.compile(signature)
+    return fresh, signature
+
+
+@pytest.mark.skipif(not target.IS_X86, reason="only x86-64 streams")
+@pytest.mark.parametrize("out", [WORDS, WORDS.view(np.int16)], ids=["bfloat16", "float16"])
+def test_casts_keep_their_streaming_stores(out):
+    fresh, signature = compiled_afresh(cast.cast_nearest, source(FLOATS), None, out, None, False)
+    assert "movnt" in fresh.inspect_asm(signature)
+
+
+@pytest.mark.parametrize("name", FLOAT32_LOOPS)
+def test_float32_loops_are_vectorized_strict_and_hold_no_double(name):
+    fresh, signature = compiled_afresh(*FLOAT32_LOOPS[name])
     code = fresh.inspect_llvm(signature)
     assert re.search(r"<(16|64) x float>", code)
     assert not re.search(r"\bdouble\b", code)

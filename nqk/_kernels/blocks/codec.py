@@ -7,7 +7,8 @@ import numpy as np
 from nqk._kernels.blocks.fields import FIELDS, MINIMUM, SCALE, TILE, row, set_row
 from nqk._kernels.blocks.recipes import RECIPES
 from nqk._kernels.blocks.statistics import sum_of_squares, with_row_variance
-from nqk._kernels.blocks.tiles import WORDS, fetch, load_blocks, load_tile, store_blocks
+from nqk._kernels.blocks.streamed import batch_encoder
+from nqk._kernels.blocks.tiles import WORDS, load_blocks, load_tile, store_blocks
 from nqk._kernels.floats import to_stored, to_working
 from nqk._runtime.arithmetic import absolute, bitcast, convert, maximum, minimum, select, splat
 from nqk._runtime.bitfields import bit_mover
@@ -53,52 +54,65 @@ def overflowed_halves(fields: Array, has_scale: bool, has_minimum: bool) -> Vect
     return exponents == 0x7C00
 
 
-@specialized
-def encoder(format: str, weighted: bool) -> Callable[..., tuple[int, float]]:
-    """`encode` returns the first block whose scale overflowed, and the largest magnitude so far.
-
-    It stops at that block, or where the magnitude passes the recipe's largest or is NaN.
-    """
+def _tile_encoder(format: str, weighted: bool) -> Callable[..., tuple[Vector, Vector]]:
+    """A helper that encodes up to 16 blocks on their side."""
     recipe = RECIPES[format]
     scheme, block_bytes, fold = recipe.scheme, recipe.block_bytes, recipe.fold
-    weigh, fit = (weighted and recipe.with_importance) or recipe.plain
-    pack, size = bit_mover(recipe.layout), scheme.size
+    method = recipe.with_importance if weighted else recipe.plain
+    assert method is not None
+    (weigh, fit), pack, size = method, bit_mover(recipe.layout), scheme.size
     has_scale = any(move.source_row == SCALE for move in recipe.layout)
     by_row = weighted and needs_row_variances(format)
-    # A burst of prefetches stalls, so short blocks spread theirs between the stages.
-    while_loading, quarter = (LANES * size, 0) if LANES * size > _AHEAD else (0, LANES * size // 4)
+    ahead = 0 if scheme.scale_top else max(LANES * size, _AHEAD)  # K-quants fetch as they search
+
+    def encode_batch(
+        x: Array, importance: Array, variances: Array, data: Array, first: int, count: int
+    ) -> tuple[Vector, Vector]:
+        tile, weights = scratch(TILE, np.float32), scratch(TILE, np.float32)
+        fields, words = scratch(FIELDS, np.int32), scratch(WORDS, np.int32)
+        starts, variance = _numbers(first, first + count) * size, splat(0, np.float32)
+        largest = load_tile(x, starts, size, ahead, tile)
+        if weighted:
+            rows = convert(convert(starts, np.float64) / len(importance), np.int64)
+            load_tile(importance, starts - rows * len(importance), size, 0, weights)
+            if by_row:
+                variance = gather(variances, 0, rows)
+        weigh(tile, weights, variance, scheme)
+        fit(tile, weights, fields, scheme, x[(first + count) * size :])
+        fold(fields)
+        pack(fields, words)
+        store_blocks(words, block_bytes, data, first, count)
+        overflowed = overflowed_halves(fields, has_scale, scheme.has_minimum)
+        return bitcast(largest, np.float32), overflowed
+
+    return inline(encode_batch)
+
+
+@specialized
+def encoder(format: str, weighted: bool) -> Callable[..., tuple[int, float]]:
+    """`encode` returns the block at which it stopped, if any, and the largest magnitude so far.
+
+    It stops where a scale overflows, at a NaN, or at a magnitude past the recipe's largest.
+    """
+    recipe = RECIPES[format]
     limit = int(np.float32(recipe.largest).view(np.int32))
+    if weighted or recipe.plain:
+        encode_batch = _tile_encoder(format, weighted)
+    else:
+        encode_batch = batch_encoder(format, recipe.block_bytes)
 
     def encode(
         x: Array, importance: Array, variances: Array, data: Array, start: int, stop: int
     ) -> tuple[int, float]:
-        tile, weights = scratch(TILE, np.float32), scratch(TILE, np.float32)
-        fields, words = scratch(FIELDS, np.int32), scratch(WORDS, np.int32)
-        largest, variance, fault = splat(0, np.int32), splat(0, np.float32), NO_FAULT
+        largest, fault = splat(0, np.int32), NO_FAULT
         for first in range(start, stop, LANES):
-            starts, ahead = _numbers(first, stop) * size, first * size + _AHEAD
-            fetch(x, ahead, quarter)
-            largest = maximum(load_tile(x, starts, size, while_loading, tile), largest)
-            if any_lane(largest > limit):
-                fault = first
+            count = min(LANES, stop - first)
+            peaks, overflowed = encode_batch(x, importance, variances, data, first, count)
+            largest = maximum(bitcast(peaks, np.int32) & 0x7FFFFFFF, largest)
+            is_bad = overflowed | (largest > limit)
+            if any_lane(is_bad):
+                fault = first + least_lane(select(is_bad, lane_numbers(np.int32), LANES))
                 break
-            if weighted:
-                rows = convert(convert(starts, np.float64) / len(importance), np.int64)
-                load_tile(importance, starts - rows * len(importance), size, 0, weights)
-                if by_row:
-                    variance = gather(variances, 0, rows)
-            fetch(x, ahead + quarter, quarter)
-            weigh(tile, weights, variance, scheme)
-            fit(tile, weights, fields, scheme)
-            overflowed = overflowed_halves(fields, has_scale, scheme.has_minimum)
-            if any_lane(overflowed):
-                fault = first + least_lane(select(overflowed, lane_numbers(np.int32), LANES))
-                break
-            fetch(x, ahead + 2 * quarter, quarter)
-            fold(fields)
-            pack(fields, words)
-            fetch(x, ahead + 3 * quarter, quarter)
-            store_blocks(words, block_bytes, data, first, min(LANES, stop - first))
         return fault, lane(bitcast(splat(greatest_lane(largest), largest), np.float32), 0)
 
     return encode

@@ -11,7 +11,7 @@ from nqk._kernels.blocks.fields import (
     set_half,
     set_row,
 )
-from nqk._kernels.blocks.statistics import extremes, largest_magnitude, reciprocal, signed_peak
+from nqk._kernels.blocks.statistics import extremes, largest_magnitude, reciprocal
 from nqk._runtime.arithmetic import absolute, convert, copysign, minimum, select, splat
 from nqk._runtime.jit import inline
 from nqk._runtime.memory import Array
@@ -24,7 +24,7 @@ _TRIT_GROUPS = ((0, 32, 0, 5), (32, 16, 160, 5), (48, 4, 240, 4))
 
 
 @inline
-def _finite_reciprocal(scale: Vector) -> tuple[Vector, Vector]:
+def finite_reciprocal(scale: Vector) -> tuple[Vector, Vector]:
     """`1 / scale`, or 0 where that is infinite; and the lanes in which it did not overflow."""
     inverse = reciprocal(scale)
     is_finite = absolute(inverse) < np.inf
@@ -32,40 +32,32 @@ def _finite_reciprocal(scale: Vector) -> tuple[Vector, Vector]:
 
 
 @inline
-def fit_peak(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
-    """Q4_0 and Q5_0: the largest magnitude takes the lowest code, and ties round up."""
-    scale = signed_peak(x, 0, scheme.size) / -scheme.zero
-    set_half(fields, SCALE, scale)
-    inverse, is_finite = _finite_reciprocal(scale)
-    shift = select(is_finite, splat(scheme.zero + 0.5, scale), 0)
-    for i in range(scheme.size):
-        set_row(fields, i, minimum(convert(row(x, i) * inverse + shift, np.int32), scheme.top))
+def steps_away_from_ties(steps: Vector) -> Vector:
+    """The nearest integers; a tie goes away from zero."""
+    return convert(steps + copysign(_JUST_UNDER_HALF, steps), np.int32)
 
 
 @inline
-def fit_range(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
+def fit_range(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array) -> None:
     """Q4_1 and Q5_1: the codes span the block's range, and ties round up."""
     least, greatest = extremes(x, 0, scheme.size)
     scale = (greatest - least) / scheme.top
     set_half(fields, SCALE, scale)
     set_half(fields, MINIMUM, least)
-    inverse, _ = _finite_reciprocal(scale)
+    inverse, _ = finite_reciprocal(scale)
     for i in range(scheme.size):
         code = convert((row(x, i) - least) * inverse + 0.5, np.int32)
         set_row(fields, i, minimum(code, scheme.top))
 
 
 @inline
-def fit_magnitude(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
-    """Q8_0 and the ternary formats: symmetric codes, and ties round away from zero."""
+def fit_magnitude(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array) -> None:
+    """Symmetric codes, and ties round away from zero."""
     scale = largest_magnitude(x, 0, scheme.size) / (scheme.top - scheme.zero)
     set_half(fields, SCALE, scale)
-    inverse, _ = _finite_reciprocal(scale)
+    inverse, _ = finite_reciprocal(scale)
     for i in range(scheme.size):
-        steps = row(x, i) * inverse
-        set_row(
-            fields, i, convert(steps + copysign(_JUST_UNDER_HALF, steps), np.int32) + scheme.zero
-        )
+        set_row(fields, i, steps_away_from_ties(row(x, i) * inverse) + scheme.zero)
 
 
 @inline

@@ -20,12 +20,11 @@ from nqk._kernels.blocks.fields import (
 from nqk._kernels.blocks.offset_search import Sweep, search_offset
 from nqk._kernels.blocks.statistics import sum_of_rows
 from nqk._kernels.blocks.symmetric_search import search_positive
+from nqk._kernels.blocks.tiles import fetch
 from nqk._runtime.arithmetic import clip, convert, maximum, minimum, select, splat
 from nqk._runtime.jit import inline
 from nqk._runtime.memory import Array, load_lanes, scratch, store
-from nqk._runtime.vector import LANES, WIDE, Vector
-
-_SEARCH_LANES = min(WIDE, 2 * LANES)
+from nqk._runtime.vector import LANES, PAIR, Vector
 
 
 @inline
@@ -73,13 +72,14 @@ def offset_fit(sweep: Sweep, *, is_searched: bool, is_clamped: bool = True) -> C
     """A fit whose sub-block scales are searched for too, or only rounded."""
     quantize_scales = search_positive if is_searched else round_scales
 
-    def fit(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
+    def fit(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array) -> None:
         count = scheme.size // scheme.sub
         found, totals, levels = scratch(512, x), scratch(256, x), scratch(256, x)
         gains, origins = scratch(256, x), scratch(256, x)
         values, weighing = scratch(1024, x), scratch(1024, x)
-        like = load_lanes(_SEARCH_LANES, x, 0)
-        for i in range(0, count, _SEARCH_LANES // LANES):
+        like = load_lanes(PAIR, x, 0)
+        for i in range(0, count, PAIR // LANES):
+            fetch(upcoming, i * scheme.sub * LANES, scheme.sub * PAIR)
             side_by_side(x, i, scheme.sub, like, values)
             side_by_side(weights, i, scheme.sub, like, weighing)
             scale, low, gain, origin = search_offset(values, weighing, like, scheme, sweep)

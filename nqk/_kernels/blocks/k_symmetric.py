@@ -1,38 +1,40 @@
 """Q3_K and Q6_K: sub-blocks of 16 with signed scales, which are themselves quantized."""
 
+from nqk._kernels.blocks.descent import descend
 from nqk._kernels.blocks.fields import (
     NEGLIGIBLE,
     SCALE,
     SUB_SCALES,
+    TILE,
     Scheme,
     linear_steps,
     nearest,
     row,
-    row_like,
     set_half,
     set_row,
-    side_by_side,
 )
 from nqk._kernels.blocks.statistics import signed_peak, sum_of_rows
 from nqk._kernels.blocks.symmetric_search import (
-    descend,
     first_gain,
     search_symmetric,
     symmetric_code,
 )
+from nqk._kernels.blocks.tiles import fetch
 from nqk._runtime.arithmetic import absolute, clip, convert, select
 from nqk._runtime.jit import inline
 from nqk._runtime.lanes import any_lane
-from nqk._runtime.memory import Array, load_lanes, scratch, store
-from nqk._runtime.vector import LANES, WIDE, Vector
+from nqk._runtime.memory import Array, scratch
+from nqk._runtime.vector import LANES, Vector
 
 _SUB = _COUNT = 16
-_SIDE_BY_SIDE = WIDE // LANES
 
 
 @inline
-def _search_sub_blocks(x: Array, weights: Array, scales: Array, gains: Array, zero: int) -> None:
+def _search_sub_blocks(
+    x: Array, weights: Array, scales: Array, gains: Array, zero: int, upcoming: Array
+) -> None:
     for i in range(_COUNT):
+        fetch(upcoming, i * _SUB * LANES, _SUB * LANES)
         scale, gain = search_symmetric(x, weights, i * _SUB, _SUB, zero)
         set_row(scales, i, scale)
         set_row(gains, i, gain)
@@ -71,31 +73,35 @@ def _recode(x: Array, fields: Array, gains: Array, has_codes: bool, scheme: Sche
 
 
 @inline
-def fit_q3(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
-    values, squares, levels = scratch(1024, x), scratch(1024, x), scratch(1024, x)
+def fit_q3(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array) -> None:
+    values, levels = scratch(TILE, x), scratch(TILE, x)
     scales, gains = scratch(256, x), scratch(256, x)
-    for first in range(0, _COUNT, _SIDE_BY_SIDE):
-        for i in range(first, first + _SIDE_BY_SIDE):
-            set_row(gains, i, first_gain(signed_peak(x, i * _SUB, _SUB), scheme.zero))
-        gain = load_lanes(WIDE, gains, first * LANES)
-        side_by_side(x, first, _SUB, gain, values)
+    for i in range(_COUNT):
+        fetch(upcoming, i * _SUB * LANES, _SUB * LANES)
+        gain = first_gain(signed_peak(x, i * _SUB, _SUB), scheme.zero)
+        set_row(gains, i, gain)
+        set_row(scales, i, gain)
         for j in range(_SUB):
-            set_row(squares, j, row_like(gain, values, j) * row_like(gain, values, j))
-        scale = descend(values, squares, levels, _SUB, gain, -scheme.zero, scheme.zero - 1)
-        store(scales, first * LANES, scale)
-        for i in range(first, first + _SIDE_BY_SIDE):
-            for j in range(_SUB):
-                code = row(levels, j * _SIDE_BY_SIDE + i - first) + scheme.zero
-                set_row(fields, i * _SUB + j, select(row(gains, i) == 0, 0, code))
+            value = row(x, i * _SUB + j)
+            set_row(values, j * _COUNT + i, value)
+            set_row(weights, j * _COUNT + i, value * value)
+    descend(values, weights, levels, scales, _COUNT, _SUB, -scheme.zero, scheme.zero - 1)
     peak = signed_peak(scales, 0, _COUNT)
     _round_scales(scales, peak, peak == 0, 0, fields, scheme)
+    for i in range(_COUNT):
+        if any_lane(linear_steps(fields, i, scheme)[0] == 0):
+            for j in range(_SUB):
+                code = row(levels, j * _COUNT + i) + scheme.zero
+                set_row(fields, i * _SUB + j, select(row(gains, i) == 0, 0, code))
     _recode(x, fields, gains, True, scheme)
 
 
 @inline
-def fit_searched_q3(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
+def fit_searched_q3(
+    x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array
+) -> None:
     scales, gains, totals = scratch(256, x), scratch(256, x), scratch(256, x)
-    _search_sub_blocks(x, weights, scales, gains, scheme.zero)
+    _search_sub_blocks(x, weights, scales, gains, scheme.zero, upcoming)
     for i in range(_COUNT):
         set_row(totals, i, sum_of_rows(weights, i * _SUB, _SUB))
     scale, gain = search_symmetric(scales, totals, 0, _COUNT, scheme.scale_zero)
@@ -106,9 +112,9 @@ def fit_searched_q3(x: Array, weights: Array, fields: Array, scheme: Scheme) -> 
 
 
 @inline
-def fit_q6(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
+def fit_q6(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array) -> None:
     scales, gains = scratch(256, x), scratch(256, x)
-    _search_sub_blocks(x, weights, scales, gains, scheme.zero)
+    _search_sub_blocks(x, weights, scales, gains, scheme.zero, upcoming)
     peak = signed_peak(scales, 0, _COUNT)
     is_empty = absolute(peak) < NEGLIGIBLE
     _round_scales(scales, peak, is_empty, scheme.scale_zero, fields, scheme)

@@ -40,33 +40,36 @@ def fp4_levels(codes: Vector, scheme: Scheme) -> Vector:
 
 
 @inline
-def _encode(x: Array, fields: Array, first: int, count: int, scale: Vector, reach: Vector) -> None:
+def fp4_code(values: Vector, half_step: Vector, reach: Vector) -> Vector:
     """The nearest level to a magnitude of at most `reach` half steps. A tie takes the smaller."""
-    half_step = scale / 2
-    for i in range(first, first + count):
-        # A quotient rounds to a whole number only from below, so the ceiling is exact.
-        halves = ceil(minimum(absolute(row(x, i)) / half_step, reach))
-        code = bitcast(_code_for_halves(convert(halves, np.int32)), np.int32) & 7
-        set_row(fields, i, select((row(x, i) < 0) & (halves > 1), code + 8, code))
+    # A quotient rounds to a whole number only from below, so the ceiling is exact.
+    halves = ceil(minimum(absolute(values) / half_step, reach))
+    code = bitcast(_code_for_halves(convert(halves, np.int32)), np.int32) & 7
+    return select((values < 0) & (halves > 1), code | 8, code)
+
+
+@inline
+def power_scale(exponent: Vector) -> Vector:
+    return bitcast(select(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23), np.float32)
 
 
 @inline
 def power_steps(fields: Array, sub_block: int, scheme: Scheme) -> tuple[Vector, Vector]:
-    exponent = row(fields, SUB_SCALES)
-    bits = select(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23)
-    return bitcast(bits, np.float32), splat(0, np.float32)
+    return power_scale(row(fields, SUB_SCALES)), splat(0, np.float32)
 
 
 @inline
-def fit_mxfp4(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
-    bits = bitcast(largest_magnitude(x, 0, scheme.size), np.int32)
+def mxfp4_exponent(largest: Vector) -> Vector:
+    bits = bitcast(largest, np.int32)
     # Just under a power of two, the logarithm rounds up to that power's exponent.
     power = convert((bits >> 23) - 126, np.float32)
     shortfall = convert(0x800000 - (bits & 0x7FFFFF), np.float32) * (_LOG2_E * 2**-24)
-    exponent = maximum(select(power - shortfall == power, (bits >> 23) - 1, (bits >> 23) - 2), 0)
-    set_row(fields, SUB_SCALES, exponent)
-    reach = select(exponent == 253, 12, splat(31, x))  # the higher levels would overflow
-    _encode(x, fields, 0, scheme.size, power_steps(fields, 0, scheme)[0], reach)
+    return maximum(select(power - shortfall == power, (bits >> 23) - 1, (bits >> 23) - 2), 0)
+
+
+@inline
+def mxfp4_reach(exponent: Vector) -> Vector:
+    return select(exponent == 253, 12, splat(31, np.float32))  # there, higher levels overflow
 
 
 @inline
@@ -80,7 +83,7 @@ def float8_steps(fields: Array, sub_block: int, scheme: Scheme) -> tuple[Vector,
 
 
 @inline
-def fit_nvfp4(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
+def fit_nvfp4(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array) -> None:
     for i in range(scheme.size // scheme.sub):
         wanted = largest_magnitude(x, i * scheme.sub, scheme.sub) / 6
         # Ties round up, a subnormal never carries, and the whole top binade becomes 448.
@@ -89,4 +92,6 @@ def fit_nvfp4(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
         code = select(wanted < 2**-6, subnormal, select(normal >= 0x78, 0x7E, normal))
         set_row(fields, SUB_SCALES + i, code)
         reach = select(code == 0, 0, splat(31, x))
-        _encode(x, fields, i * scheme.sub, scheme.sub, float8_steps(fields, i, scheme)[0], reach)
+        half_step = float8_steps(fields, i, scheme)[0] / 2
+        for at in range(i * scheme.sub, (i + 1) * scheme.sub):
+            set_row(fields, at, fp4_code(row(x, at), half_step, reach))

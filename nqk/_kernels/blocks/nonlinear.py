@@ -84,14 +84,16 @@ def _encode(x: Array, fields: Array, first: int, scale: Vector) -> None:
 
 
 @inline
-def fit_nonlinear(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
+def fit_nonlinear(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array) -> None:
     scale = _search(x, weights, 0)
     set_half(fields, SCALE, scale)
     _encode(x, fields, 0, scale)
 
 
 @inline
-def fit_nested_nonlinear(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
+def fit_nested_nonlinear(
+    x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array
+) -> None:
     scales, count, zero = scratch(256, np.float32), scheme.size // _SUB, scheme.scale_zero
     for i in range(count):
         set_row(scales, i, _search(x, weights, i * _SUB))

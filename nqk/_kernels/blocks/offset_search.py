@@ -86,7 +86,7 @@ def search_offset(
     """
     codes = scratch(1024, x)
     least = greatest = row_like(like, x, 0)
-    of_weight = of_value = splat(0, like)
+    of_weight = of_value = splat(-0.0, like)  # adds nothing, not even a sign
     for i in range(scheme.sub):
         value, weight = row_like(like, x, i), row_like(like, weights, i)
         least, greatest = minimum(value, least), maximum(value, greatest)
@@ -122,7 +122,9 @@ def search_offset(
 
 
 @inline
-def fit_searched_range(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
+def fit_searched_range(
+    x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array
+) -> None:
     scale, low, gain, origin = search_offset(x, weights, row(x, 0), scheme, WITH_IMPORTANCE)
     set_half(fields, SCALE, scale)
     set_half(fields, MINIMUM, low)

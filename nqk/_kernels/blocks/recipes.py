@@ -26,8 +26,8 @@ def _leave(fields: Array) -> None:
 class Recipe:
     scheme: Scheme
     layout: Sequence[Move]
-    plain: tuple[Helper, Helper]
-    """How errors are weighted, and how fields are fitted."""
+    plain: tuple[Helper, Helper] | None
+    """How errors are weighted, and how fields are fitted. None where `streamed.py` does it."""
     with_importance: tuple[Helper, Helper] | None = None
     steps: Helper = linear_steps
     levels: Helper = linear_levels
@@ -39,14 +39,15 @@ class Recipe:
 
     @property
     def always_searches(self) -> bool:
-        return self.plain[0] is not weigh.as_given or self.scheme.scale_top > 0
+        weighs = self.plain is not None and self.plain[0] is not weigh.as_given
+        return weighs or self.scheme.scale_top > 0
 
     @property
     def block_bytes(self) -> int:
         return sum(move.width for move in self.layout) // 8
 
 
-_BY_PEAK = (weigh.as_given, direct.fit_peak), (weigh.with_row_variance, fit_searched_peak)
+_BY_PEAK = None, (weigh.with_row_variance, fit_searched_peak)
 _BY_RANGE = (weigh.as_given, direct.fit_range), (weigh.with_row_variance, fit_searched_range)
 _BY_MAGNITUDE = weigh.as_given, direct.fit_magnitude
 
@@ -55,7 +56,7 @@ RECIPES = {
     "q4_1": Recipe(Scheme(32, 32, top=15, has_minimum=True), layouts.Q4_1, *_BY_RANGE),
     "q5_0": Recipe(Scheme(32, 32, top=31, zero=16), layouts.Q5_0, *_BY_PEAK),
     "q5_1": Recipe(Scheme(32, 32, top=31, has_minimum=True), layouts.Q5_1, *_BY_RANGE),
-    "q8_0": Recipe(Scheme(32, 32, top=255, zero=128), layouts.Q8_0, _BY_MAGNITUDE),
+    "q8_0": Recipe(Scheme(32, 32, top=255, zero=128), layouts.Q8_0, None),
     "q2_k": Recipe(
         Scheme(256, 16, top=3, scale_top=15, has_minimum=True),
         layouts.Q2_K,
@@ -114,7 +115,7 @@ RECIPES = {
     "mxfp4": Recipe(
         Scheme(32, 32, top=15),
         layouts.MXFP4,
-        (weigh.as_given, microscaled.fit_mxfp4),
+        None,
         steps=microscaled.power_steps,
         levels=microscaled.fp4_levels,
         largest=(2 - 2.0**-23) * 2.0**127,

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nqk._kernels.blocks.descent import descend
 from nqk._kernels.blocks.fields import (
     NEGLIGIBLE,
     SCALE,
@@ -9,7 +10,6 @@ from nqk._kernels.blocks.fields import (
     low_byte,
     nearest,
     row,
-    row_like,
     set_half,
     set_row,
 )
@@ -25,7 +25,6 @@ from nqk._runtime.arithmetic import (
     splat,
 )
 from nqk._runtime.jit import inline
-from nqk._runtime.lanes import any_lane
 from nqk._runtime.memory import Array, scratch
 from nqk._runtime.vector import Vector
 
@@ -94,48 +93,6 @@ def search_symmetric(
 
 
 @inline
-def descend(
-    x: Array, weights: Array, levels: Array, count: int, gain: Vector, lowest: float, highest: int
-) -> Vector:
-    """Fill `levels` from `gain`, move one at a time while the fit gains, and return its scale.
-
-    Rows have as many lanes as `gain`. With no `lowest` level, a negative one is kept as a byte.
-    """
-    is_signed = lowest > -np.inf
-    of_product = of_square = splat(0, gain)
-    for at in range(count):
-        value, weight = row_like(gain, x, at), row_like(gain, weights, at)
-        level = clip(nearest(gain * value), lowest, highest)
-        set_row(levels, at, level if is_signed else low_byte(level))
-        of_product += weight * value * level
-        of_square += weight * level * level
-    for _ in range(5):
-        has_moved = gain != gain
-        for at in range(count):
-            value, weight = row_like(gain, x, at), row_like(gain, weights, at)
-            level = row_like(gain, levels, at)
-            product = of_product - weight * value * level
-            square = of_square - weight * level * level
-            may_move = (product > 0) & ((square > 0) | is_signed)
-            moved = clip(nearest(value * square / product), lowest, highest)
-            may_move &= moved != level
-            if not any_lane(may_move):
-                continue
-            product, square = product + weight * value * moved, square + weight * moved * moved
-            is_better = product * product * of_square > of_product * of_product * square
-            moves = may_move & (square > 0) & is_better
-            set_row(levels, at, select(moves, moved if is_signed else low_byte(moved), level))
-            of_product, of_square = (
-                select(moves, product, of_product),
-                select(moves, square, of_square),
-            )
-            has_moved |= moves
-        if not any_lane(has_moved):
-            break
-    return select((of_square > 0) & (gain != 0), of_product / of_square, 0)
-
-
-@inline
 def search_positive(x: Array, weights: Array, levels: Array, count: int, top: int) -> Vector:
     """A scale for values that are themselves scales, with their `levels` from 0 to `top`."""
     greatest = best = gain = splat(0, x)
@@ -152,14 +109,18 @@ def search_positive(x: Array, weights: Array, levels: Array, count: int, top: in
         wins = (error < best) | (candidate == 0)
         best, gain = select(wins, error, best), select(wins, tried, gain)
     is_negligible = greatest < NEGLIGIBLE
-    scale = descend(x, weights, levels, count, select(is_negligible, 0, gain), -np.inf, top)
+    scale = scratch(16, x)
+    set_row(scale, 0, select(is_negligible, 0, gain))
+    descend(x, weights, levels, scale, 1, count, -np.inf, top)
     for i in range(count):
         set_row(levels, i, select(is_negligible, 0, row(levels, i)))
-    return scale
+    return row(scale, 0)
 
 
 @inline
-def fit_searched_peak(x: Array, weights: Array, fields: Array, scheme: Scheme) -> None:
+def fit_searched_peak(
+    x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array
+) -> None:
     scale, gain = search_symmetric(x, weights, 0, scheme.size, scheme.zero)
     set_half(fields, SCALE, scale)
     for i in range(scheme.size):

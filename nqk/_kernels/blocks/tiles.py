@@ -15,7 +15,7 @@ _STAGED_BYTES = 4 * WORDS + 64
 
 @inline
 def load_tile(x: Array, starts: Vector, size: int, ahead: int, tile: Array) -> Vector:
-    """Read `size` elements from each lane's start. Returns the bits of the largest magnitudes."""
+    """Read `size` elements from each lane's start. Returns each one's largest magnitude bits."""
     square, largest = scratch(256, np.float32), splat(0, np.int32)
     for column in range(0, size, LANES):
         for block in range(LANES):
@@ -23,9 +23,10 @@ def load_tile(x: Array, starts: Vector, size: int, ahead: int, tile: Array) -> V
             if ahead:
                 prefetch(x, at + ahead)
             values = convert(to_working(load(x, at)), np.float32)
-            largest = maximum(bitcast(values, np.int32) & 0x7FFFFFFF, largest)
             store(square, block * LANES, values)
         transpose(square, 0, LANES, tile, column * LANES, LANES)
+        for at in range(column * LANES, (column + LANES) * LANES, LANES):
+            largest = maximum(bitcast(load(tile, at), np.int32) & 0x7FFFFFFF, largest)
     return largest
 
 

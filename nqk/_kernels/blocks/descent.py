@@ -1,0 +1,109 @@
+"""Improving a fit by moving one level at a time: Q3_K's codes, and searched sub-block scales.
+
+Each move waits for the one before, so several searches take their steps in turn. Element `i` of
+search `j` is row `i * searches + j`.
+"""
+
+import numpy as np
+
+from nqk._kernels.blocks.fields import low_byte, nearest, row, set_row
+from nqk._runtime.arithmetic import clip, select, splat
+from nqk._runtime.jit import inline
+from nqk._runtime.lanes import any_lane
+from nqk._runtime.memory import Array, element, scratch
+from nqk._runtime.vector import Vector
+
+_PASSES = 5
+_SQUARES = 16  # in `sums`, where the rows of weighted squares follow those of products
+
+
+@inline
+def _kept(level: Vector, lowest: float) -> Vector:
+    """With no lowest level, ggml keeps a negative one as a byte."""
+    return level if lowest > -np.inf else low_byte(level)
+
+
+@inline
+def _sums_without(
+    sums: Array, search: int, value: Vector, weight: Vector, level: Vector
+) -> tuple[Vector, Vector]:
+    product, square = row(sums, search), row(sums, _SQUARES + search)
+    return product - weight * value * level, square - weight * level * level
+
+
+@inline
+def _try_move(
+    x: Array,
+    weights: Array,
+    levels: Array,
+    sums: Array,
+    search: int,
+    at: int,
+    moved: Vector,
+    lowest: float,
+) -> bool:
+    value, weight, level = row(x, at), row(weights, at), row(levels, at)
+    product, square = _sums_without(sums, search, value, weight, level)
+    may_move = (moved != level) & (product > 0) & ((square > 0) | (lowest > -np.inf))
+    product, square = product + weight * value * moved, square + weight * moved * moved
+    of_product, of_square = row(sums, search), row(sums, _SQUARES + search)
+    is_better = product * product * of_square > of_product * of_product * square
+    moves = may_move & (square > 0) & is_better
+    set_row(levels, at, select(moves, _kept(moved, lowest), level))
+    set_row(sums, search, select(moves, product, of_product))
+    set_row(sums, _SQUARES + search, select(moves, square, of_square))
+    return bool(any_lane(moves))
+
+
+@inline
+def descend(
+    x: Array,
+    weights: Array,
+    levels: Array,
+    gains: Array,
+    searches: int,
+    count: int,
+    lowest: float,
+    highest: int,
+) -> None:
+    """Fill `levels` from `gains`, improve them, and put each search's scale in its gain's place."""
+    sums, wanted = scratch(512, x), scratch(256, x)
+    active, hopeful = scratch(16, np.int64), scratch(16, np.int64)
+    for search in range(searches):
+        of_product = of_square = splat(0, x)
+        for at in range(search, count * searches, searches):
+            level = clip(nearest(row(gains, search) * row(x, at)), lowest, highest)
+            set_row(levels, at, _kept(level, lowest))
+            of_product += row(weights, at) * row(x, at) * level
+            of_square += row(weights, at) * level * level
+        set_row(sums, search, of_product)
+        set_row(sums, _SQUARES + search, of_square)
+    has_moved = -1  # a bit for each search
+    for _ in range(_PASSES):
+        running = 0
+        for search in range(searches):
+            active[running] = search
+            running += has_moved >> search & 1
+        has_moved = 0
+        for first in range(0, count * searches if running else 0, searches):
+            # Few levels want to move. Listing those that do spares a branch that no CPU predicts.
+            found = 0
+            for place in range(running):
+                search = element(active, place)
+                value, level = row(x, first + search), row(levels, first + search)
+                weight = row(weights, first + search)
+                product, square = _sums_without(sums, search, value, weight, level)
+                moved = clip(nearest(value * square / product), lowest, highest)
+                set_row(wanted, search, moved)
+                hopeful[np.uint64(found)] = search
+                found += any_lane(moved != level)
+            for place in range(found):
+                search = element(hopeful, place)
+                at, moved = first + search, row(wanted, search)
+                has_moved |= (
+                    _try_move(x, weights, levels, sums, search, at, moved, lowest) << search
+                )
+    for search in range(searches):
+        of_product, of_square = row(sums, search), row(sums, _SQUARES + search)
+        has_fit = (of_square > 0) & (row(gains, search) != 0)
+        set_row(gains, search, select(has_fit, of_product / of_square, 0))
