@@ -84,8 +84,10 @@ def descend(
         for search in range(searches):
             active[running] = search
             running += has_moved >> search & 1
+        if not running:
+            break
         has_moved = 0
-        for first in range(0, count * searches if running else 0, searches):
+        for first in range(0, count * searches, searches):
             # Few levels want to move. Listing those that do spares a branch that no CPU predicts.
             found = 0
             for place in range(running):

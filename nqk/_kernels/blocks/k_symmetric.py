@@ -1,5 +1,7 @@
 """Q3_K and Q6_K: sub-blocks of 16 with signed scales, which are themselves quantized."""
 
+import numpy as np
+
 from nqk._kernels.blocks.descent import descend
 from nqk._kernels.blocks.fields import (
     NEGLIGIBLE,
@@ -20,10 +22,10 @@ from nqk._kernels.blocks.symmetric_search import (
     symmetric_code,
 )
 from nqk._kernels.blocks.tiles import fetch
-from nqk._runtime.arithmetic import absolute, clip, convert, select
+from nqk._runtime.arithmetic import absolute, clip, convert, round_half_even, select, splat
 from nqk._runtime.jit import inline
-from nqk._runtime.lanes import any_lane
-from nqk._runtime.memory import Array, scratch
+from nqk._runtime.lanes import any_lane, lane, mask_bits
+from nqk._runtime.memory import Array, gather, scratch, store
 from nqk._runtime.vector import LANES, Vector
 
 _SUB = _COUNT = 16
@@ -54,46 +56,88 @@ def _round_scales(
 
 
 @inline
-def _recode(x: Array, fields: Array, gains: Array, has_codes: bool, scheme: Scheme) -> None:
-    """Take the codes from the scales as stored.
+def _recode(x: Array, fields: Array, gains: Array, scheme: Scheme) -> bool:
+    """Take the codes from the scales as stored, or under a scale of 0 from the search's gain.
 
-    Under a scale of 0 the search's own stay: those in `fields` if it `has_codes`, or its gain's.
+    True if there was such a scale.
     """
+    has_zero = False
     for i in range(_COUNT):
         scale, _ = linear_steps(fields, i, scheme)
         is_zero = scale == 0
+        has_zero |= any_lane(is_zero)
         for at in range(i * _SUB, (i + 1) * _SUB):
             code = clip(convert(nearest(row(x, at) / scale), fields) + scheme.zero, 0, scheme.top)
-            if has_codes:
-                code = select(is_zero, row(fields, at), code)
-            elif any_lane(is_zero):
+            if any_lane(is_zero):
                 own = symmetric_code(row(x, at), row(gains, i), scheme.zero)
                 code = select(is_zero, convert(own, fields), code)
             set_row(fields, at, code)
+    return has_zero
+
+
+@inline
+def _first_fit(x: Array, first: int, gain: Vector, zero: int) -> tuple[Vector, Vector]:
+    """The scale that fits `gain`'s levels, and the lanes in which a level might move."""
+    levels = scratch(256, x)
+    of_product = of_square = splat(0, x)
+    for j in range(_SUB):
+        value = row(x, first + j)
+        level = clip(round_half_even(gain * value), -zero, zero - 1)
+        set_row(levels, j, level)
+        of_product += value * value * value * level
+        of_square += value * value * level * level
+    is_restless = gain != gain
+    for j in range(_SUB):
+        value, level = row(x, first + j), row(levels, j)
+        product = of_product - value * value * value * level
+        square = of_square - value * value * level * level
+        is_restless |= clip(nearest(value * square / product), -zero, zero - 1) != level
+    return select(of_square > 0, of_product / of_square, 0), is_restless & (gain != 0)
+
+
+@inline
+def _descend_listed(
+    x: Array, places: Array, searches: int, gains: Array, scales: Array, levels: Array, zero: int
+) -> None:
+    """Improve the sub-blocks whose `places` in `scales` are listed, 16 for each search."""
+    values, squares, results = scratch(TILE, x), scratch(TILE, x), scratch(256, x)
+    for search in range(searches):
+        place = row(places, search)
+        set_row(results, search, gather(gains, 0, place))
+        for j in range(_SUB):
+            value = gather(x, j * LANES, (place & -LANES) * _SUB + (place & LANES - 1))
+            set_row(values, j * searches + search, value)
+            set_row(squares, j * searches + search, value * value)
+    descend(values, squares, levels, results, searches, _SUB, -zero, zero - 1)
+    for listed in range(searches * LANES):
+        scales[places[listed]] = results[listed]
 
 
 @inline
 def fit_q3(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array) -> None:
-    values, levels = scratch(TILE, x), scratch(TILE, x)
-    scales, gains = scratch(256, x), scratch(256, x)
+    """Four sub-blocks in five never move a level, so only the others are gathered to descend."""
+    scales, gains, levels = scratch(256, x), scratch(256, x), scratch(TILE, x)
+    places, count = scratch(272, np.int32), 0
     for i in range(_COUNT):
         fetch(upcoming, i * _SUB * LANES, _SUB * LANES)
         gain = first_gain(signed_peak(x, i * _SUB, _SUB), scheme.zero)
+        scale, is_restless = _first_fit(x, i * _SUB, gain, scheme.zero)
         set_row(gains, i, gain)
-        set_row(scales, i, gain)
-        for j in range(_SUB):
-            value = row(x, i * _SUB + j)
-            set_row(values, j * _COUNT + i, value)
-            set_row(weights, j * _COUNT + i, value * value)
-    descend(values, weights, levels, scales, _COUNT, _SUB, -scheme.zero, scheme.zero - 1)
+        set_row(scales, i, scale)
+        for block in range(LANES):
+            places[np.uint64(count)] = i * LANES + block
+            count += mask_bits(is_restless) >> block & 1
+    store(places, count, splat(places[0], places))  # fills the last search
+    searches = (count + LANES - 1) // LANES
+    _descend_listed(x, places, searches, gains, scales, levels, scheme.zero)
     peak = signed_peak(scales, 0, _COUNT)
     _round_scales(scales, peak, peak == 0, 0, fields, scheme)
-    for i in range(_COUNT):
-        if any_lane(linear_steps(fields, i, scheme)[0] == 0):
+    for listed in range(count if _recode(x, fields, gains, scheme) else 0):
+        i, block = divmod(int(places[listed]), LANES)
+        if lane(linear_steps(fields, i, scheme)[0], block) == 0:
             for j in range(_SUB):
-                code = row(levels, j * _COUNT + i) + scheme.zero
-                set_row(fields, i * _SUB + j, select(row(gains, i) == 0, 0, code))
-    _recode(x, fields, gains, True, scheme)
+                level = levels[j * searches * LANES + listed]
+                fields[(i * _SUB + j) * LANES + block] = level + scheme.zero
 
 
 @inline
@@ -108,7 +152,7 @@ def fit_searched_q3(
     set_half(fields, SCALE, scale)
     for i in range(_COUNT):
         set_row(fields, SUB_SCALES + i, symmetric_code(row(scales, i), gain, scheme.scale_zero))
-    _recode(x, fields, gains, False, scheme)
+    _recode(x, fields, gains, scheme)
 
 
 @inline
@@ -120,4 +164,4 @@ def fit_q6(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Ar
     _round_scales(scales, peak, is_empty, scheme.scale_zero, fields, scheme)
     for i in range(_COUNT):
         set_row(gains, i, select(is_empty, 0, row(gains, i)))
-    _recode(x, fields, gains, False, scheme)
+    _recode(x, fields, gains, scheme)
