@@ -35,10 +35,13 @@ def program(name):
     return _installed(f"bin/{name}")
 
 
+def library_path():
+    return _installed(f"lib/libggml-base.{'dylib' if sys.platform == 'darwin' else 'so'}")
+
+
 @cache
 def _library():
-    suffix = "dylib" if sys.platform == "darwin" else "so"
-    return _ffi.dlopen(str(_installed(f"lib/libggml-base.{suffix}")))
+    return _ffi.dlopen(str(library_path()))
 
 
 def _floats(array):
