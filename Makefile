@@ -16,11 +16,15 @@ HOST_EXTRAS := $(VENV)/.modelopt $(VENV)/overlays/keras-3.15/.done $(VENV)/overl
 
 # Status 3 means that the hub did not answer. Only the default model has a stand-in.
 demo: $(INSTALLED)
-	@$(RUN) -m nqk report "$(MODEL)" $(ARGS); status=$$?; \
-	if [ $$status != 3 ] || [ "$(MODEL)" != "$(DEMO_MODEL)" ]; then exit $$status; fi; \
-	echo "No network: using a small generated checkpoint instead." >&2; \
-	$(RUN) -m benchmarks.generate_checkpoint build/generated.safetensors && \
-	$(RUN) -m nqk report build/generated.safetensors $(ARGS)
+	@model="$(MODEL)"; $(RUN) -m nqk report "$$model" $(ARGS); status=$$?; \
+	if [ $$status = 3 ] && [ "$$model" = "$(DEMO_MODEL)" ]; then \
+	echo "No network: using a small generated checkpoint instead." >&2; model=build/generated; \
+	$(RUN) -m benchmarks.generate_checkpoint $$model && \
+	$(RUN) -m nqk report $$model $(ARGS); status=$$?; fi; \
+	[ $$status = 0 ] || exit $$status; \
+	case "$$model" in *.gguf) format=Q4_K_M out=build/demo.gguf;; \
+	*.safetensors) format=bfloat16 out=build/demo.safetensors;; *) format=int4 out=build/demo;; esac; \
+	echo; $(RUN) -m nqk quantize "$$model" $$out --format $$format --force
 
 test: $(INSTALLED)-test
 	$(RUN) -m pytest -m "not slow" $(ARGS)

@@ -21,6 +21,10 @@ if _TYPE_CHECKING:
     from nqk._api.rounding import round as round
     from nqk._errors import QuantizationError as QuantizationError
     from nqk._errors import QuantizationWarning as QuantizationWarning
+    from nqk._files.errors import CheckpointError as CheckpointError
+    from nqk._files.quantize import quantize_file as quantize_file
+    from nqk._files.results import FileResult as FileResult
+    from nqk._files.results import TensorResult as TensorResult
     from nqk._formats import FORMATS as FORMATS
     from nqk._runtime.parallel import get_num_threads as get_num_threads
     from nqk._runtime.parallel import set_num_threads as set_num_threads
@@ -30,11 +34,14 @@ if _TYPE_CHECKING:
 _HOMES = {
     "AffineTensor": "_api.results",
     "BlockTensor": "_api.results",
+    "CheckpointError": "_files.errors",
     "FORMATS": "_formats",
+    "FileResult": "_files.results",
     "GptqResult": "_api.results",
     "Hessian": "_api.hessian",
     "QuantizationError": "_errors",
     "QuantizationWarning": "_errors",
+    "TensorResult": "_files.results",
     "cast": "_api.cast",
     "dequantize": "_api.quantize",
     "dequantize_linear": "_api.linear",
@@ -43,6 +50,7 @@ _HOMES = {
     "pack_bits": "_api.packing",
     "patch": "compat._patching",
     "quantize": "_api.quantize",
+    "quantize_file": "_files.quantize",
     "quantize_linear": "_api.linear",
     "round": "_api.rounding",
     "set_num_threads": "_runtime.parallel",

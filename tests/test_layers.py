@@ -42,8 +42,8 @@ def test_no_import_points_up(path):
     for name in imported_by(path):
         package, part, *_ = [*name.split("."), "__init__"]
         assert package not in ("tests", "benchmarks", "cffi"), f"{path} imports {name}"
-        # `nqk.patch` is the one name that the package offers from above. It loads on first use.
-        if package == "nqk" and (layer, name) != ("__init__", "nqk.compat._patching.patch"):
+        # The package also offers `patch` and `quantize_file` from above. They load on first use.
+        if package == "nqk" and not (layer == "__init__" and part in ("compat", "_files")):
             assert DEPTH.get(part, DEPTH["__init__"]) >= DEPTH[layer], f"{path} imports {name}"
 
 

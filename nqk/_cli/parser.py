@@ -4,10 +4,10 @@ import argparse
 from typing import NoReturn
 
 import nqk
-from nqk._cli import report, run
+from nqk._cli import quantize, report, run
 from nqk._cli.text import printable
 
-_COMMANDS = (report, run)
+_COMMANDS = (quantize, report, run)
 
 
 class _OneLineParser(argparse.ArgumentParser):

@@ -15,7 +15,7 @@ _FILE_SUFFIXES = (".safetensors", ".json", ".gguf", *PICKLE_SUFFIXES)
 
 def open_checkpoint(model: str) -> list[StoredTensor]:
     """The tensors of a file, an index, a folder or a hub model. Only headers are read."""
-    path = _locate(model)
+    path = locate(model)
     files = [path]
     if path.is_dir():
         files = [path / name for name in choose_files([p.name for p in path.iterdir()], path)]
@@ -29,7 +29,8 @@ def open_checkpoint(model: str) -> list[StoredTensor]:
     return list(tensors.values())
 
 
-def _locate(model: str) -> Path:
+def locate(model: str, *, companions: bool = False) -> Path:
+    """A hub model is downloaded first, with its config and tokenizer if `companions`."""
     if model and Path(model).exists():
         return Path(model)
     if model.endswith(_FILE_SUFFIXES):
@@ -40,7 +41,7 @@ def _locate(model: str) -> Path:
         )
     from nqk._files.hub import download  # The hub's client is slow to import.
 
-    return download(model)
+    return download(model, companions=companions)
 
 
 def _read(path: Path) -> list[StoredTensor]:

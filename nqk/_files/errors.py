@@ -4,6 +4,8 @@
 class CheckpointError(ValueError):
     """The checkpoint is missing, damaged or of a kind that nqk does not read."""
 
+    __module__ = "nqk"
+
 
 class HubUnreachableError(CheckpointError):
     """The model hub did not answer, and the model is not in its local cache."""

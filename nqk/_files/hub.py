@@ -5,16 +5,17 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, model_info, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
 
+from nqk._files.companions import is_companion
 from nqk._files.errors import CheckpointError, HubUnreachableError
 from nqk._files.shards import INDEX_SUFFIX, choose_files, read_index
 
 _PATIENCE_SECONDS = 20
 
 
-def download(name: str) -> Path:
+def download(name: str, *, companions: bool = False) -> Path:
     """The cache's folder for the model `name`. Without a network, an earlier download serves."""
     try:
-        return _fetch(name)
+        return _fetch(name, companions)
     except CheckpointError:
         raise
     except HFValidationError:
@@ -37,7 +38,7 @@ def download(name: str) -> Path:
         return _cached(name, type(error).__name__)
 
 
-def _fetch(name: str) -> Path:
+def _fetch(name: str, companions: bool) -> Path:
     listing = model_info(name, timeout=_PATIENCE_SECONDS).siblings or []
     files = choose_files([f.rfilename for f in listing if "/" not in f.rfilename], name)
     first, *_ = [Path(hf_hub_download(name, file)) for file in files]
@@ -46,6 +47,9 @@ def _fetch(name: str) -> Path:
             if shard not in (file.rfilename for file in listing):
                 raise CheckpointError(f"{name} is missing the shard {shard}")
             hf_hub_download(name, shard)
+    for file in listing:
+        if companions and is_companion(file.rfilename):
+            hf_hub_download(name, file.rfilename)
     return first.parent
 
 

@@ -1,12 +1,12 @@
 """Which files of a folder hold the checkpoint."""
 
-import json
 import re
 from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 
 from nqk._files.errors import CheckpointError
-from nqk._files.signatures import PICKLE_ADVICE, PICKLE_SUFFIXES, refuse_lookalike
+from nqk._files.json_file import read_json
+from nqk._files.signatures import PICKLE_ADVICE, PICKLE_SUFFIXES
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
@@ -43,12 +43,7 @@ def _check_numbering(names: list[str], place: object) -> None:
 
 def read_index(path: Path) -> dict[str, set[str]]:
     """Each shard's file name, with the names of the tensors that the index puts in it."""
-    content = path.read_bytes()
-    try:
-        index = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        refuse_lookalike(path, content)
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    index = read_json(path)
     weight_map = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(weight_map, dict) or not all(isinstance(s, str) for s in weight_map.values()):
         raise CheckpointError(f"{path} has no weight_map from tensor names to file names")

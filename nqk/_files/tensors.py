@@ -40,14 +40,17 @@ class StoredTensor:
 
     def slabs(self) -> Iterator[NDArray[Any]]:
         """Runs of whole rows, in order. Each overwrites the one before it."""
-        rows = self.size // self.columns
-        step = min(rows, max(1, SLAB_WEIGHTS // self.columns))
+        for _, run in self.runs(max(1, SLAB_WEIGHTS // self.columns) * self.columns):
+            yield run.reshape(-1, self.columns)
+
+    def runs(self, length: int = SLAB_WEIGHTS) -> Iterator[tuple[int, NDArray[Any]]]:
+        """Flat runs of `length` elements, each with its start. Each overwrites the one before."""
         # Not a memory map: its pages count as ours, and a file that shrinks kills the process.
-        buffer = np.empty((step, self.columns), self.dtype)
+        buffer = np.empty(min(length, self.size), self.dtype)
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            for first in range(0, rows, step):
-                slab = buffer[: rows - first]
-                if file.readinto(slab.view(np.uint8).data) != slab.nbytes:
+            for start in range(0, self.size, length):
+                run = buffer[: self.size - start]
+                if file.readinto(run.view(np.uint8).data) != run.nbytes:
                     raise CheckpointError(f"{self.path} was truncated while it was being read")
-                yield slab
+                yield start, run

@@ -1,8 +1,8 @@
+import functools
+
 import pytest
 
-import nqk
-from nqk._cli import main
-from tests.cli.support import Outcome, matrix, save
+from tests.cli.support import matrix, run_here, save
 
 
 @pytest.fixture(autouse=True)
@@ -19,16 +19,7 @@ def plain_environment(monkeypatch):
 @pytest.fixture
 def report(capsys):
     """Runs `nqk report` in this process."""
-
-    def run(*arguments):
-        try:
-            status = main(["report", *map(str, arguments)])
-        except SystemExit as stop:
-            status = stop.code
-        return Outcome(status, *capsys.readouterr())
-
-    yield run
-    nqk.set_num_threads(None)
+    return functools.partial(run_here, capsys, "report")
 
 
 @pytest.fixture

@@ -10,6 +10,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+import nqk
+from nqk._cli import main
+
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "nqk"]
 INDEX = "model.safetensors.index.json"
@@ -36,6 +39,16 @@ class Outcome:
         assert self.err[-1] == "\n"
         assert self.err[:-1].isprintable(), self.err
         return self.err
+
+
+def run_here(capsys, *arguments):
+    try:
+        status = main(list(map(str, arguments)))
+    except SystemExit as stop:
+        status = stop.code
+    finally:
+        nqk.set_num_threads(None)
+    return Outcome(status, *capsys.readouterr())
 
 
 def run_process(*arguments, command=COMMAND, **environment):

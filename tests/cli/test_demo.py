@@ -27,12 +27,15 @@ def demo(tmp_path):
     return run
 
 
-def test_says_so_and_uses_a_generated_checkpoint(demo):
+def test_says_so_and_uses_a_generated_checkpoint(demo, tmp_path):
+    (tmp_path / "build" / "demo").mkdir(parents=True)  # as an earlier run leaves it
     outcome = demo()
     assert outcome.status == 0, outcome.err
     assert "No network" in outcome.err
-    assert "generated.safetensors" in outcome.out
+    assert "build/generated" in outcome.out
     assert "uint4:32" in outcome.out
+    assert "Wrote build/demo as int4:32" in outcome.out
+    assert (tmp_path / "build" / "demo" / "model.safetensors").is_file()
 
 
 @pytest.mark.parametrize("model", ["owner/modle", "my modle.safetensors"])

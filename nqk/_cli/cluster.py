@@ -1,0 +1,28 @@
+"""A Dask cluster as an executor."""
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import CancelledError, Executor
+from contextlib import contextmanager
+
+_PATIENCE_SECONDS = 10
+
+
+@contextmanager
+def cluster_executor(address: str) -> Iterator[Executor]:
+    try:
+        from distributed import Client, KilledWorker
+    except ImportError:
+        raise ValueError("--scheduler needs Dask: install nqk with its `dask` extra") from None
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # An error is one line.
+    try:
+        client = Client(address, timeout=_PATIENCE_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+    with client:
+        if not client.nthreads():
+            raise ValueError(f"the Dask scheduler at {address} has no workers")
+        try:
+            yield client.get_executor(pure=False)
+        except (KilledWorker, CancelledError, ImportError, RuntimeError) as error:
+            raise ValueError(f"the Dask cluster at {address} failed: {error!r}") from None

@@ -1,0 +1,158 @@
+"""`nqk quantize`: writes a smaller copy of a model."""
+
+import argparse
+import dataclasses
+import json
+from contextlib import ExitStack
+from typing import Any
+
+import nqk
+from nqk._cli.cluster import cluster_executor
+from nqk._cli.options import add_shared_options, at_least
+from nqk._cli.progress import progress_bar, quieten_hub
+from nqk._files.errors import OptionError
+from nqk._files.gguf.presets import PRESETS
+from nqk._files.results import FileResult
+from nqk._files.safetensors.architectures import MODEL_TYPES
+from nqk._files.safetensors.scheme import CASTS, ROW
+
+
+def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
+    parser = commands.add_parser(
+        "quantize",
+        allow_abbrev=False,
+        usage="%(prog)s SOURCE DESTINATION --format FORMAT [options]",
+        help="write a quantized copy of a GGUF or safetensors model",
+        description="Write a smaller copy of a model: GGUF for llama.cpp, or safetensors for"
+        " transformers. It appears under its name only when it is whole.",
+        epilog="For example: nqk quantize model-bf16.gguf out.gguf --format Q4_K_M, or"
+        " nqk quantize HuggingFaceTB/SmolLM2-135M-Instruct out/ --format int4",
+    )
+    add = parser.add_argument
+    add(
+        "source",
+        metavar="SOURCE",
+        help="a GGUF file, a safetensors file or folder, or a Hugging Face name",
+    )
+    add(
+        "destination",
+        metavar="DESTINATION",
+        help="a file for GGUF; a folder for safetensors, or a .safetensors file for a cast",
+    )
+    add("--format", required=True, help="one of those below, in any letter case")
+    add("--dry-run", action="store_true", help="show the sizes and choices, and write nothing")
+    add("--force", action="store_true", help="replace the destination if it exists")
+    add_shared_options(parser)
+    _add_gguf_options(parser)
+    _add_safetensors_options(parser)
+    parser.set_defaults(run=run, refuse=parser.error)
+
+
+def _add_gguf_options(parser: argparse.ArgumentParser) -> None:
+    formats = ", ".join(name.upper() for name in PRESETS)
+    add = parser.add_argument_group(
+        "GGUF", f"Formats, as in llama-quantize: {formats}."
+    ).add_argument
+    add("--pure", action="store_true", help="give every matrix the format's main type")
+    add("--imatrix", metavar="FILE", help="an importance matrix from llama-imatrix")
+    add(
+        "--tensor-type",
+        action="append",
+        default=[],
+        type=_pattern_and_type,
+        metavar="REGEX=TYPE",
+        help="the type of the tensors that match, as in attn_v=q8_0; may be repeated",
+    )
+    add("--token-embedding-type", metavar="TYPE", help="the token embedding's type")
+    add("--output-tensor-type", metavar="TYPE", help="the output head's type")
+    add("--allow-requantize", action="store_true", help="take tensors that are quantized already")
+
+
+def _add_safetensors_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "safetensors",
+        f"Formats: {', '.join(CASTS)}, which cast any checkpoint; and int4, int8, float8, which"
+        " write a compressed-tensors checkpoint of these model types:"
+        f" {', '.join(sorted(MODEL_TYPES))}.",
+    ).add_argument
+    add(
+        "--block",
+        type=lambda text: ROW if text.lower() in ("row", str(ROW)) else at_least(1)(text),
+        metavar="N",
+        help="how many weights share a scale, or 'row' (default: 32 for int4, otherwise row)",
+    )
+    add("--symmetric", action="store_true", help="store no zero points (float8 never does)")
+    for option, meaning in (
+        ("--include", "also quantize these, such as lm_head or 'embed_*'"),
+        ("--exclude", "keep these as they are, such as down_proj or 'layers.[01]'"),
+    ):
+        add(
+            option,
+            action="append",
+            default=[],
+            metavar="PATTERN",
+            help=f"{meaning}; may be repeated",
+        )
+    add("--scheduler", metavar="ADDRESS", help="a Dask cluster that shares this storage")
+
+
+def _pattern_and_type(text: str) -> tuple[str, str]:
+    pattern, _, type_name = text.rpartition("=")
+    if not pattern or not type_name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not REGEX=TYPE, such as attn_v=q8_0")
+    return pattern, type_name
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.threads and arguments.scheduler is not None:
+        arguments.refuse("--threads does not reach a cluster; set NQK_NUM_THREADS on its workers")
+    try:
+        result = _quantize(arguments)
+    except OptionError as error:
+        arguments.refuse(str(error))
+    if arguments.json:
+        print(json.dumps(dataclasses.asdict(result), indent=2, allow_nan=False))
+    else:
+        from nqk._cli.quantize_summary import lines
+
+        print(*lines(result), sep="\n")
+
+
+def _quantize(arguments: argparse.Namespace) -> FileResult:
+    quieten_hub()
+    if arguments.threads:
+        nqk.set_num_threads(arguments.threads)
+    tensor_types: dict[str, str] = {}
+    for pattern, type_name in arguments.tensor_type:
+        tensor_types.setdefault(pattern, type_name)  # The first match wins.
+    with ExitStack() as stack:
+        executor, bar, shown = None, None, 0
+        if arguments.scheduler is not None:
+            executor = stack.enter_context(cluster_executor(arguments.scheduler))
+
+        def progress(done: int, total: int) -> None:
+            nonlocal bar, shown
+            # Not before now, so that it does not fight a download's bar for the line.
+            bar = bar or stack.enter_context(progress_bar("Quantizing"))
+            bar(done - shown, total)
+            shown = done
+
+        return nqk.quantize_file(
+            arguments.source,
+            arguments.destination,
+            arguments.format,
+            block=arguments.block,
+            symmetric=arguments.symmetric,
+            include=arguments.include,
+            exclude=arguments.exclude,
+            executor=executor,
+            pure=arguments.pure,
+            imatrix=arguments.imatrix,
+            tensor_types=tensor_types,
+            token_embedding_type=arguments.token_embedding_type,
+            output_tensor_type=arguments.output_tensor_type,
+            allow_requantize=arguments.allow_requantize,
+            dry_run=arguments.dry_run,
+            force=arguments.force,
+            progress=progress,
+        )

@@ -1,0 +1,108 @@
+"""`nqk.quantize_file`: checks that the options suit the source, and hands it to its writer."""
+
+import os
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
+from pathlib import Path
+
+from nqk._files.errors import OptionError
+from nqk._files.results import FileResult, Progress
+from nqk._files.safetensors.scheme import choose_scheme
+
+
+def quantize_file(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    format: str,
+    *,
+    block: int | None = None,
+    symmetric: bool = False,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    executor: Executor | None = None,
+    pure: bool = False,
+    imatrix: str | os.PathLike[str] | None = None,
+    tensor_types: Mapping[str, str] | None = None,
+    token_embedding_type: str | None = None,
+    output_tensor_type: str | None = None,
+    allow_requantize: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> FileResult:
+    """Write a smaller copy of a model, which appears at `destination` whole or not at all.
+
+    A GGUF file takes one of llama-quantize's presets as `format`, and the options from `pure` to
+    `allow_requantize`. A safetensors file, folder or hub name takes int4, int8, float8 or a float
+    type, and the options from `block` to `executor`. An option of the other kind is an error.
+    `progress` is called with the weights written so far and their total.
+    """
+    source, destination = os.fspath(source), os.fspath(destination)
+    if not isinstance(format, str):
+        raise TypeError(f"format must be a name, such as 'int4' or 'Q4_K_M', not {format!r}")
+    if not destination:
+        raise OptionError("the destination's name is empty")
+    include, exclude = ([p] if isinstance(p, str) else list(p) for p in (include, exclude))
+    if _is_gguf(Path(source)):
+        given = {
+            "--block": block is not None,
+            "--symmetric": symmetric,
+            "--include": include,
+            "--exclude": exclude,
+            "--scheduler (executor=)": executor is not None,
+        }
+        _refuse_any(given, "safetensors", f"{source} is GGUF")
+        if destination.lower().endswith(".safetensors"):
+            raise OptionError(f"{destination}: a GGUF source is written as GGUF")
+        from nqk._files.gguf.quantize import quantize_gguf
+
+        return quantize_gguf(
+            Path(source),
+            Path(destination),
+            format,
+            pure=pure,
+            imatrix=None if imatrix is None else Path(imatrix),
+            tensor_types=list((tensor_types or {}).items()),
+            token_embedding_type=token_embedding_type,
+            output_tensor_type=output_tensor_type,
+            allow_requantize=allow_requantize,
+            dry_run=dry_run,
+            force=force,
+            progress=progress,
+        )
+    given = {
+        "--pure": pure,
+        "--imatrix": imatrix is not None,
+        "--tensor-type": tensor_types,
+        "--token-embedding-type": token_embedding_type is not None,
+        "--output-tensor-type": output_tensor_type is not None,
+        "--allow-requantize": allow_requantize,
+    }
+    _refuse_any(given, "GGUF", f"{source} is not a GGUF file")
+    from nqk._files.safetensors.quantize import quantize_safetensors
+
+    return quantize_safetensors(
+        source,
+        Path(destination),
+        choose_scheme(format, block, symmetric),
+        include=include,
+        exclude=exclude,
+        dry_run=dry_run,
+        force=force,
+        executor=executor,
+        progress=progress,
+    )
+
+
+def _is_gguf(path: Path) -> bool:
+    is_named_so = path.suffix.lower() == ".gguf"
+    if not path.is_file():
+        return is_named_so and not path.is_dir()
+    with path.open("rb") as file:
+        return is_named_so or file.read(4) == b"GGUF"
+
+
+def _refuse_any(given: Mapping[str, object], kind: str, fact: str) -> None:
+    for option, value in given.items():
+        if value:
+            raise OptionError(f"{option} applies only to {kind}, and {fact}")

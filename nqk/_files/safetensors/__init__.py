@@ -1,0 +1,1 @@
+"""Writes safetensors checkpoints: float casts, and the compressed-tensors layout."""

@@ -1,0 +1,156 @@
+"""From a safetensors checkpoint to a cast or a compressed-tensors one."""
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from pathlib import Path
+
+from nqk._files.checkpoint import locate, open_checkpoint
+from nqk._files.companions import is_companion
+from nqk._files.destination import check_destination
+from nqk._files.errors import CheckpointError, OptionError
+from nqk._files.output import atomic_output
+from nqk._files.results import FileResult, Progress, TensorResult, summarize
+from nqk._files.safetensors import config as configs
+from nqk._files.safetensors.plan import PlannedTensor, Shard, plan_shards, plan_tensors
+from nqk._files.safetensors.scheme import Scheme
+from nqk._files.shards import INDEX_SUFFIX
+from nqk._files.signatures import refuse_lookalike
+from nqk._files.tally import Tally
+
+_RESTORED_NOTE = (
+    "Some quantized matrices are not plain linear layers, so config.json has transformers restore"
+    " all weights as it loads them. Other loaders, and releases of transformers without that"
+    " `dequantize` setting, cannot read this checkpoint."
+)
+
+
+def quantize_safetensors(
+    source: str,
+    destination: Path,
+    scheme: Scheme,
+    *,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    dry_run: bool,
+    force: bool,
+    executor: Executor | None,
+    progress: Progress | None,
+) -> FileResult:
+    to_folder = _is_folder(destination, scheme)
+    if include and scheme.is_cast:
+        raise OptionError(f"--include does not apply to {scheme}: a cast takes every float tensor")
+    if not Path(source).exists():  # Before a download, which may take hours.
+        check_destination(destination, [], force=force, folder=to_folder)
+    place = locate(source, companions=to_folder)
+    folder = place if place.is_dir() else place.parent
+    # Workers have current folders of their own.
+    tensors = [replace(t, path=t.path.absolute()) for t in open_checkpoint(str(place))]
+    if not tensors:
+        raise CheckpointError(f"{source} holds no tensors")
+    config = configs.read_config(folder) if to_folder else None
+    if not scheme.is_cast:
+        config = configs.check_loadable(config, folder, scheme)
+    planned = plan_tensors(tensors, scheme, config or {}, include, exclude)
+    shards = plan_shards(planned, merge=not to_folder)
+    companions = [] if config is None else _companions(folder)
+    sources = [place, *dict.fromkeys(tensor.path for tensor in tensors), *companions]
+    check_destination(destination, sources, force=force, folder=to_folder)
+
+    notes = []
+    if config is not None:
+        config = _new_config(config, scheme, planned)
+        if (config.get("quantization_config") or {}).get("dequantize"):
+            notes.append(_RESTORED_NOTE)
+    tallies = {}
+    if not dry_run:
+        from nqk._files.safetensors.shard_files import write_shards  # This loads Numba.
+
+        with atomic_output(destination, sources, force=force, folder=to_folder) as partial:
+            files = {partial: shards[0]}
+            if to_folder:
+                files = _start_folder(partial, shards, companions, config)
+            tallies = write_shards(files, executor, progress)
+    results = [_result(tensor, tallies) for tensor in planned]
+    in_order = [tallies[result.name] for result in results if result.name in tallies]
+    return summarize(
+        source, destination, str(scheme), results, in_order, dry_run=dry_run, notes=notes
+    )
+
+
+def _is_folder(destination: Path, scheme: Scheme) -> bool:
+    suffix = destination.suffix.lower()
+    if suffix == ".gguf":
+        raise OptionError(
+            f"{destination}: GGUF is written only from GGUF; convert the model with llama.cpp first"
+        )
+    if suffix == ".safetensors" and not scheme.is_cast:
+        raise OptionError(
+            f"{destination}: {scheme.format} needs a config.json beside it, so name a folder"
+        )
+    return suffix != ".safetensors"
+
+
+def _companions(folder: Path) -> list[Path]:
+    paths = sorted(path for path in folder.iterdir() if is_companion(path.name) and path.is_file())
+    for path in paths:
+        with path.open("rb") as file:
+            if (head := file.read(64)).startswith(b"version https://git-lfs"):
+                refuse_lookalike(path, head)
+    return paths
+
+
+def _new_config(
+    config: configs.Config, scheme: Scheme, planned: Sequence[PlannedTensor]
+) -> configs.Config:
+    if scheme.is_cast:
+        return configs.with_dtype(config, scheme.format)
+    quantized = [tensor.source for tensor in planned if not tensor.reason]
+    kept = [tensor.source for tensor in planned if tensor.reason]
+    return configs.with_quantization(config, scheme, quantized, kept)
+
+
+def _start_folder(
+    folder: Path, shards: Sequence[Shard], companions: Sequence[Path], config: configs.Config | None
+) -> dict[Path, Shard]:
+    """Writes all but the shards, and gives each of those its path."""
+    for path in companions:
+        shutil.copyfile(path, folder / path.name)
+    if config is not None:
+        _write_json(folder / configs.CONFIG, config)
+    if len(shards) == 1:
+        return {folder / "model.safetensors": shards[0]}
+    files = {
+        folder / f"model-{number:05}-of-{len(shards):05}.safetensors": shard
+        for number, shard in enumerate(shards, 1)
+    }
+    entries = [(entry, path) for path, shard in files.items() for entry in shard.entries()]
+    index = {
+        "metadata": {"total_size": sum(entry.nbytes for entry, _ in entries)},
+        "weight_map": dict(sorted((entry.name, path.name) for entry, path in entries)),
+    }
+    _write_json(folder / f"model{INDEX_SUFFIX}", index)
+    return files
+
+
+def _write_json(path: Path, content: object) -> None:
+    path.write_bytes(f"{json.dumps(content, indent=2)}\n".encode())
+
+
+def _result(planned: PlannedTensor, tallies: Mapping[str, Tally]) -> TensorResult:
+    tensor, tally = planned.source, tallies.get(planned.source.name)
+    stored_as = tensor.stored_as.lower() if tensor.dtype is None else tensor.dtype.name
+    return TensorResult(
+        name=tensor.name,
+        shape=tensor.shape,
+        source_format=stored_as,
+        format=stored_as if planned.reason else str(planned.scheme),
+        source_bytes=tensor.nbytes,
+        bytes=sum(entry.nbytes for entry in planned.entries()),
+        quantized=not planned.reason,
+        reason=planned.reason,
+        relative_error=tally.relative_error if tally else None,
+        largest_error=tally.largest_error if tally else None,
+    )

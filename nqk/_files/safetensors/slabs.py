@@ -1,0 +1,99 @@
+"""Converts one tensor a slab at a time, and names the weight at fault if it cannot."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import nqk
+from nqk._api.error import squared_error
+from nqk._files.safetensors import layout
+from nqk._files.safetensors.plan import PlannedTensor
+from nqk._files.safetensors.writer import Writer
+from nqk._files.tally import Tally
+from nqk._files.tensors import SLAB_WEIGHTS, StoredTensor
+
+Array = NDArray[Any]
+Quantizer = Callable[[PlannedTensor, Array, int], "nqk.AffineTensor"]
+"""Gives the codes for some rows of a matrix, from those rows and the first one's number."""
+
+
+def round_to_nearest(planned: PlannedTensor, rows: Array, _first_row: int) -> "nqk.AffineTensor":
+    scheme = planned.scheme
+    return nqk.quantize(
+        rows,
+        scheme.format,
+        block=scheme.block,
+        symmetric=scheme.symmetric,
+        scale_dtype=planned.scale_dtype,
+    )
+
+
+def write_tensor(writer: Writer, planned: PlannedTensor, quantizer: Quantizer) -> Iterator[Tally]:
+    """Yields after each slab."""
+    if planned.reason:
+        return _copy(writer, planned.source)
+    if planned.scheme.is_cast:
+        return _cast(writer, planned.source, planned.scheme.format)
+    return _quantize(writer, planned, quantizer)
+
+
+def _copy(writer: Writer, tensor: StoredTensor) -> Iterator[Tally]:
+    if tensor.dtype is None:
+        for _, run in replace(tensor, shape=(tensor.nbytes,), dtype=np.dtype(np.uint8)).runs():
+            writer.append(tensor.name, run)
+        yield Tally(tensor.size)
+        return
+    for start, run in tensor.runs():
+        _refuse(tensor, start, run, np.isnan)  # An infinity may be meant, as in a mask.
+        writer.append(tensor.name, run)
+        yield Tally(run.size)
+
+
+def _cast(writer: Writer, tensor: StoredTensor, format: str) -> Iterator[Tally]:
+    for start, run in tensor.runs():
+        cast = nqk.cast(run, format)
+        sums = squared_error(run, cast)
+        if not all(map(math.isfinite, sums)):
+            _refuse(tensor, start, run, np.isnan)
+            finite = np.isfinite(run)
+            advice = f", which is too large for {format}; --exclude keeps a tensor as it is"
+            _refuse(tensor, start, np.where(finite & np.isinf(cast), run, 0), np.abs, advice)
+            sums = squared_error(run[finite], cast[finite])
+        writer.append(tensor.name, cast)
+        yield Tally(run.size, cast.nbytes, 0.0, *sums)
+
+
+def _quantize(writer: Writer, planned: PlannedTensor, quantizer: Quantizer) -> Iterator[Tally]:
+    tensor, columns = planned.source, planned.source.shape[1]
+    least = layout.ROW_MULTIPLE * columns
+    for start, run in tensor.runs(max(SLAB_WEIGHTS // least, 1) * least):
+        rows = run.reshape(-1, columns)
+        try:
+            stored = quantizer(planned, rows, start // columns)
+            sums = squared_error(rows, nqk.dequantize(stored))
+        except nqk.QuantizationError:
+            _refuse(tensor, start, run, lambda values: ~np.isfinite(values))
+            raise nqk.QuantizationError(
+                f"tensor {tensor.name} is too large for {planned.scale_dtype} scales;"
+                " --exclude keeps a tensor as it is"
+            ) from None
+        for name, piece in layout.pieces(tensor, planned.scheme, stored, is_first=not start):
+            writer.append(name, piece)
+        yield Tally(run.size, stored.nbytes, 0.0, *sums)
+
+
+def _refuse(
+    tensor: StoredTensor, start: int, run: Array, is_bad: Callable[[Array], Array], advice: str = ""
+) -> None:
+    with np.errstate(invalid="ignore"):
+        bad = is_bad(run).astype(bool, copy=False)
+    if bad.any():
+        position = int(bad.argmax())
+        value = float(run[position])
+        what = "NaN" if math.isnan(value) else "an infinity" if math.isinf(value) else f"{value:g}"
+        index = [int(i) for i in np.unravel_index(start + position, tensor.shape)]
+        raise nqk.QuantizationError(f"tensor {tensor.name} holds {what} at {index}{advice}")

@@ -1,0 +1,90 @@
+"""transformers loads what `quantize_file` writes, and computes what our own weights give."""
+
+import pytest
+import torch
+import transformers
+
+import nqk
+from nqk._files.safetensors.architectures import MIXTURES, MODEL_TYPES, RESTORED_ON_LOADING
+from tests.hosts.tiny_models import check_loads, outputs, restores_on_loading, save_tiny
+
+# The hosts warn of their own deprecations as they are imported and run.
+pytestmark = pytest.mark.filterwarnings("ignore:::(torch|transformers|compressed_tensors)")
+
+MAIN_TYPES = ("llama", "gpt2", "bert")
+SCHEMES = [
+    *((f, block, s) for f in ("int4", "int8") for block in (32, -1) for s in (False, True)),
+    *(("float8_e4m3fn", block, True) for block in (32, -1)),
+]
+SETTINGS = {
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    **{name: {"num_experts": 4, "num_experts_per_tok": 2} for name in MIXTURES},
+}
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tmp_path / "source"
+
+
+@pytest.mark.parametrize("model_type", MAIN_TYPES)
+@pytest.mark.parametrize(("format", "block", "symmetric"), SCHEMES)
+def test_every_scheme(source, tmp_path, model_type, format, block, symmetric):
+    auto = save_tiny(source, model_type, shard_size="100kB")
+    check_loads(auto, source, tmp_path, format, block, symmetric)
+
+
+@pytest.mark.parametrize("model_type", MAIN_TYPES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("format", ["int4", "int8", "float8_e4m3fn"])
+def test_16_bit_models(source, tmp_path, model_type, dtype, format):
+    check_loads(save_tiny(source, model_type, dtype), source, tmp_path, format)
+
+
+@pytest.mark.parametrize("model_type", sorted(MODEL_TYPES))
+def test_every_model_type(source, tmp_path_factory, model_type):
+    auto = save_tiny(source, model_type, **SETTINGS.get(model_type, {}))
+    usual, everything = tmp_path_factory.mktemp("usual"), tmp_path_factory.mktemp("everything")
+    check_loads(auto, source, usual, symmetric=model_type in MIXTURES)
+    assert restores_on_loading(usual) == (model_type in RESTORED_ON_LOADING)
+    check_loads(auto, source, everything, symmetric=model_type in MIXTURES, include="*")
+
+
+@pytest.mark.parametrize("format", ["int8", "float8_e4m3fn"])
+def test_experts_by_rows(source, tmp_path, format):
+    auto = save_tiny(source, "mixtral", **SETTINGS["mixtral"])
+    check_loads(auto, source, tmp_path, format, block=-1, symmetric=True)
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [{"block": -1}, {"exclude": ["layers.1", "k_proj"]}, {"include": "lm_head"}],
+    ids=str,
+)
+def test_odd_sizes_and_choices(source, tmp_path, choices):
+    auto = save_tiny(source, "llama", intermediate_size=75)
+    check_loads(auto, source, tmp_path, **choices)
+    assert not restores_on_loading(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", MAIN_TYPES)
+def test_loaded_under_another_head(source, tmp_path_factory, model_type):
+    """A head adds a prefix to the modules' names, and Linear layers that are not in the file."""
+    with_head = save_tiny(source / "headed", model_type)
+    save_tiny(source / "bare", model_type, auto=transformers.AutoModel)
+    check_loads(transformers.AutoModel, source / "headed", tmp_path_factory.mktemp("bare"))
+    work = tmp_path_factory.mktemp("headed")
+    nqk.quantize_file(source / "bare", work / "quantized", "int4")
+    models = [
+        auto.from_pretrained(work / "quantized") for auto in (with_head, transformers.AutoModel)
+    ]
+    tokens = torch.arange(8).reshape(1, -1)
+    states = [model(tokens, output_hidden_states=True).hidden_states[-1] for model in models]
+    assert torch.equal(*states)
+
+
+def test_cast_loads_in_its_new_type(source, tmp_path):
+    auto = save_tiny(source, "llama", shard_size="100kB")
+    nqk.quantize_file(source, tmp_path / "cast", "bfloat16")
+    expected = outputs(auto, source, dtype=torch.bfloat16)
+    assert torch.equal(outputs(auto, tmp_path / "cast"), expected)
