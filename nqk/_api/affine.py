@@ -83,11 +83,11 @@ def _quantize_in_one_pass(
     return any(parallel_for(run, layout.slabs, cost=slab_size, multiple=batch))
 
 
-def _derive_large_blocks(
-    x: Array, scale: Array, zero_point: Array, layout: Layout, grid: Grid
-) -> bool:
+def block_extremes(x: Array, layout: Layout) -> tuple[Array, Array]:
+    """The least and greatest values of a few large blocks."""
+
     def scan(start: int, stop: int) -> tuple[Array, Array]:
-        least = np.full(scale.size, np.inf, _working_type(x))
+        least = np.full(layout.slabs * layout.slab_blocks, np.inf, _working_type(x))
         greatest = -least
         scan_range(source(x), layout.table, least, greatest, start, stop)
         return least, greatest
@@ -95,8 +95,7 @@ def _derive_large_blocks(
     # At most 16 ranges, so that their extremes stay small beside the codes.
     multiple = max(x.size // (16 * _CACHE_LINE), 1) * _CACHE_LINE
     lows, highs = zip(*parallel_for(scan, x.size, multiple=multiple), strict=True)
-    extremes = functools.reduce(np.minimum, lows), functools.reduce(np.maximum, highs)
-    return derive_all(*extremes, target(scale), target(zero_point), grid)
+    return functools.reduce(np.minimum, lows), functools.reduce(np.maximum, highs)
 
 
 def _search(
@@ -119,6 +118,28 @@ def _refuse(x: Array, name: str, scale: Array, block: Shape) -> NoReturn:
     )
 
 
+def derive_and_encode(
+    x: Array,
+    scale: Array,
+    zero_point: Array,
+    codes: Array,
+    block: Shape,
+    grid: Grid,
+    importance: Array | None = None,
+) -> bool:
+    """Fill `scale`, `zero_point` and `codes`. True after a NaN or an overflow."""
+    if not x.size:
+        return False
+    layout = layout_of(x.shape, block)
+    if importance is not None:
+        failed = _search(x, importance, scale, zero_point, layout, grid)
+    elif x.size > max(_LARGEST_SLAB * layout.slabs, _LEAST_SHARED_BLOCK * scale.size):
+        failed = derive_all(*block_extremes(x, layout), target(scale), target(zero_point), grid)
+    else:
+        return _quantize_in_one_pass(x, scale, zero_point, codes, layout, grid)
+    return failed or encode(x, scale, zero_point, codes, block, grid)
+
+
 def quantize_affine(
     x: Array,
     row: CodeFormat,
@@ -131,19 +152,7 @@ def quantize_affine(
     blocks, grid = grid_shape(x.shape, block), grid_of(row, symmetric)
     codes = np.empty(x.shape, row.dtype)
     scale, zero_point = np.empty(blocks, scale_dtype), np.empty(blocks, row.dtype)
-    failed = False
-    if x.size:
-        layout = layout_of(x.shape, block)
-        is_large = x.size > max(_LARGEST_SLAB * layout.slabs, _LEAST_SHARED_BLOCK * scale.size)
-        if importance is None and not is_large:
-            failed = _quantize_in_one_pass(x, scale, zero_point, codes, layout, grid)
-        else:
-            if importance is None:
-                failed = _derive_large_blocks(x, scale, zero_point, layout, grid)
-            else:
-                failed = _search(x, importance, scale, zero_point, layout, grid)
-            failed = failed or encode(x, scale, zero_point, codes, block, grid)
-    if failed:
+    if derive_and_encode(x, scale, zero_point, codes, block, grid, importance):
         _refuse(x, name, scale, block)
     return AffineTensor._unchecked(codes, scale, zero_point, row.name, block, None)
 

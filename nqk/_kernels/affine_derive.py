@@ -1,5 +1,7 @@
 """Finding each block's extremes, and quantizing with the scales that they give."""
 
+from typing import Any
+
 import numpy as np
 
 from nqk._kernels.affine import encode
@@ -8,7 +10,7 @@ from nqk._kernels.floats import load_32_in_any_order, load_floats, store_floats,
 from nqk._kernels.grids import Grid
 from nqk._kernels.layout import COMMON_RUN, locate, run_length, slab_start
 from nqk._runtime.arithmetic import convert, maximum, minimum, select, splat
-from nqk._runtime.jit import inline, kernel, subroutine
+from nqk._runtime.jit import by_type, inline, kernel, subroutine
 from nqk._runtime.lanes import (
     any_lane,
     first_lanes,
@@ -90,7 +92,7 @@ def scan_range(
 
 
 @subroutine
-def _derive(
+def _derive_ours(
     least: Array,
     greatest: Array,
     scales: Array,
@@ -113,11 +115,21 @@ def _derive(
     return overflowed
 
 
+@by_type
+def _derive(
+    least: Any, greatest: Any, scales: Any, zero_points: Any, grid: Any, start: Any, stop: Any
+) -> Any:
+    derive = getattr(grid.instance_class, "derive", _derive_ours)  # see hosts/
+    return lambda least, greatest, scales, zero_points, grid, start, stop: derive(
+        least, greatest, scales, zero_points, grid, start, stop
+    )
+
+
 @kernel
 def derive_all(
     least: Array, greatest: Array, scales: Array, zero_points: Array, grid: Grid
 ) -> bool:
-    return _derive(least, greatest, scales, zero_points, grid, 0, len(scales))
+    return bool(_derive(least, greatest, scales, zero_points, grid, 0, len(scales)))
 
 
 @kernel

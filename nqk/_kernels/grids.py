@@ -49,6 +49,8 @@ def level_for(values: Any, scale: Any, zero_point: Any, grid: Any) -> Any:
 
 @by_type
 def code_for(values: Any, scale: Any, zero_point: Any, grid: Any) -> Any:
+    if hasattr(grid.instance_class, "code_for"):  # another library's convention: see hosts/
+        return grid.instance_class.code_for
     if _is_integer(grid):
         return lambda values, scale, zero_point, grid: convert(
             level_for(values, scale, zero_point, grid), np.int32
