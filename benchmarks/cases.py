@@ -7,7 +7,9 @@ from benchmarks.case import Case, MemoryCase, Setup
 from benchmarks.inputs import weights
 from benchmarks.work.affine import dequantize, quantize
 from benchmarks.work.blocks import decode, encode
+from benchmarks.work.drop_ins import compute_qparams, gptq_quantize_matrix
 from benchmarks.work.elementwise import cast, minifloat_cast, rounding
+from benchmarks.work.gguf_package import gguf_quantize
 from benchmarks.work.gptq import gptq
 from benchmarks.work.linear import quantize_linear
 
@@ -24,7 +26,13 @@ _TIMES_GGML = {
 _STREAMED = ["q4_1", "q5_1", "tq1_0", "tq2_0", "nvfp4"]
 _K_QUANTS = ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
 _OTHERS_WITH_IMPORTANCE = ["q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs"]
+_TIMES_GGUF = {
+    **dict.fromkeys(["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "TQ1_0", "TQ2_0", "MXFP4"], 20.0),
+    "BF16": 15.0,
+}
 _NEAR_COPY = {"copy": 1.5}
+_COREML = {"int8 row": (8, "LINEAR_SYMMETRIC", [1, 0]), "int4 32": (4, "LINEAR", [1, 32])}
+_KERAS = {"faster": {"keras": 20.0}, "error_within": 1.005, "side": 1024}
 
 CASES = [
     Case("cast bfloat16", cast("bfloat16"), _NO_SLOWER),
@@ -55,6 +63,16 @@ CASES = [
     ),
     *(Case(f"encode {f} importance", encode(f, weighted=True)) for f in _OTHERS_WITH_IMPORTANCE),
     *(Case(f"decode {f}", decode(f), _NEAR_COPY) for f in [*_TIMES_GGML, *_STREAMED]),
+    *(Case(f"gguf {t}", gguf_quantize(t), faster={"gguf": x}) for t, x in _TIMES_GGUF.items()),
+    Case("gguf F16", gguf_quantize("F16")),
+    *(
+        Case(f"coreml {dtype} {name}", compute_qparams(dtype, *how), faster={"coremltools": 20.0})
+        for dtype in ("float32", "float16")
+        for name, how in _COREML.items()
+    ),
+    Case("keras gptq row", gptq_quantize_matrix(group_size=-1), **_KERAS),
+    Case("keras gptq 128", gptq_quantize_matrix(group_size=128), **_KERAS),
+    Case("keras gptq 128 act order", gptq_quantize_matrix(128, activation_order=True), **_KERAS),
     Case("gptq 2048", gptq(bits=4, group=128), side=2048, **_GPTQ),
     Case("gptq 4096", gptq(bits=4, group=128), side=4096, **_GPTQ),
 ]

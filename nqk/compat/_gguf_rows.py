@@ -1,4 +1,4 @@
-"""What the gguf drop-in and the gguf patch share. It imports neither gguf nor, until used, Numba."""
+"""What the gguf drop-in and the gguf patch share. It imports no gguf, and Numba only on use."""
 
 from collections.abc import Callable
 from functools import wraps

@@ -8,7 +8,7 @@ def import_host(module: str, distribution: str) -> ModuleType:
     """`module`, which the package named `distribution` provides."""
     package = module.partition(".")[0]
     try:
-        return import_module(module)
+        import_module(package)
     except ModuleNotFoundError as error:
         if error.name != package:
             raise
@@ -16,3 +16,4 @@ def import_host(module: str, distribution: str) -> ModuleType:
             f"{package} is not installed; install it with `pip install {distribution}`",
             name=package,
         ) from None
+    return import_module(module)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -50,6 +50,11 @@ class Scope:
         yield self
         for scope in self._inner:
             yield from scope.walk()
+
+
+def standard_opset(model: ModelProto) -> int:
+    imports = model.opset_import
+    return max((entry.version for entry in imports if entry.domain in STANDARD_DOMAINS), default=0)
 
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:

@@ -53,9 +53,8 @@ def _refusal(host: Host, package: str, reason: object) -> MisfitError:
     place = getattr(module, "__path__", None)
     found = f"{package} {getattr(module, '__version__', '')}".strip()
     where = f" in {next(iter(place))}" if place else ""
-    return MisfitError(
-        f"nqk cannot patch the {found}{where}: {reason}. It fits {host.distribution} {host.versions}"
-    )
+    served = f"{host.distribution} {host.versions}"
+    return MisfitError(f"cannot patch the {found}{where}: {reason}. nqk fits {served}")
 
 
 class Swap:

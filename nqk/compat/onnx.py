@@ -26,11 +26,12 @@ def qdq_to_dq(onnx_model: _onnx.ModelProto) -> _onnx.ModelProto:
         raise ValueError("the model's graph is empty")
     if 0 < onnx_model.ir_version < _FIRST_IR_WITH_CONSTANTS:
         return onnx_model
+    opset = _onnx_graph.standard_opset(onnx_model)
     root, folds = _onnx_graph.Scope(onnx_model.graph), []
     for scope in root.walk():
         for node in filter(_onnx_codes.is_quantize, scope.nodes):
             try:
-                codes = _onnx_codes.folded_codes(node, scope)
+                codes = _onnx_codes.folded_codes(node, scope, opset)
             except (KeyError, TypeError, ValueError) as error:
                 label = node.name or f"QuantizeLinear({', '.join(node.input)})"
                 raise RuntimeError(f"cannot fold the node {label!r}: {error}") from error

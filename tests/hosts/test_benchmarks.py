@@ -37,6 +37,8 @@ def test_peers_do_the_same_work(case):
             assert case.work.error(SIDE, theirs) == expected
         elif name == "ggml":
             assert np.array_equal(theirs, ours.data)
+        elif name == "gguf":
+            assert np.array_equal(theirs, ours)
         elif name.endswith("copy"):
             assert np.array_equal(theirs, weights(SIDE, theirs.dtype.name))
         elif case.name.startswith("quantize"):
