@@ -3,11 +3,14 @@
 import argparse
 import dataclasses
 import json
+from pathlib import Path
 from typing import Any
 
 import nqk
 from nqk._cli.options import add_shared_options, at_least
 from nqk._cli.progress import progress_bar, quieten_hub
+from nqk._cli.text import counted
+from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.recipes import DEFAULT_BLOCK, parse_recipe
 
 DEFAULT_FORMATS = (
@@ -33,13 +36,14 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         allow_abbrev=False,
         help="measure a model's size, error and speed in several formats",
         description="Quantize every weight matrix of a model in several formats, and print the"
-        " size, error and speed of each. The model is only read.",
+        " size, error and speed of each. A GGUF file is also searched for NaN, infinite and"
+        " broken scales. The model is only read.",
         epilog=f"Format names: {', '.join(nqk.FORMATS)}.",
     )
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="a safetensors file, a folder of them, or a Hugging Face name such as"
+        help="a GGUF or safetensors file, a folder of safetensors, or a Hugging Face name such as"
         " HuggingFaceTB/SmolLM2-135M-Instruct",
     )
     parser.add_argument(
@@ -64,6 +68,13 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         metavar="N",
         help="how many of each format's worst tensors to list (default: %(default)s)",
     )
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw error against bits per weight in a .png, .svg or .pdf file; needs matplotlib",
+    )
+    parser.add_argument("--force", action="store_true", help="let --plot replace its file")
     add_shared_options(parser)
     parser.set_defaults(run=run, refuse=parser.error)
 
@@ -76,19 +87,36 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.refuse(str(error))
 
     # Each import waits until it is needed, so that a mistake is answered before Numba loads.
+    from nqk._cli.report_plot import check_plot, save_plot
     from nqk._files.checkpoint import open_checkpoint
+    from nqk._files.gguf.header import is_gguf
+    from nqk._files.gguf.model import open_model
 
+    if arguments.force and not arguments.plot:
+        raise OptionError("--force applies only to --plot")
     quieten_hub()
-    tensors = open_checkpoint(arguments.model)
+    path = Path(arguments.model)
+    gguf = is_gguf(path)
+    tensors = open_model(path).tensors if gguf else open_checkpoint(arguments.model)
+    sources = {tensor.path for tensor in tensors}
+    if arguments.plot:
+        check_plot(arguments.plot, sources, force=arguments.force)
     with progress_bar("Quantizing") as progress:
         from nqk._files.report import make_report
 
         if arguments.threads:
             nqk.set_num_threads(arguments.threads)
-        report = make_report(arguments.model, tensors, recipes, progress)
+        report = make_report(arguments.model, tensors, recipes, progress, is_gguf=gguf)
+    if arguments.plot and not report.damaged:
+        save_plot(report, arguments.plot, sources, force=arguments.force)
     if arguments.json:
         print(json.dumps(dataclasses.asdict(report), indent=2, allow_nan=False))
     else:
         from nqk._cli.report_tables import render
 
         print(render(report, arguments.worst), end="")
+    if names := {damage.name for damage in report.damaged or ()}:
+        count = counted(len(names), "damaged tensor", "damaged tensors")
+        raise CheckpointError(
+            f"{path} has {count}{', so no plot was drawn' if arguments.plot else ''}"
+        )

@@ -7,9 +7,12 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
 from nqk._cli.text import counted, printable, with_prefix
-from nqk._files.report import FormatResult, Report, SkippedTensor
+from nqk._files.gguf.damage import Damage
+from nqk._files.gguf.tensor_types import TYPES
+from nqk._files.report import FormatResult, Report, SkippedTensor, StoredType
 
 _EXAMPLES = 2
+_MOST_DAMAGE_LISTED = 20
 
 
 def render(report: Report, worst: int) -> str:
@@ -23,6 +26,18 @@ def render(report: Report, worst: int) -> str:
 
 def _parts(report: Report, worst: int) -> Iterator[RenderableType]:
     yield printable(report.model)
+    if report.formats:
+        yield from _measurements(report, worst)
+    if report.damaged is not None:
+        yield ""
+        yield _stored(report.stored)
+    # With nothing measured, the table of stored types has said it all.
+    yield from _skipped(report.skipped) if report.formats else ["\nNo matrix of floats to measure."]
+    if report.damaged is not None:
+        yield from _damage(report.damaged)
+
+
+def _measurements(report: Report, worst: int) -> Iterator[RenderableType]:
     yield (
         f"{counted(report.weights, 'weight', 'weights')} in"
         f" {counted(report.matrices, 'matrix', 'matrices')},"
@@ -34,7 +49,30 @@ def _parts(report: Report, worst: int) -> Iterator[RenderableType]:
     if (table := _worst_tensors(report, worst)).rows:
         yield ""
         yield table
-    yield from _skipped(report.skipped)
+
+
+def _stored(rows: list[StoredType]) -> Table:
+    table = _table(["Stored as"], ["Tensors", "Weights", "Bits/weight", "Size"])
+    for row in rows:
+        bits = f"{8 * row.bytes / row.weights:.2f}" if row.weights else "-"
+        counts = f"{row.tensors:,}", f"{row.weights:,}"
+        table.add_row(row.stored_as, *counts, bits, with_prefix(row.bytes, "B"))
+    return table
+
+
+def _damage(damaged: list[Damage]) -> Iterator[RenderableType]:
+    if not damaged:
+        yield "\nNo value or scale is NaN, infinite or broken."
+        return
+    table = _table(["Damaged tensor", "Type", "Problem"], ["Count", "First at"])
+    for damage in damaged[:_MOST_DAMAGE_LISTED]:
+        problem = f"{damage.problem} {'scale' if TYPES[damage.stored_as].is_quantized else 'value'}"
+        figures = f"{damage.count:,}", str(damage.first_index)
+        table.add_row(printable(damage.name), damage.stored_as, problem, *figures)
+    yield ""
+    yield table
+    if len(damaged) > _MOST_DAMAGE_LISTED:
+        yield f"and {len(damaged) - _MOST_DAMAGE_LISTED:,} more, which --json lists"
 
 
 def _table(words: list[str], figures: list[str]) -> Table:

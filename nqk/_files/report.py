@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import nqk
 from nqk._files.errors import CheckpointError
+from nqk._files.gguf.damage import Damage, find_damage
 from nqk._files.measure import measure, reason_to_skip
 from nqk._files.recipes import Recipe
 from nqk._files.tally import Tally
@@ -25,6 +26,14 @@ class SkippedTensor:
     shape: tuple[int, ...]
     bytes: int
     reason: str
+
+
+@dataclass(frozen=True)
+class StoredType:
+    stored_as: str
+    tensors: int
+    weights: int
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -52,10 +61,15 @@ class Report:
     threads: int
     matrices: int
     weights: int
-    bits_per_weight: float
+    bits_per_weight: float | None
     model_bytes: int
     formats: list[FormatResult]
+    """Empty if there is no matrix to measure."""
     skipped: list[SkippedTensor]
+    stored: list[StoredType]
+    """Largest first."""
+    damaged: list[Damage] | None
+    """None if the file was not searched."""
 
 
 def make_report(
@@ -63,32 +77,56 @@ def make_report(
     tensors: Sequence[StoredTensor],
     recipes: Sequence[Recipe],
     progress: Callable[[int, int], None],
+    *,
+    is_gguf: bool = False,
 ) -> Report:
     """Measures every matrix. `progress` is given the weights just done, and the total."""
+    work = sum(t.size * (is_gguf + (reason_to_skip(t) is None)) for t in tensors)
+
+    def advance(done: int) -> None:
+        progress(done, work)
+
+    damaged = [found for t in tensors for found in find_damage(t, advance)] if is_gguf else None
+    unsound = dict.fromkeys((damage.name for damage in damaged or ()), "damaged")
     matrices, skipped = [], []
     for tensor in tensors:
-        if reason := reason_to_skip(tensor):
+        if reason := reason_to_skip(tensor) or unsound.get(tensor.name):
             skipped.append(SkippedTensor(tensor.name, tensor.shape, tensor.nbytes, reason))
         else:
             matrices.append(tensor)
-    if not matrices:
+    if is_gguf and not tensors:
+        raise CheckpointError(f"{model} is a GGUF file with no tensors")
+    if not matrices and not is_gguf:
         example = f" ({skipped[0].name} is {skipped[0].reason})" if skipped else ""
         raise CheckpointError(f"{model} holds no matrix of floats to quantize{example}")
     weights = sum(tensor.size for tensor in matrices)
     matrix_bytes = sum(tensor.nbytes for tensor in matrices)
     kept_bytes = sum(tensor.bytes for tensor in skipped)
-    tallies = measure(matrices, recipes, lambda done: progress(done, weights))
+    tallies = measure(matrices, recipes, advance) if matrices else {}
     return Report(
         model=model,
         nqk_version=nqk.__version__,
         threads=nqk.get_num_threads(),
         matrices=len(matrices),
         weights=weights,
-        bits_per_weight=8 * matrix_bytes / weights,
+        bits_per_weight=8 * matrix_bytes / weights if matrices else None,
         model_bytes=matrix_bytes + kept_bytes,
-        formats=[_summarize(recipe, matrices, tallies[recipe], kept_bytes) for recipe in recipes],
+        formats=[_summarize(recipe, matrices, tallies[recipe], kept_bytes) for recipe in tallies],
         skipped=skipped,
+        stored=_stored_types(tensors),
+        damaged=damaged,
     )
+
+
+def _stored_types(tensors: Sequence[StoredTensor]) -> list[StoredType]:
+    groups: dict[str, list[StoredTensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(tensor.stored_as, []).append(tensor)
+    rows = (
+        StoredType(name, len(group), sum(t.size for t in group), sum(t.nbytes for t in group))
+        for name, group in groups.items()
+    )
+    return sorted(rows, key=lambda row: -row.bytes)
 
 
 def _summarize(

@@ -12,7 +12,7 @@ from nqk._files.gguf.slabs import index_in, stored_slabs
 from nqk._files.gguf.tensor_types import TYPES
 from nqk._files.tensors import StoredTensor
 
-_Flags = Iterator[tuple[str, NDArray[np.bool_]]]
+_Flags = Iterator[tuple[str, Any]]
 _NAN, _INFINITE, _BROKEN = "NaN", "infinite", "broken"
 
 # A float's unsigned type, and the bits of its infinity.

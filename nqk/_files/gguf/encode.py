@@ -79,6 +79,5 @@ def _refuse_too_large(step: Step, first: int, values: NDArray[Any]) -> NoReturn:
     position = int(np.abs(values).argmax())
     raise nqk.QuantizationError(
         f"tensor {step.tensor.name} holds {float(values.flat[position]):g} at"
-        f" {index_in(step.tensor, first + position)}, which is too large for {step.target.name};"
-        " give it a wider type with --tensor-type"
+        f" {index_in(step.tensor, first + position)}, which is too large for {step.target.name}"
     ) from None

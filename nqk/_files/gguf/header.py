@@ -34,10 +34,11 @@ class Header:
 
 def is_gguf(path: Path) -> bool:
     """Whether the file is GGUF, or is named as if it were."""
+    is_named_so = path.suffix.lower() == ".gguf"
     if not path.is_file():
-        return False
+        return is_named_so and not path.is_dir()
     with path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC or path.suffix.lower() == ".gguf"
+        return is_named_so or file.read(len(MAGIC)) == MAGIC
 
 
 def read_header(path: Path) -> Header:
