@@ -119,6 +119,7 @@ def host(monkeypatch):
         compute_qparams_by_dtype=lambda *_: "the host's",
         dequantize_by_scale_and_zp=lambda *_: "the host's",
     )
+    monkeypatch.setitem(sys.modules, "coremltools", SimpleNamespace())
     monkeypatch.setitem(sys.modules, "coremltools.optimize._utils", module)
     return module
 

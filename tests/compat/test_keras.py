@@ -31,6 +31,7 @@ def host(monkeypatch):
         compute_quantization_parameters=None,
         gptq_quantize_matrix=lambda weights_transpose, hessian: None,
     )
+    monkeypatch.setitem(sys.modules, "keras", SimpleNamespace())
     monkeypatch.setitem(sys.modules, "keras.src.quantizers.gptq", module)
     return module
 

@@ -25,6 +25,7 @@ from tests.support.overlays import run_under
 pytestmark = pytest.mark.filterwarnings(
     "ignore:__array__ implementation:DeprecationWarning",
     "ignore:Layer .* does not have a `quantize` method:UserWarning",
+    "ignore:Invalid quantization mode:UserWarning",
 )
 
 TAKES_INVERSE = keras.__version__.startswith("3.15")
