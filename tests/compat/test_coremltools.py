@@ -47,7 +47,7 @@ def finite_edges(dtype):
 @each_kind
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_parity_on_edges(dtype, signed, float_codes, symmetric):
-    for bits in (1, 2, 3, 4, 6, 8)[symmetric:]:
+    for bits in (1, 2, 3, 4, 6, 8)[symmetric or signed :]:  # the host has no int1
         grid = bits, signed, symmetric
         assert_parity(finite_edges(dtype), (1, 19), *grid, float_codes=float_codes)
 
