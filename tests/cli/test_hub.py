@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.cli.support import INDEX, SHARDS, matrix, run_process, save, save_sharded, write_index
+from tests.quantize.support import contents, save_llama
 
 NAME, COMMIT = "owner/model", "a" * 40
 
@@ -64,9 +65,9 @@ def report_from(tmp_path, monkeypatch):
     for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_VERBOSITY", "HF_HUB_DISABLE_PROGRESS_BARS"):
         monkeypatch.delenv(name, raising=False)
 
-    def run(listener, name=NAME):
+    def run(listener, name=NAME, *more, command="report"):
         return run_process(
-            *("report", name, "--format=uint4", "--json"),
+            *(command, name, *more, "--format=int4", "--json"),
             HF_ENDPOINT=f"http://127.0.0.1:{listener.getsockname()[1]}",
             HF_HOME=str(tmp_path / "home"),
             HF_HUB_CACHE=str(tmp_path / "cache"),
@@ -84,6 +85,14 @@ def test_only_the_weights_are_fetched_and_then_serve_offline(report_from, hub, n
     assert report_from(no_hub).json()["matrices"] == 2
     next((tmp_path / "cache").rglob(SHARDS[1])).unlink()
     assert "cannot reach" in report_from(no_hub).refusal(status=3)
+
+
+def test_quantize_also_fetches_the_config_and_tokenizer(report_from, hub, tmp_path):
+    save_llama(hub.folder)
+    (hub.folder / "pytorch_model.bin").write_bytes(b"not wanted")
+    report_from(hub.socket, NAME, tmp_path / "out", command="quantize").json()
+    assert hub.asked == {INDEX, *SHARDS, "config.json", "tokenizer.json"}
+    assert contents(tmp_path / "out").keys() == hub.asked
 
 
 def test_no_network(report_from, no_hub):

@@ -90,8 +90,9 @@ def plan_shards(planned: Sequence[PlannedTensor], *, merge: bool) -> list[Shard]
     groups: dict[Path, list[PlannedTensor]] = {}
     for tensor in planned:
         groups.setdefault((planned[0] if merge else tensor).source.path, []).append(tensor)
-    # transformers refuses metadata that names no framework.
-    return [
-        Shard(tuple(tensors), {"format": "pt"} | (safe_open(path, "numpy").metadata() or {}))
-        for path, tensors in groups.items()
-    ]
+    return [Shard(tuple(tensors), _metadata(path)) for path, tensors in groups.items()]
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    own: dict[str, str] = safe_open(path, "numpy").metadata() or {}  # type: ignore[no-untyped-call]
+    return {"format": "pt"} | own  # transformers refuses metadata that names no framework.

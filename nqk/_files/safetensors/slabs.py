@@ -23,13 +23,15 @@ Quantizer = Callable[[PlannedTensor, Array, int], "nqk.AffineTensor"]
 
 def round_to_nearest(planned: PlannedTensor, rows: Array, _first_row: int) -> "nqk.AffineTensor":
     scheme = planned.scheme
-    return nqk.quantize(
+    stored = nqk.quantize(
         rows,
         scheme.format,
         block=scheme.block,
         symmetric=scheme.symmetric,
         scale_dtype=planned.scale_dtype,
     )
+    assert isinstance(stored, nqk.AffineTensor)
+    return stored
 
 
 def write_tensor(writer: Writer, planned: PlannedTensor, quantizer: Quantizer) -> Iterator[Tally]:
