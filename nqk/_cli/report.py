@@ -9,8 +9,10 @@ from typing import Any
 import nqk
 from nqk._cli.options import add_shared_options, at_least
 from nqk._cli.progress import progress_bar, quieten_hub
+from nqk._cli.report_plot import check_plot, save_plot
 from nqk._cli.text import counted
-from nqk._files.errors import CheckpointError, OptionError
+from nqk._files.destination import check_destination
+from nqk._files.errors import CheckpointError
 from nqk._files.recipes import DEFAULT_BLOCK, parse_recipe
 
 DEFAULT_FORMATS = (
@@ -83,24 +85,25 @@ def run(arguments: argparse.Namespace) -> None:
     texts = ",".join(arguments.format or DEFAULT_FORMATS).split(",")
     try:
         recipes = list(dict.fromkeys(parse_recipe(text, arguments.scale_dtype) for text in texts))
+        if arguments.plot:
+            check_plot(arguments.plot)
     except ValueError as error:
         arguments.refuse(str(error))
+    if arguments.force and not arguments.plot:
+        arguments.refuse("--force applies only to --plot")
 
     # Each import waits until it is needed, so that a mistake is answered before Numba loads.
-    from nqk._cli.report_plot import check_plot, save_plot
     from nqk._files.checkpoint import open_checkpoint
     from nqk._files.gguf.header import is_gguf
     from nqk._files.gguf.model import open_model
 
-    if arguments.force and not arguments.plot:
-        raise OptionError("--force applies only to --plot")
     quieten_hub()
     path = Path(arguments.model)
     gguf = is_gguf(path)
     tensors = open_model(path).tensors if gguf else open_checkpoint(arguments.model)
     sources = {tensor.path for tensor in tensors}
     if arguments.plot:
-        check_plot(arguments.plot, sources, force=arguments.force)
+        check_destination(arguments.plot, sources, force=arguments.force)
     with progress_bar("Quantizing") as progress:
         from nqk._files.report import make_report
 

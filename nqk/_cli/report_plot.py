@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from nqk._cli.text import printable
-from nqk._files.destination import check_destination
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.output import atomic_output
 
@@ -30,13 +29,12 @@ class _Point(NamedTuple):
     is_partial: bool
 
 
-def check_plot(path: Path, sources: Collection[Path], *, force: bool) -> None:
+def check_plot(path: Path) -> None:
     """Refuses before the model is measured, and not after."""
     if path.suffix.lower() not in _SUFFIXES:
         raise OptionError(f"--plot {path}: the name must end in one of {', '.join(_SUFFIXES)}")
     if find_spec("matplotlib") is None:
         raise OptionError("--plot needs matplotlib, nqk's `plot` extra: pip install matplotlib")
-    check_destination(path, sources, force=force)
 
 
 def save_plot(report: "Report", path: Path, sources: Collection[Path], *, force: bool) -> None:

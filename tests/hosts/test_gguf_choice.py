@@ -84,6 +84,20 @@ def test_which_models_of_80_layers_count_as_70b(tmp_path, architecture, kv_heads
     assert_same_choice(hollow(tmp_path, architecture, layers=80, kv_heads=kv_heads), "Q4_K_S")
 
 
+@pytest.mark.parametrize(
+    ("architecture", "layers"), [("jais2", 68), ("jais2", 80), ("qwen2vl", 80)]
+)
+def test_other_models_of_70b(tmp_path, architecture, layers):
+    def describe(writer):
+        models.describe_llama(writer, layers=layers)
+        writer.add_rope_dimension_sections([8, 12, 12, 0])
+
+    shapes = models.llama_shapes(layers=layers)
+    assert_same_choice(
+        models.save_hollow(tmp_path / "model.gguf", shapes, describe, architecture), "Q3_K_S"
+    )
+
+
 def test_head_counts_for_each_layer(tmp_path):
     for kv_heads in ([1, 4], [4, 1], [0, 1]):
         assert_same_choice(

@@ -51,7 +51,10 @@ KEPT_PARTS = {
 }
 
 # The architectures in which llama.cpp knows a model of 70 billion weights, by its layers.
-_LAYERS_AT_70B = dict.fromkeys(("llama", "llama-embed", "deci", "qwen2", "qwen2vl", "olmo"), 80)
+_LAYERS_AT_70B = {
+    **dict.fromkeys(("llama", "llama-embed", "deci", "qwen2", "qwen2vl", "olmo"), 80),
+    "jais2": 68,
+}
 
 
 def role_of(name: str) -> Role:
