@@ -26,7 +26,7 @@ with LocalCluster(
 """
 
 
-@pytest.mark.parametrize("processes", [False, True])
+@pytest.mark.parametrize("processes", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_pool(llama, out, processes):
     local, seen = nqk.quantize_file(llama, out.with_name("local"), "int4"), []
     spawn = multiprocessing.get_context("spawn")
@@ -43,6 +43,7 @@ def test_pool(llama, out, processes):
     assert seen[-1] == 1
 
 
+@pytest.mark.slow
 def test_dask_cluster(llama, out, tmp_path):
     nqk.quantize_file(llama, out.with_name("local"), "int4")
     broken = save_llama(tmp_path / "broken", **{DOWN: matrix() * np.nan})
