@@ -103,6 +103,18 @@ def test_script_ends_as_it_would_under_python(tmp_path, source):
     assert ours == theirs
 
 
+def test_import_hook_is_unseen_and_bears_with_an_old_finder(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import copy, sys, types\n"
+        "sys.meta_path.insert(1, types.SimpleNamespace(find_module=lambda *_: None))\n"
+        "from gguf import quants\n"
+        "print(type(quants.__loader__), type(copy.copy(quants.__spec__.loader)))\n"
+    )
+    ours, theirs = both_ways(tmp_path, "script.py")
+    assert theirs[0] == 0
+    assert ours == theirs
+
+
 def test_ctrl_c_is_the_scripts(tmp_path):
     (tmp_path / "script.py").write_text("raise KeyboardInterrupt")
     assert run_process("run", tmp_path / "script.py").status == -signal.SIGINT
