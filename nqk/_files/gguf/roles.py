@@ -52,7 +52,7 @@ KEPT_PARTS = {
 
 # The architectures in which llama.cpp knows a model of 70 billion weights, by its layers.
 _LAYERS_AT_70B = {
-    **dict.fromkeys(("llama", "llama-embed", "deci", "qwen2", "qwen2vl", "olmo"), 80),
+    **dict.fromkeys(("llama", "llama-embed", "deci", "qwen2", "olmo"), 80),
     "jais2": 68,
 }
 
