@@ -15,6 +15,7 @@ typedef struct {
     float *factor;
     float *errors;   /* d, of the row in hand */
     double *targets; /* t, of a dry run */
+    double *losses;  /* of each row */
 } solver;
 
 static double diagonal(const double *hessian, int64_t columns, int64_t column) {
@@ -100,6 +101,14 @@ static int64_t dry_run(solver *s, const float *row, int64_t first, int64_t group
     return count;
 }
 
+/* Notes that position j, which stood at t, was given the value q. */
+static void settle(solver *s, const float *row, int64_t j, float t, float q, double *loss) {
+    s->errors[j] = row[s->order[j]] - q;
+    double e = pivot(s, j) * (t - q), d = s->errors[j];
+    if (!s->dead[s->order[j]])
+        *loss += e * e - s->shift * (d * d);
+}
+
 static ref_status solve_row(solver *s, const float *weight, int64_t r, const ref_layout *layout,
                             const ref_codes *codes, const ref_float *scale_format, bool fixed,
                             ref_gptq_result *result, double *loss) {
@@ -125,14 +134,42 @@ static ref_status solve_row(solver *s, const float *weight, int64_t r, const ref
             return REF_NOT_FINITE;
         int32_t code = ref_code_of(codes, grid, t, false);
         float q = (float)fmin(fmax(ref_restore(NULL, grid, code, false), -FLT_MAX), FLT_MAX);
-        s->errors[j] = row[column] - q;
         result->codes[r * s->columns + column] = code;
-
-        double e = pivot(s, j) * (t - q), d = s->errors[j];
-        if (!s->dead[column])
-            *loss += e * e - s->shift * (d * d);
+        settle(s, row, j, t, q, loss);
     }
     return REF_OK;
+}
+
+/* Whatever this returns, `finish` must follow. */
+static ref_status begin(solver *s, const double *hessian, int64_t rows, int64_t n, double damp,
+                        bool act_order, ref_gptq_result *result) {
+    size_t room = (size_t)n + 1; /* calloc may refuse 0 */
+    *s = (solver){.columns = n,
+                  .dead = calloc(room, sizeof(bool)),
+                  .order = calloc(room, sizeof(int64_t)),
+                  .unit = unit_of(hessian, n),
+                  .factor = calloc(room * room, sizeof(float)),
+                  .errors = calloc(room, sizeof(float)),
+                  .targets = calloc(room, sizeof(double)),
+                  .losses = calloc((size_t)rows + 1, sizeof(double))};
+    if (!(s->dead && s->order && s->factor && s->errors && s->targets && s->losses))
+        return REF_NO_MEMORY;
+    result->dead_columns = find_dead(s, hessian);
+    choose_order(s, hessian, act_order);
+    result->damp = damp;
+    return factor_with_retries(s, hessian, &result->damp) ? REF_OK : REF_INDEFINITE;
+}
+
+static ref_status finish(solver *s, int64_t rows, ref_status status, ref_gptq_result *result) {
+    if (status == REF_OK)
+        result->loss = ref_exact_sum_or_zero(s->losses, rows) / s->unit;
+    free(s->dead);
+    free(s->order);
+    free(s->factor);
+    free(s->errors);
+    free(s->targets);
+    free(s->losses);
+    return status;
 }
 
 ref_status ref_gptq(const float *weight, const double *hessian, const ref_layout *layout,
@@ -140,40 +177,51 @@ ref_status ref_gptq(const float *weight, const double *hessian, const ref_layout
                     bool act_order, bool static_groups, ref_gptq_result *result) {
     int64_t rows = layout->shape[0], n = layout->shape[1], group = layout->block[1];
     bool fixed = static_groups || group >= n;
-    size_t room = (size_t)n + 1; /* calloc may refuse 0 */
-    solver s = {.columns = n,
-                .dead = calloc(room, sizeof(bool)),
-                .order = calloc(room, sizeof(int64_t)),
-                .unit = unit_of(hessian, n),
-                .factor = calloc(room * room, sizeof(float)),
-                .errors = calloc(room, sizeof(float)),
-                .targets = calloc(room, sizeof(double))};
-    double *losses = calloc((size_t)rows + 1, sizeof(double));
-
-    ref_status status = REF_NO_MEMORY;
-    if (s.dead && s.order && s.factor && s.errors && s.targets && losses) {
-        result->dead_columns = find_dead(&s, hessian);
-        choose_order(&s, hessian, act_order);
-        result->damp = damp;
-        status = factor_with_retries(&s, hessian, &result->damp) ? REF_OK : REF_INDEFINITE;
-    }
+    solver s;
+    ref_status status = begin(&s, hessian, rows, n, damp, act_order, result);
     if (status == REF_OK && fixed)
         status = ref_quantize(&ref_float32, weight, layout, codes, scale_format, NULL,
                               result->scale, result->zero_point, result->codes);
     for (int64_t r = 0; status == REF_OK && r < rows; r++)
-        status = solve_row(&s, weight, r, layout, codes, scale_format, fixed, result, &losses[r]);
-    if (status == REF_OK) {
-        result->loss = ref_exact_sum_or_zero(losses, rows) / s.unit;
-        result->regrouped = act_order && !fixed;
-        for (int64_t j = 0; result->regrouped && j < n; j++)
-            result->group_index[s.order[j]] = (int32_t)(j / group);
-    }
+        status = solve_row(&s, weight, r, layout, codes, scale_format, fixed, result, &s.losses[r]);
+    result->regrouped = status == REF_OK && act_order && !fixed;
+    for (int64_t j = 0; result->regrouped && j < n; j++)
+        result->group_index[s.order[j]] = (int32_t)(j / group);
+    return finish(&s, rows, status, result);
+}
 
-    free(s.dead);
-    free(s.order);
-    free(s.factor);
-    free(s.errors);
-    free(s.targets);
-    free(losses);
-    return status;
+/* Each column's squared pivot as a share of the greatest. A dead column takes the least. */
+static void find_importance(const solver *s, float *importance) {
+    double least = INFINITY, greatest = 0;
+    for (int64_t j = 0; j < s->columns; j++)
+        least = fmin(least, pivot(s, j));
+    for (int64_t j = 0; j < s->columns; j++)
+        greatest = fmax(greatest, s->dead[s->order[j]] ? least : pivot(s, j));
+    for (int64_t j = 0; j < s->columns; j++) {
+        double own = s->dead[s->order[j]] ? least : pivot(s, j);
+        importance[s->order[j]] = (float)(own * own / (greatest * greatest));
+    }
+}
+
+ref_status ref_gptq_onto(const float *weight, const double *hessian, int64_t rows, int64_t columns,
+                         const ref_stored_grid *grid, double damp, bool act_order,
+                         ref_gptq_result *result) {
+    solver s;
+    ref_status status = begin(&s, hessian, rows, columns, damp, act_order, result);
+    if (status == REF_OK) {
+        find_importance(&s, s.errors); /* which no row needs yet */
+        status = grid->choose_scales(grid->self, s.errors);
+    }
+    for (int64_t r = 0; status == REF_OK && r < rows; r++) {
+        const float *row = weight + r * columns;
+        for (int64_t j = 0; status == REF_OK && j < columns; j++) {
+            float t = target(&s, row, j);
+            if (!isfinite(t))
+                status = REF_NOT_FINITE;
+            else
+                settle(&s, row, j, t, grid->put(grid->self, r * columns + s.order[j], t),
+                       &s.losses[r]);
+        }
+    }
+    return finish(&s, rows, status, result);
 }

@@ -185,4 +185,16 @@ ref_status ref_gptq(const float *weight, const double *hessian, const ref_layout
                     const ref_codes *codes, const ref_float *scale_format, double damp,
                     bool act_order, bool static_groups, ref_gptq_result *result);
 
+/* A grid that keeps its own scales and codes. `put` codes an element and returns its value. */
+typedef struct {
+    void *self;
+    ref_status (*choose_scales)(void *self, const float *importance);
+    float (*put)(void *self, int64_t index, float value);
+} ref_stored_grid;
+
+/* Fills only the result's loss, damp and dead_columns. */
+ref_status ref_gptq_onto(const float *weight, const double *hessian, int64_t rows, int64_t columns,
+                         const ref_stored_grid *grid, double damp, bool act_order,
+                         ref_gptq_result *result);
+
 #endif

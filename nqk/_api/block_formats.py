@@ -112,8 +112,10 @@ def _encode_weighted(
     return NO_FAULT, largest
 
 
-def quantize_blocks(x: Array, row: BlockFormat, importance: Array | None = None) -> BlockTensor:
-    data = np.empty(byte_shape(x.shape, row), np.uint8)
+def quantize_blocks(
+    x: Array, row: BlockFormat, importance: Array | None = None, name: str = "x"
+) -> BlockTensor:
+    data = np.empty(byte_shape(x.shape, row, name), np.uint8)
     weights = None if importance is None else _float32_importance(importance, row)
     if x.size:
         fault, largest = (
@@ -122,7 +124,7 @@ def quantize_blocks(x: Array, row: BlockFormat, importance: Array | None = None)
             else _encode_weighted(x, row, weights, data)
         )
         if fault != NO_FAULT:
-            refuse_block(x, row, fault)
+            refuse_block(x, row, fault, name)
         if row.name == "nvfp4" and largest > NVFP4_SATURATES:
             message = f"x reaches {largest:g}, and nvfp4 clips it to {NVFP4_LARGEST}"
             warnings.warn(message, QuantizationWarning, stacklevel=_CALLER_OF_QUANTIZE)

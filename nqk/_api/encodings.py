@@ -37,10 +37,14 @@ def holds_nan(row: FloatFormat | IntegerFormat) -> bool:
     return isinstance(row, FloatFormat)
 
 
+def integer_grid(row: IntegerFormat, symmetric: bool) -> IntegerGrid:
+    return IntegerGrid(row.lowest + bool(symmetric), row.highest, bool(symmetric))
+
+
 def grid_of(
     row: CodeFormat, symmetric: bool = False, *, saturate: bool = True, adds_zero: bool = False
 ) -> Grid:
     if isinstance(row, IntegerFormat):
-        return IntegerGrid(row.lowest + bool(symmetric), row.highest, bool(symmetric))
+        return integer_grid(row, symmetric)
     zero = math.copysign(0, 1 if adds_zero else -1)
     return MinifloatGrid(-row.largest, row.largest, True, _encoding(row), bool(saturate), zero)

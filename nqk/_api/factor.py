@@ -8,7 +8,7 @@ import numpy as np
 
 from nqk._api.arrays import FLOAT64, Array, aligned_floats, refuse_non_finite, source
 from nqk._errors import QuantizationError, QuantizationWarning
-from nqk._kernels.cholesky import arrange, factor_step
+from nqk._kernels.cholesky import arrange, factor_step, read_pivots
 from nqk._kernels.hessian import is_unsound
 from nqk._kernels.panels import TILE, WIDTH
 from nqk._runtime.parallel import parallel_for
@@ -29,6 +29,12 @@ class Factored(NamedTuple):
     """What the Hessian was multiplied by."""
     damp: float
     shift: float
+
+    def pivots(self) -> Array:
+        """The factor's diagonal, for each position."""
+        pivots = np.empty(len(self.order), np.float32)
+        read_pivots(self.panels, pivots)
+        return pivots
 
 
 def _checked_diagonal(hessian: Array) -> Array:

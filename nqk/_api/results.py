@@ -145,7 +145,7 @@ class BlockTensor(_Tensor):
 class GptqResult:
     __module__ = "nqk"
 
-    tensor: AffineTensor
+    tensor: AffineTensor | BlockTensor
     loss: float
     """The layer's squared output error, summed over the Hessian's samples."""
     damp: float

@@ -81,3 +81,10 @@ def factor_step(factor: Array, diagonal: Array, step: int, start: int, stop: int
         if distance == 0 and not _finish_tile(factor, diagonal, panel, panel):
             return False
     return True
+
+
+@kernel
+def read_pivots(factor: Array, pivots: Array) -> None:
+    panels = (len(pivots) + WIDTH - 1) // WIDTH
+    for column in range(len(pivots)):
+        pivots[column] = factor[line_of(panels, column // WIDTH, column) + column % WIDTH]

@@ -1,13 +1,11 @@
 """GPTQ's error feedback. Rows are independent, so 64 of them run side by side in a panel."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nqk._kernels.affine_scale import parameters
 from nqk._kernels.cholesky import line_of
-from nqk._kernels.floats import held_within, largest_of
-from nqk._kernels.grids import Grid, level_for
 from nqk._kernels.panels import (
     TILE,
     WIDTH,
@@ -18,6 +16,7 @@ from nqk._kernels.panels import (
     panel_to_rows,
     rows_to_panel,
 )
+from nqk._kernels.snap import SolverGrid, snap
 from nqk._runtime.arithmetic import absolute, convert, fma, maximum, minimum, splat
 from nqk._runtime.jit import inline, kernel, subroutine
 from nqk._runtime.lanes import any_lane
@@ -71,7 +70,7 @@ def _fit_group(
     problem: Problem,
     work: Array,
     errors: Array,
-    grid: Grid,
+    grid: Any,
     scale_type: Array,
     scales: Array,
     zero_points: Array,
@@ -109,17 +108,16 @@ def _fit_group(
 def solve_panel(
     problem: Problem,
     work: Array,
-    grid: Grid,
-    scale_type: Array,
+    grid: SolverGrid,
+    scale_type: Array | None,
     scales: Array,
-    zero_points: Array,
-    fit_groups: bool,
+    origins: Array,
     losses: Array,
 ) -> bool:
     """Turn the weights in `work[0]` into codes. True if a scale or a weight overflowed.
 
-    `scales` and `zero_points` are panels with a line for each group: given, or with `fit_groups`
-    filled in, in values that `scale_type` holds.
+    `scales` and `origins` are panels with a line for each group. They are given, unless there is a
+    `scale_type`: then they are filled in, with scales that it holds.
     """
     weights, sums, columns = work[0], work[1], len(problem.positions)
     errors = scratch(TILE, np.float32)
@@ -127,17 +125,17 @@ def solve_panel(
     loss = convert(splat(0, line(weights, 0)), np.float64)
     for position in range(columns):
         group, at = problem.groups[position], position * WIDTH
-        starts_group = fit_groups and (position == 0 or problem.groups[position - 1] != group)
-        if starts_group and _fit_group(
-            problem, work, errors, grid, scale_type, scales, zero_points, position
-        ):
-            return True
+        if scale_type is not None:  # noqa: SIM102 (Numba drops a whole branch on this test alone)
+            if (position == 0 or problem.groups[position - 1] != group) and _fit_group(
+                problem, work, errors, grid, scale_type, scales, origins, position
+            ):
+                return True
         values = _target(problem, weights, sums, errors, position)
         if any_lane(~(absolute(values) < np.inf)):
             return True
-        scale, zero_point = line(scales, group * WIDTH), line(zero_points, group * WIDTH)
-        code = level_for(values, scale, zero_point, grid)
-        restored = held_within((code - zero_point) * scale, largest_of(values))
+        code, restored = snap(
+            values, line(scales, group * WIDTH), line(origins, group * WIDTH), grid
+        )
         error = line(weights, at) - restored
         store(errors, position % WIDTH * WIDTH, error)
         store(weights, at, code)

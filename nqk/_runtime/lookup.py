@@ -50,7 +50,15 @@ def table(values: Sequence[float]) -> Callable[..., Any]:
     """A function from 32-bit lanes to these 16 or 32 floats. It ignores an index's high bits."""
     emit = _in_avx512 if target.HAS_AVX512 else _in_avx2 if target.HAS_AVX2 else _lane_by_lane
 
-    def look_up(_: Any) -> Emitted:
-        return VectorType(types.float32), lambda _, builder, index: emit(builder, values, index)
+    def generate(context: Any, builder: Any, index: Any) -> Any:
+        half = index.type.count // 2
+        if half < LANES:
+            return emit(builder, values, index)
+        parts = (shuffled(builder, index, index, range(at, at + half)) for at in (0, half))
+        first, second = (generate(context, builder, part) for part in parts)
+        return shuffled(builder, first, second, range(2 * half))
+
+    def look_up(index: Any) -> Emitted:
+        return VectorType(types.float32, index.lanes), generate
 
     return instruction(look_up)

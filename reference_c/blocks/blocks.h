@@ -115,6 +115,7 @@ void blk_encode_ternary(const blk_format *format, const blk_input *in, blk_parts
 void blk_encode_symmetric_groups(const blk_format *format, const blk_input *in, blk_parts *parts);
 void blk_encode_offset_groups(const blk_format *format, const blk_input *in, blk_parts *parts);
 void blk_encode_uneven(const blk_format *format, const blk_input *in, blk_parts *parts);
+int blk_uneven_code(float value);
 void blk_encode_float4(const blk_format *format, const blk_input *in, blk_parts *parts);
 /* Half of the scale that a byte stands for, to go with blk_doubled_float4. */
 float blk_float4_step(const blk_format *format, int scale);
@@ -130,5 +131,12 @@ void blk_unpack(const blk_format *format, const uint8_t *bytes, blk_parts *parts
 ref_status blk_quantize(const blk_format *format, const float *x, int64_t rows, int64_t columns,
                         const float *importance, uint8_t *bytes);
 void blk_dequantize(const blk_format *format, const uint8_t *bytes, int64_t blocks, float *out);
+float blk_restore(const blk_format *format, const blk_parts *parts, int i);
+
+/* gptq.c. `solved` gets the values that the solver used. */
+
+ref_status blk_gptq(const blk_format *format, const float *weight, const double *hessian,
+                    int64_t rows, int64_t columns, double damp, bool act_order, uint8_t *bytes,
+                    float *solved, ref_gptq_result *result);
 
 #endif

@@ -4,7 +4,7 @@
 #include "blocks.h"
 
 /* Ties go up, and NaN goes to the top. */
-static int nearest_code(float value) {
+int blk_uneven_code(float value) {
     const float *levels = blk_uneven_levels;
     int above = 1;
     while (above < 15 && !(value < levels[above]))
@@ -20,7 +20,7 @@ static float search_scale(blk_group group) {
     for (int k = 0; k < 16; k++) {
         float multiplier = k == 0 ? 1 / (peak / 127) : (k - 135) / peak, cross = 0, square = 0;
         for (int i = 0; i < group.count; i++) {
-            float level = blk_uneven_levels[nearest_code(multiplier * group.x[i])];
+            float level = blk_uneven_levels[blk_uneven_code(multiplier * group.x[i])];
             cross += group.weight[i] * level * group.x[i];
             square += group.weight[i] * level * level;
         }
@@ -51,5 +51,5 @@ void blk_encode_uneven(const blk_format *format, const blk_input *in, blk_parts 
     }
     /* Unlike the K-quants, the codes do not see the unit's rounding to float16. */
     for (int i = 0; i < format->size; i++)
-        parts->codes[i] = nearest_code(blk_reciprocal(scales[i / length]) * in->x[i]);
+        parts->codes[i] = blk_uneven_code(blk_reciprocal(scales[i / length]) * in->x[i]);
 }

@@ -50,7 +50,7 @@ ref_status blk_quantize(const blk_format *format, const float *x, int64_t rows, 
     return status;
 }
 
-static float restore(const blk_format *format, const blk_parts *parts, int i) {
+float blk_restore(const blk_format *format, const blk_parts *parts, int i) {
     int code = parts->codes[i], g = i / format->group, scale = parts->scales[g];
     float step = parts->unit;
     if (format->family == BLK_OFFSET_GROUPS)
@@ -76,6 +76,6 @@ void blk_dequantize(const blk_format *format, const uint8_t *bytes, int64_t bloc
         blk_parts parts;
         blk_unpack(format, bytes + block * format->bytes, &parts);
         for (int i = 0; i < format->size; i++)
-            *out++ = restore(format, &parts, i);
+            *out++ = blk_restore(format, &parts, i);
     }
 }

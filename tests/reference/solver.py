@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tests.reference import blocks
 from tests.reference.affine import Affine
 from tests.reference.binding import (
     Layout,
@@ -23,7 +24,7 @@ from tests.reference.elementwise import cast
 class Gptq:
     """The fields of nqk.GptqResult."""
 
-    tensor: Affine
+    tensor: Affine | blocks.Blocks
     loss: float
     damp: float
     dead_columns: int
@@ -45,6 +46,17 @@ def cholesky(matrix):
     return factor
 
 
+def gptq_onto_blocks(weight, hessian, format, *, damp=0.01, act_order=False):
+    """The result, and the values that the solver took the weights to have."""
+    record, (rows, columns) = lib.blk_find_format(format.encode()), weight.shape
+    data = np.empty((rows, columns // record.size * record.bytes), np.uint8)
+    solved, result = np.empty(weight.shape, np.float32), ffi.new("ref_gptq_result *")
+    source = pointer(weight, "float"), pointer(cast(hessian, np.float64), "double"), rows, columns
+    outputs = pointer(data, "uint8_t"), pointer(solved, "float"), result
+    check(lib.blk_gptq(record, *source, damp, act_order, *outputs))
+    return Gptq(blocks.Blocks(data, format), result.loss, result.damp, result.dead_columns), solved
+
+
 def gptq(
     weight,
     hessian,
@@ -58,6 +70,8 @@ def gptq(
     static_groups=False,
 ):
     weight = cast(weight, np.float32)
+    if blocks.is_block_format(format):
+        return gptq_onto_blocks(weight, hessian, format, damp=damp, act_order=act_order)[0]
     layout = Layout(weight.shape, block)
     record, code_dtype = code_format(format, symmetric)
     scale = np.empty(layout.grid, scale_dtype or np.float32)

@@ -8,9 +8,9 @@ from nqk._kernels.blocks.fields import FIELDS, MINIMUM, SCALE, TILE, row, set_ro
 from nqk._kernels.blocks.recipes import RECIPES
 from nqk._kernels.blocks.statistics import sum_of_squares, with_row_variance
 from nqk._kernels.blocks.streamed import batch_encoder
-from nqk._kernels.blocks.tiles import WORDS, load_blocks, load_tile, store_blocks
+from nqk._kernels.blocks.tiles import WORDS, lane_items, load_blocks, load_tile, store_blocks
 from nqk._kernels.floats import to_stored, to_working
-from nqk._runtime.arithmetic import absolute, bitcast, convert, maximum, minimum, select, splat
+from nqk._runtime.arithmetic import absolute, bitcast, convert, maximum, select, splat
 from nqk._runtime.bitfields import bit_mover
 from nqk._runtime.jit import inline, kernel, specialized
 from nqk._runtime.lanes import any_lane, greatest_lane, lane, lane_numbers, least_lane, transpose
@@ -26,17 +26,11 @@ def needs_row_variances(format: str) -> bool:
     return weighted is not None and weighted[0] is with_row_variance
 
 
-@inline
-def _numbers(first: int, stop: int) -> Vector:
-    """Each lane's block or row. The lanes past the last repeat it."""
-    return minimum(lane_numbers(np.int64) + first, stop - 1)
-
-
 @kernel
 def row_variances(x: Array, columns: int, variances: Array, start: int, stop: int) -> None:
     tile = scratch(256, np.float32)
     for first in range(start, stop, LANES):
-        starts, total = _numbers(first, stop) * columns, splat(0, np.float32)
+        starts, total = lane_items(first, stop) * columns, splat(0, np.float32)
         for column in range(0, columns, LANES):
             load_tile(x, starts + column, LANES, 4 * LANES, tile)
             total = sum_of_squares(tile, 0, LANES, total)
@@ -70,7 +64,7 @@ def _tile_encoder(format: str, weighted: bool) -> Callable[..., tuple[Vector, Ve
     ) -> tuple[Vector, Vector]:
         tile, weights = scratch(TILE, np.float32), scratch(TILE, np.float32)
         fields, words = scratch(FIELDS, np.int32), scratch(WORDS, np.int32)
-        starts, variance = _numbers(first, first + count) * size, splat(0, np.float32)
+        starts, variance = lane_items(first, first + count) * size, splat(0, np.float32)
         largest = load_tile(x, starts, size, ahead, tile)
         if weighted:
             rows = convert(convert(starts, np.float64) / len(importance), np.int64)

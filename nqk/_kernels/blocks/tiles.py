@@ -3,14 +3,20 @@
 import numpy as np
 
 from nqk._kernels.floats import to_working
-from nqk._runtime.arithmetic import bitcast, convert, maximum, splat
+from nqk._runtime.arithmetic import bitcast, convert, maximum, minimum, splat
 from nqk._runtime.jit import inline
-from nqk._runtime.lanes import lane, transpose
+from nqk._runtime.lanes import lane, lane_numbers, transpose
 from nqk._runtime.memory import Array, load, load_lanes, prefetch, scratch, store, stream
 from nqk._runtime.vector import LANES, Vector
 
 WORDS = 64 * LANES  # room for the longest block's 32-bit words, a row for each
 _STAGED_BYTES = 4 * WORDS + 64
+
+
+@inline
+def lane_items(first: int, stop: int) -> Vector:
+    """Each lane's block or row. The lanes past the last repeat it."""
+    return minimum(lane_numbers(np.int64) + first, stop - 1)
 
 
 @inline

@@ -1,0 +1,54 @@
+"""GPTQ onto ggml's block formats: scales are searched first, then the solver picks the codes."""
+
+import numpy as np
+
+from nqk._api.arrays import FLOAT32, Array, source, target
+from nqk._api.block_formats import quantize_blocks
+from nqk._api.factor import Factored
+from nqk._api.results import BlockTensor
+from nqk._api.solver import Groups, solve
+from nqk._formats import FORMATS, BlockFormat
+from nqk._kernels.blocks.fields import linear_levels
+from nqk._kernels.blocks.recipes import RECIPES
+from nqk._kernels.blocks.recode import recoder, step_reader
+from nqk._kernels.snap import EvenBlockGrid, SolverGrid, UnevenBlockGrid
+from nqk._runtime.parallel import parallel_for
+from nqk._runtime.vector import LANES
+
+_SOLVABLE = [name for name in FORMATS if name.startswith(("q", "iq"))]
+
+
+def check_solvable(row: BlockFormat) -> None:
+    if row.name not in _SOLVABLE:
+        raise ValueError(f"gptq has no {row.name}; its block formats are {', '.join(_SOLVABLE)}")
+
+
+def _grid(row: BlockFormat) -> SolverGrid:
+    recipe = RECIPES[row.name]
+    if recipe.levels is not linear_levels:
+        return UnevenBlockGrid()
+    # ggml never writes -128 in Q8_0, and some of its dot products would overflow on it.
+    return EvenBlockGrid(int(row.name == "q8_0"), recipe.scheme.top, recipe.scheme.zero)
+
+
+def _importance(factored: Factored) -> Array:
+    """What an error in each column costs once the later columns have made up for it."""
+    costs = np.square(factored.pivots().astype(np.float64))
+    costs[~factored.is_live] = costs.min()
+    importance = np.empty_like(costs)
+    importance[factored.order] = costs / costs.max()
+    return importance
+
+
+def solve_blocks(weight: Array, factored: Factored, row: BlockFormat) -> tuple[BlockTensor, float]:
+    importance = _importance(factored) if row.uses_importance else None
+    tensor = quantize_blocks(weight, row, importance, name="weight")
+    sub, count = RECIPES[row.name].scheme.sub, weight.size // row.block_size
+    scale, offset = np.empty((2, len(weight), weight.shape[1] // sub), FLOAT32)
+    arrays = source(tensor.data), target(scale), target(offset)
+    parallel_for(step_reader(row.name), count, *arrays, cost=row.block_size, multiple=LANES)
+    codes = np.empty(weight.shape, np.uint8)
+    loss = solve(weight, factored, Groups(scale, offset, (1, sub)), _grid(row), codes)
+    arrays_to_recode = source(codes), target(tensor.data)
+    parallel_for(recoder(row.name), count, *arrays_to_recode, cost=row.block_size, multiple=LANES)
+    return tensor, loss
