@@ -9,6 +9,8 @@ LLAMA_CPP ?= build/llama.cpp
 export LLAMA_CPP
 
 RUN := $(VENV)/bin/python
+# Compiling a kernel takes one core, and most of a first run.
+IN_PARALLEL := -p no:benchmark --numprocesses auto --maxprocesses 4 --dist loadfile
 INSTALLED := $(VENV)/.installed
 HOST_EXTRAS := $(VENV)/.modelopt $(VENV)/overlays/keras-3.15/.done $(VENV)/overlays/numpy-1.26/.done
 
@@ -27,13 +29,13 @@ demo: $(INSTALLED)
 	echo; $(RUN) -m nqk quantize "$$model" $$out --format $$format --force
 
 test: $(INSTALLED)-test
-	$(RUN) -m pytest -m "not slow" $(ARGS)
+	$(RUN) -m pytest $(IN_PARALLEL) -m "not slow" $(ARGS)
 
 test-slow: $(INSTALLED)-test
 	$(RUN) -m pytest -m slow $(ARGS)
 
 test-hosts: $(INSTALLED)-test $(INSTALLED)-hosts $(HOST_EXTRAS) llama-cpp
-	$(RUN) -m pytest tests/hosts $(ARGS)
+	$(RUN) -m pytest $(IN_PARALLEL) tests/hosts $(ARGS)
 
 lint: $(INSTALLED)-lint
 	$(RUN) -m ruff check .

@@ -23,6 +23,7 @@ SIZES = {"BF16": (1, 2)} | {
 
 _EXACT_IN_FLOAT32 = (np.float32, np.float16, ml_dtypes.bfloat16)
 _FLOAT16_INFINITY, _FLOAT16_MINUS_INFINITY = 0x7C00, 0xFC00
+_FLOAT16_MINUS_ZERO = 0x8000
 
 
 def _encode(host_class: Any, rows: Array) -> Array:
@@ -32,7 +33,18 @@ def _encode(host_class: Any, rows: Array) -> Array:
         return nqk.cast(rows, "bfloat16").view(np.uint8)
     blocks = nqk.quantize(rows, host_class.qtype.name)
     assert isinstance(blocks, nqk.BlockTensor)
+    if blocks.format in ("q4_0", "q5_0"):
+        _sign_empty_blocks(rows, blocks.data, host_class)
     return blocks.data
+
+
+def _sign_empty_blocks(rows: Array, data: Array, host_class: Any) -> None:
+    """Where zeros start with -0, as after pruning by a mask, gguf's scale is +0 and ggml's -0."""
+    scales = data.reshape(-1, host_class.type_size).view("<u2")[:, 0]
+    places = np.flatnonzero(scales == _FLOAT16_MINUS_ZERO)
+    if places.size:
+        values = rows.reshape(-1, host_class.block_size)[places].astype(np.float32)
+        scales[places[np.signbit(values[:, 0]) & ~values.any(axis=1)]] = 0
 
 
 def _decode(host_class: Any, rows: Array) -> Array:

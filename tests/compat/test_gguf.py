@@ -113,7 +113,15 @@ def test_f16_still_warns_of_an_overflow(ours, sign):
         assert module.quantize(np.float32([1, sign * 1e5]), Type.F16)[1] == sign * np.inf
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_0"])
+def test_pruned_blocks_keep_the_hosts_sign_of_zero(name):
+    pruned = np.float32([[-1] * 32 + [1] * 32, [1, -1] * 32, [-1, 1] * 32]) * 0
+    pruned[2, 40] = 1e-9  # too small for a float16 scale, but no longer an empty block
+    for rows in (pruned, edge_rows()):
+        assert_same(drop_in.quantize(rows, Type[name]), gguf.quantize(rows, Type[name]))
+
+
+@pytest.mark.parametrize("name", ["Q4_1", "Q5_1"])
 def test_only_the_sign_of_a_stored_zero_differs(name):
     theirs, mine = (module.quantize(edge_rows(), Type[name]) for module in (gguf, drop_in))
     assert_same(mine, reference.quantize(edge_rows(), name.lower()).data)
