@@ -93,7 +93,7 @@ def encoder(format: str, weighted: bool) -> Callable[..., tuple[int, float]]:
     if weighted or recipe.plain:
         encode_batch = _tile_encoder(format, weighted)
     else:
-        encode_batch = batch_encoder(format, recipe.block_bytes)
+        encode_batch = batch_encoder(format, recipe.scheme.size, recipe.block_bytes)
 
     def encode(
         x: Array, importance: Array, variances: Array, data: Array, start: int, stop: int

@@ -49,7 +49,6 @@ class Recipe:
 
 _BY_PEAK = None, (weigh.with_row_variance, fit_searched_peak)
 _BY_RANGE = (weigh.as_given, direct.fit_range), (weigh.with_row_variance, fit_searched_range)
-_BY_MAGNITUDE = weigh.as_given, direct.fit_magnitude
 
 RECIPES = {
     "q4_0": Recipe(Scheme(32, 32, top=15, zero=8), layouts.Q4_0, *_BY_PEAK),
@@ -107,11 +106,11 @@ RECIPES = {
     "tq1_0": Recipe(
         Scheme(256, 256, top=2, zero=1),
         layouts.TQ1_0,
-        _BY_MAGNITUDE,
+        (weigh.as_given, direct.fit_magnitude),
         fold=direct.fold_trits,
         unfold=direct.unfold_trits,
     ),
-    "tq2_0": Recipe(Scheme(256, 256, top=2, zero=1), layouts.TQ2_0, _BY_MAGNITUDE),
+    "tq2_0": Recipe(Scheme(256, 256, top=2, zero=1), layouts.TQ2_0, None),
     "mxfp4": Recipe(
         Scheme(32, 32, top=15),
         layouts.MXFP4,
