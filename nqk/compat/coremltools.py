@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from nqk._api.arrays import Array
-from nqk._api.hosts import coreml
-from nqk.compat._hosts import import_host
+from nqk._api.arrays import Array as _Array
+from nqk._api.hosts import coreml as _coreml
+from nqk.compat._hosts import import_host as _import_host
 
 __all__ = [
     "compute_qparams",
@@ -18,13 +18,13 @@ __all__ = [
     "quantize_weight_by_dtype",
 ]
 
-_Quantized = tuple[Array, Array, Array | None]
+_Quantized = tuple[_Array, _Array, _Array | None]
 _FLOATS = (np.float16, np.float32, np.float64)
 _SYMMETRIC, _MODES = "LINEAR_SYMMETRIC", ("LINEAR", "LINEAR_SYMMETRIC")
 
 
 def _host() -> Any:
-    return import_host("coremltools.optimize._utils", "coremltools")
+    return _import_host("coremltools.optimize._utils", "coremltools")
 
 
 def _in_host(name: str, *arguments: object) -> Any:
@@ -39,20 +39,20 @@ def _is_served(weight: object, dtype: Any, mode: str) -> bool:
         and weight.size > 0
         and mode in _MODES
         and _host().types.is_int(dtype)
-        and dtype.get_bitwidth() <= coreml.MOST_BITS
+        and dtype.get_bitwidth() <= _coreml.MOST_BITS
     )
 
 
 def _quantize(
-    weight: Array, block: Sequence[int], dtype: Any, mode: str, *, float_codes: bool
+    weight: _Array, block: Sequence[int], dtype: Any, mode: str, *, float_codes: bool
 ) -> _Quantized:
     grid = dtype.get_bitwidth(), not dtype.is_unsigned(), mode == _SYMMETRIC
     sizes = tuple(map(int, block))
-    return coreml.quantize(np.asarray(weight), sizes, *grid, float_codes=float_codes)
+    return _coreml.quantize(np.asarray(weight), sizes, *grid, float_codes=float_codes)
 
 
 def quantize_weight(
-    weight: Array,
+    weight: _Array,
     axes: int | tuple[int, ...],
     nbits: int,
     signed: bool,
@@ -66,7 +66,7 @@ def quantize_weight(
 
 
 def quantize_weight_by_dtype(
-    weight: Array, axes: int | tuple[int, ...], dtype: Any, quantization_mode: str
+    weight: _Array, axes: int | tuple[int, ...], dtype: Any, quantization_mode: str
 ) -> _Quantized:
     """Float codes, and a squeezed scale and zero point for each slice that spans `axes`."""
     if not _is_served(weight, dtype, quantization_mode):
@@ -84,7 +84,7 @@ def quantize_weight_by_dtype(
 
 
 def compute_qparams(
-    weight: Array,
+    weight: _Array,
     nbits: int,
     signed: bool,
     quantization_mode: str,
@@ -97,7 +97,7 @@ def compute_qparams(
 
 
 def compute_qparams_by_dtype(
-    weight: Array, dtype: Any, quantization_mode: str, block_sizes: Sequence[int]
+    weight: _Array, dtype: Any, quantization_mode: str, block_sizes: Sequence[int]
 ) -> _Quantized | None:
     """Codes, scales and zero points by blocks, or None if those do not divide the weight.
 
@@ -121,7 +121,7 @@ def compute_qparams_by_dtype(
     return codes.view(tagged), scale, None if zero_point is None else zero_point.view(tagged)
 
 
-def _covers(parameters: Array, codes: Array) -> bool:
+def _covers(parameters: _Array, codes: _Array) -> bool:
     return parameters.ndim == codes.ndim and all(
         0 < count <= length and length % count == 0
         for count, length in zip(parameters.shape, codes.shape, strict=True)
@@ -129,8 +129,8 @@ def _covers(parameters: Array, codes: Array) -> bool:
 
 
 def dequantize_by_scale_and_zp(
-    quantized_data: Array, scale: Array, zero_point: Array | None, axis: int | None = None
-) -> Array:
+    quantized_data: _Array, scale: _Array, zero_point: _Array | None, axis: int | None = None
+) -> _Array:
     """`(quantized_data - zero_point) * scale`, in the scale's type.
 
     The parameters are scalars, vectors along `axis`, or one for each block.
@@ -143,6 +143,6 @@ def dequantize_by_scale_and_zp(
         and scales.dtype.type in _FLOATS
         and all(_covers(given, quantized_data) for given in (scales, zeros) if given is not None)
     ):
-        return coreml.dequantize(np.asarray(quantized_data), np.asarray(scales), zeros)
-    theirs: Array = _in_host("dequantize_by_scale_and_zp", quantized_data, scale, zero_point, axis)
+        return _coreml.dequantize(np.asarray(quantized_data), np.asarray(scales), zeros)
+    theirs: _Array = _in_host("dequantize_by_scale_and_zp", quantized_data, scale, zero_point, axis)
     return theirs

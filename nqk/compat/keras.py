@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from nqk._api.arrays import FLOATS, Array, as_array
-from nqk._api.hosts.keras import Fit, gptq
-from nqk._api.hosts.keras_zero_points import mended
-from nqk.compat._hosts import import_host
+from nqk._api import arrays as _arrays
+from nqk._api.hosts import keras as _solver
+from nqk._api.hosts.keras_zero_points import mended as _mended
+from nqk.compat._hosts import import_host as _import_host
 
 __all__ = ["gptq_quantize_matrix"]
 
 
-def _to_array(value: Any, ops: Any) -> Array:
+def _to_array(value: Any, ops: Any) -> _arrays.Array:
     if isinstance(value, np.ndarray | np.generic | int | float):
-        return as_array(value)
+        return _arrays.as_array(value)
     tensor = ops.convert_to_tensor(value)
-    return as_array(tensor.cpu() if hasattr(tensor, "detach") else tensor)
+    return _arrays.as_array(tensor.cpu() if hasattr(tensor, "detach") else tensor)
 
 
 def _width_known_by_extremes(function: Any, host: Any) -> float:
@@ -61,7 +61,7 @@ def gptq_quantize_matrix(
     matrix is whichever the installed Keras takes. `compute_scale_zero` maps a group's weights to
     `(scale, zero, maxq)`; the default is Keras' own, at 4 bits for each row.
     """
-    host = import_host("keras.src.quantizers.gptq", "keras")
+    host = _import_host("keras.src.quantizers.gptq", "keras")
     ops = host.ops
     given = [value for value in (matrix, hessian, inv_hessian) if value is not None]
     if len(given) != 1:
@@ -73,21 +73,21 @@ def gptq_quantize_matrix(
         own = host.compute_quantization_parameters
         compute_scale_zero = functools.partial(own, bits=4, per_channel=True)
     weights = _to_array(weights_transpose, ops)
-    dtype = weights.dtype.name if weights.dtype in FLOATS else "float32"
+    dtype = weights.dtype.name if weights.dtype in _arrays.FLOATS else "float32"
     scales, zeros = [], []
 
-    def fit(group: Array) -> tuple[Array, Array, Array]:
+    def fit(group: _arrays.Array) -> tuple[_arrays.Array, _arrays.Array, _arrays.Array]:
         returned = compute_scale_zero(ops.convert_to_tensor(group, dtype=dtype))
         scale, zero, maxq = (_to_array(value, ops) for value in returned)
-        scale, zero = mended(group, scale, zero, maxq) or (scale, zero)
+        scale, zero = _mended(group, scale, zero, maxq) or (scale, zero)
         scales.append(scale.copy())  # the callable may reuse its buffers
         zeros.append(zero.copy())
         return scale, zero, maxq
 
-    codes, group_index = gptq(
+    codes, group_index = _solver.gptq(
         weights,
         _to_array(given[0], ops),
-        Fit(fit, _width_known_by_extremes(compute_scale_zero, host)),
+        _solver.Fit(fit, _width_known_by_extremes(compute_scale_zero, host)),
         is_inverse=is_inverse,
         blocksize=blocksize,
         group_size=group_size,

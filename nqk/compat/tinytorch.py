@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from nqk._api.arrays import Array, as_array
-from nqk._api.hosts import tinytorch
+from nqk._api.arrays import Array as _Array
+from nqk._api.arrays import as_array as _as_array
+from nqk._api.hosts import tinytorch as _tinytorch
 
 __all__ = ["dequantize_int8", "quantize_int8"]
 
@@ -15,20 +16,20 @@ def _is_wrapped(tensor: object) -> bool:
     return not isinstance(tensor, np.ndarray | np.generic) and hasattr(tensor, "data")
 
 
-def _values(tensor: Any) -> Array:
-    return as_array(tensor.data if _is_wrapped(tensor) else tensor)
+def _values(tensor: Any) -> _Array:
+    return _as_array(tensor.data if _is_wrapped(tensor) else tensor)
 
 
-def _like(tensor: Any, values: Array) -> Any:
+def _like(tensor: Any, values: _Array) -> Any:
     return type(tensor)(values) if _is_wrapped(tensor) else values
 
 
 def quantize_int8(tensor: Any) -> tuple[Any, float, int]:
     """The int8 codes, in `tensor`'s class, with the scale and zero point of the whole tensor."""
-    codes, scale, zero_point = tinytorch.quantize(_values(tensor))
+    codes, scale, zero_point = _tinytorch.quantize(_values(tensor))
     return _like(tensor, codes), scale, zero_point
 
 
 def dequantize_int8(q_tensor: Any, scale: float, zero_point: int) -> Any:
     """`(q_tensor - zero_point) * scale` as float32, in `q_tensor`'s class."""
-    return _like(q_tensor, tinytorch.dequantize(_values(q_tensor), scale, zero_point))
+    return _like(q_tensor, _tinytorch.dequantize(_values(q_tensor), scale, zero_point))

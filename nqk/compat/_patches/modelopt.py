@@ -1,5 +1,6 @@
 """NVIDIA ModelOpt's folding of QuantizeLinear nodes."""
 
+from functools import wraps
 from types import ModuleType
 from typing import Any
 
@@ -7,6 +8,7 @@ from nqk.compat._patches import Hook, Host
 
 
 def _replacements(qdq_utils: ModuleType) -> dict[str, object]:
+    @wraps(qdq_utils.qdq_to_dq)
     def qdq_to_dq(onnx_model: Any) -> Any:
         from nqk.compat import onnx
 
