@@ -16,11 +16,8 @@ _FILE_SUFFIXES = (".safetensors", ".json", ".gguf", *PICKLE_SUFFIXES)
 def open_checkpoint(model: str) -> list[StoredTensor]:
     """The tensors of a file, an index, a folder or a hub model. Only headers are read."""
     path = locate(model)
-    files = [path]
-    if path.is_dir():
-        files = [path / name for name in choose_files([p.name for p in path.iterdir()], path)]
     tensors: dict[str, StoredTensor] = {}
-    for file in files:
+    for file in _files_at(path):
         for tensor in _read(file):
             if (other := tensors.setdefault(tensor.name, tensor)) is not tensor:
                 raise CheckpointError(
@@ -31,17 +28,30 @@ def open_checkpoint(model: str) -> list[StoredTensor]:
 
 def locate(model: str, *, companions: bool = False) -> Path:
     """A hub model is downloaded first, with its config and tokenizer if `companions`."""
-    if model and Path(model).exists():
+    check_findable(model)
+    if Path(model).exists():
         return Path(model)
-    if model.endswith(_FILE_SUFFIXES):
-        raise CheckpointError(f"{model}: no such file")
-    if not _HUB_NAME.fullmatch(model):
-        raise CheckpointError(
-            f"{model!r}: no such file or folder, and not a hub name (owner/model)"
-        )
     from nqk._files.hub import download  # The hub's client is slow to import.
 
     return download(model, companions=companions)
+
+
+def check_findable(model: str) -> None:
+    """Refuses what is neither a file, a folder of safetensors nor spelled like a hub name."""
+    if model and Path(model).exists():
+        _files_at(Path(model))
+    elif model.endswith(_FILE_SUFFIXES):
+        raise CheckpointError(f"{model}: no such file")
+    elif not _HUB_NAME.fullmatch(model):
+        raise CheckpointError(
+            f"{model!r}: no such file or folder, and not a hub name (owner/model)"
+        )
+
+
+def _files_at(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return [path / name for name in choose_files([p.name for p in path.iterdir()], path)]
 
 
 def _read(path: Path) -> list[StoredTensor]:

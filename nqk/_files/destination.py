@@ -4,7 +4,11 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from nqk._files.companions import is_companion
 from nqk._files.errors import CheckpointError
+from nqk._files.shards import is_written_name
+
+_DESKTOP_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 def check_destination(
@@ -48,11 +52,14 @@ def _check_replaceable(destination: Path, target: Path) -> None:
     """A folder is replaced whole, so a slip of the keys must not cost a folder of other work."""
     if _same(target, Path.cwd()):
         raise CheckpointError(f"{destination} is the current folder; name a new folder")
-    entries = sorted(target.iterdir())
+    entries = sorted(entry for entry in target.iterdir() if entry.name not in _DESKTOP_LITTER)
+    others = [e.name for e in entries if not (is_written_name(e.name) or is_companion(e.name))]
     if inner := [entry.name for entry in entries if entry.is_dir()]:
         cause = f"the folder {inner[0]}"
     elif entries and not any(entry.suffix == ".safetensors" for entry in entries):
         cause = "files, but no checkpoint"
+    elif others:
+        cause = f"{others[0]}, which is not a file that nqk writes"
     else:
         return
     raise CheckpointError(

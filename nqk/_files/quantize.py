@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from pathlib import Path
 
 from nqk._files.errors import OptionError
+from nqk._files.gguf.header import is_gguf
 from nqk._files.results import FileResult, Progress
 from nqk._files.safetensors.scheme import choose_scheme
 
@@ -43,7 +44,7 @@ def quantize_file(
     if not destination:
         raise OptionError("the destination's name is empty")
     include, exclude = ([p] if isinstance(p, str) else list(p) for p in (include, exclude))
-    if _is_gguf(Path(source)):
+    if is_gguf(Path(source)):
         given = {
             "--block": block is not None,
             "--symmetric": symmetric,
@@ -54,6 +55,8 @@ def quantize_file(
         _refuse_any(given, "safetensors", f"{source} is GGUF")
         if destination.lower().endswith(".safetensors"):
             raise OptionError(f"{destination}: a GGUF source is written as GGUF")
+        if destination.endswith(("/", os.sep)):
+            raise OptionError(f"{destination}: GGUF is one file, so name a file, such as out.gguf")
         from nqk._files.gguf.quantize import quantize_gguf
 
         return quantize_gguf(
@@ -70,6 +73,10 @@ def quantize_file(
             force=force,
             progress=progress,
         )
+    from nqk._files.checkpoint import check_findable
+    from nqk._files.safetensors.quantize import quantize_safetensors
+
+    check_findable(source)  # Or else a wrong path would be blamed on the options.
     given = {
         "--pure": pure,
         "--imatrix": imatrix is not None,
@@ -79,8 +86,6 @@ def quantize_file(
         "--allow-requantize": allow_requantize,
     }
     _refuse_any(given, "GGUF", f"{source} is not a GGUF file")
-    from nqk._files.safetensors.quantize import quantize_safetensors
-
     return quantize_safetensors(
         source,
         Path(destination),
@@ -92,14 +97,6 @@ def quantize_file(
         executor=executor,
         progress=progress,
     )
-
-
-def _is_gguf(path: Path) -> bool:
-    is_named_so = path.suffix.lower() == ".gguf"
-    if not path.is_file():
-        return is_named_so and not path.is_dir()
-    with path.open("rb") as file:
-        return is_named_so or file.read(4) == b"GGUF"
 
 
 def _refuse_any(given: Mapping[str, object], kind: str, fact: str) -> None:

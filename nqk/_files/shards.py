@@ -11,6 +11,8 @@ from nqk._files.signatures import PICKLE_ADVICE, PICKLE_SUFFIXES
 INDEX_SUFFIX = ".safetensors.index.json"
 
 _NUMBERED = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.safetensors")
+_LOADERS_STEMS = ("model", "diffusion_pytorch_model", "adapter_model")
+_WRITTEN = re.compile(rf"({'|'.join(_LOADERS_STEMS)})(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def choose_files(names: Collection[str], place: object) -> list[str]:
@@ -26,6 +28,15 @@ def choose_files(names: Collection[str], place: object) -> list[str]:
     if chosen := indexes or [name for name in names if name.endswith(".safetensors")]:
         _check_numbering(chosen, place)
         return chosen
+    if ggufs := [name for name in names if name.lower().endswith(".gguf")]:
+        # An importance matrix or a vision projector often lies beside the model.
+        best = min(ggufs, key=lambda name: bool(re.search("imatrix|mmproj", name.lower())))
+        advice = (
+            f"name one file, such as {place / best}"
+            if isinstance(place, Path)
+            else (f"download one and name it, such as {best}")
+        )
+        raise CheckpointError(f"{place} holds GGUF and no safetensors file; {advice}")
     if pickles := [name for name in names if name.endswith(PICKLE_SUFFIXES)]:
         raise CheckpointError(f"{place} holds a pickle checkpoint, {pickles[0]}; {PICKLE_ADVICE}")
     raise CheckpointError(f"{place} holds no safetensors file")
@@ -39,6 +50,24 @@ def _check_numbering(names: list[str], place: object) -> None:
         for number in range(first, first + int(count)):
             if (shard := f"{stem}-{number:05}-of-{count}.safetensors") not in names:
                 raise CheckpointError(f"{place} is missing the shard {shard}")
+
+
+def check_whole(path: Path) -> None:
+    """Refuses one shard of several, in which a loader would fill the gaps with random weights."""
+    if (match := _NUMBERED.fullmatch(path.name)) and int(match["count"]) > 1:
+        raise CheckpointError(
+            f"{path} is one shard of {int(match['count'])}, not a whole model; name its folder"
+        )
+
+
+def output_stem(source: Path) -> str:
+    """transformers, diffusers and PEFT each look for weights under a name of their own."""
+    return next((stem for stem in _LOADERS_STEMS if source.name.startswith(stem)), "model")
+
+
+def is_written_name(name: str) -> bool:
+    """Whether nqk gives this name to shards or to their index."""
+    return bool(_WRITTEN.fullmatch(name))
 
 
 def read_index(path: Path) -> dict[str, set[str]]:

@@ -3,6 +3,8 @@
 import pytest
 
 from nqk._files.checkpoint import open_checkpoint
+from nqk._files.errors import CheckpointError
+from nqk._files.shards import choose_files
 from tests.cli.support import INDEX, SHARDS, matrix, save, save_sharded, write_index
 
 
@@ -85,3 +87,12 @@ def test_folder_without_safetensors(report, tmp_path):
     assert "no safetensors file" in report(tmp_path).refusal()
     (tmp_path / "pytorch_model.bin").touch()
     assert "pickle checkpoint, pytorch_model.bin" in report(tmp_path).refusal()
+
+
+def test_folder_of_gguf_files_names_the_model(report, tmp_path):
+    names = ["imatrix.gguf", "mmproj-f16.gguf", "z-00001-of-00002.gguf", "z-00002-of-00002.gguf"]
+    for name in names:
+        (tmp_path / name).touch()
+    assert f"such as {tmp_path / names[2]}" in report(tmp_path).refusal()
+    with pytest.raises(CheckpointError, match=f"download one and name it, such as {names[2]}"):
+        choose_files(names, "owner/model")

@@ -136,3 +136,25 @@ def test_json_as_windows_saves_it(llama, out, encoding):
         path.write_text(path.read_text() + "\r\n", encoding=encoding)
     nqk.quantize_file(llama, out, "int4")
     assert contents(out) == contents(out.with_name("clean"))
+
+
+@pytest.mark.parametrize(
+    ("stem", "settings"),
+    [("diffusion_pytorch_model", "config.json"), ("adapter_model", "adapter_config.json")],
+)
+def test_cast_keeps_the_names_that_other_loaders_need(tmp_path, out, stem, settings):
+    (source := tmp_path / "source").mkdir()
+    save(source / f"{stem}.safetensors", weight=matrix())
+    (source / settings).write_text("{}")
+    for force in (False, True):
+        nqk.quantize_file(source, out, "bfloat16", force=force)
+        assert {path.name for path in out.iterdir()} == {f"{stem}.safetensors", settings}
+
+
+def test_tensor_that_the_index_omits_is_named(llama, out):
+    assert not nqk.quantize_file(llama, out, "int4", dry_run=True).notes
+    index = json.loads((llama / INDEX).read_text())
+    del index["weight_map"]["lm_head.weight"]
+    (llama / INDEX).write_text(json.dumps(index))
+    (note,) = nqk.quantize_file(llama, out, "int4").notes
+    assert "does not list them: lm_head.weight" in note

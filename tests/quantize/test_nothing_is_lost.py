@@ -128,3 +128,16 @@ def test_force_spares_a_folder_of_other_work(quantize, llama, out):
     (out / "thesis.tex").write_bytes(b"years")
     assert "not even --force" in quantize(llama, out, "--format=int4", "--force").refusal()
     assert contents(out) == {"thesis.tex": b"years"}
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "other.safetensors", "other.gguf"])
+def test_force_spares_other_work_beside_a_checkpoint(quantize, llama, out, earlier, name):
+    (out / name).write_bytes(b"years")
+    assert f"holds {name}" in quantize(llama, out, "--format=int4", "--force").refusal()
+    assert contents(out) == earlier | {name: b"years"}
+
+
+def test_force_replaces_a_folder_that_a_desktop_has_opened(llama, out, earlier):
+    (out / ".DS_Store").touch()
+    nqk.quantize_file(llama, out, "int4", force=True)
+    assert contents(out) != earlier

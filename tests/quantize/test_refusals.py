@@ -138,3 +138,20 @@ def test_help_and_refusals_do_not_wait_for_numba(llama):
         outcome = run_process("quantize", llama, llama, last, PYTHONPROFILEIMPORTTIME="1")
         assert "nqk._cli.quantize" in outcome.err
         assert "numba" not in outcome.err
+
+
+@pytest.mark.parametrize("options", [["--format=Q4_K_M"], ["--format=Q4_0", "--pure"]])
+def test_wrong_path_is_not_blamed_on_the_options(refusal, tmp_path, options):
+    assert "no such file" in refusal(tmp_path / "model.ggu", *options, name="out.gguf")
+    (tmp_path / "model.gguf").touch()
+    assert f"such as {tmp_path / 'model.gguf'}" in refusal(tmp_path, *options, name="out.gguf")
+
+
+def test_gguf_to_a_folder(quantize, tmp_path, out):
+    (tmp_path / "model").write_bytes(b"GGUF")
+    assert "name a file" in quantize(tmp_path / "model", f"{out}/", "--format=q4_0").refusal(2)
+
+
+@pytest.mark.parametrize("format", ["int4", "bfloat16"])
+def test_one_shard_is_not_a_model(refusal, llama, format):
+    assert "one shard of 2" in refusal(llama / SHARDS[0], "--format", format)

@@ -16,9 +16,11 @@ from nqk._files.results import FileResult, Progress, TensorResult, summarize
 from nqk._files.safetensors import config as configs
 from nqk._files.safetensors.plan import PlannedTensor, Shard, plan_shards, plan_tensors
 from nqk._files.safetensors.scheme import Scheme
-from nqk._files.shards import INDEX_SUFFIX
+from nqk._files.safetensors_file import read_tensors
+from nqk._files.shards import INDEX_SUFFIX, check_whole, output_stem
 from nqk._files.signatures import refuse_lookalike
 from nqk._files.tally import Tally
+from nqk._files.tensors import StoredTensor
 
 _RESTORED_NOTE = (
     "Some quantized matrices are not plain linear layers, so config.json has transformers restore"
@@ -55,12 +57,15 @@ def quantize_safetensors(
         config = configs.check_loadable(config, folder, scheme)
     planned = plan_tensors(tensors, scheme, config or {}, include, exclude)
     shards = plan_shards(planned, merge=not to_folder)
-    companions = [] if config is None else _companions(folder)
+    # A lone file's neighbours are not its own, unless a config says that they are.
+    has_companions = to_folder and (config is not None or place.is_dir())
+    companions = _companions(folder) if has_companions else []
     sources = [place, *dict.fromkeys(tensor.path for tensor in tensors), *companions]
     check_destination(destination, sources, force=force, folder=to_folder)
 
-    notes = []
+    notes = _unlisted_notes(tensors)
     if config is not None:
+        check_whole(place)
         config = _new_config(config, scheme, planned)
         if (config.get("quantization_config") or {}).get("dequantize"):
             notes.append(_RESTORED_NOTE)
@@ -93,6 +98,13 @@ def _is_folder(destination: Path, scheme: Scheme) -> bool:
     return suffix != ".safetensors"
 
 
+def _unlisted_notes(tensors: Sequence[StoredTensor]) -> list[str]:
+    held = {t.name for path in {tensor.path for tensor in tensors} for t in read_tensors(path)}
+    if unlisted := sorted(held - {tensor.name for tensor in tensors}):
+        return [f"Left out, since the source's index does not list them: {', '.join(unlisted)}."]
+    return []
+
+
 def _companions(folder: Path) -> list[Path]:
     paths = sorted(path for path in folder.iterdir() if is_companion(path.name) and path.is_file())
     for path in paths:
@@ -120,10 +132,11 @@ def _start_folder(
         shutil.copyfile(path, folder / path.name)
     if config is not None:
         _write_json(folder / configs.CONFIG, config)
+    stem = output_stem(shards[0].tensors[0].source.path)
     if len(shards) == 1:
-        return {folder / "model.safetensors": shards[0]}
+        return {folder / f"{stem}.safetensors": shards[0]}
     files = {
-        folder / f"model-{number:05}-of-{len(shards):05}.safetensors": shard
+        folder / f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard
         for number, shard in enumerate(shards, 1)
     }
     entries = [(entry, path) for path, shard in files.items() for entry in shard.entries()]
@@ -131,7 +144,7 @@ def _start_folder(
         "metadata": {"total_size": sum(entry.nbytes for entry, _ in entries)},
         "weight_map": dict(sorted((entry.name, path.name) for entry, path in entries)),
     }
-    _write_json(folder / f"model{INDEX_SUFFIX}", index)
+    _write_json(folder / f"{stem}{INDEX_SUFFIX}", index)
     return files
 
 
