@@ -1,5 +1,6 @@
 """The `nqk` command: runs one subcommand, and turns whatever ends it into an exit status."""
 
+import gc
 import io
 import os
 import sys
@@ -12,7 +13,17 @@ from nqk._files.errors import HubUnreachableError
 _FAILED, _NO_NETWORK, _INTERRUPTED, _CLOSED_PIPE = 1, 3, 130, 141
 
 
+def process_main() -> int:
+    """`main`, for a process that ends when it returns."""
+    status = main()
+    gc.freeze()  # Python would otherwise search all of Numba's objects for cycles as it exits.
+    return status
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # Closed, as by `>&-`.
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_WRONLY), "w", closefd=False))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -108,3 +108,21 @@ raise SystemExit(main(["report", "unused"]))
 def test_ctrl_c_inside_a_callback_as_while_compiling():
     outcome = run_process("-c", SWALLOWED, command=[sys.executable])
     assert (outcome.status, outcome.out, outcome.err) == (130, "", "nqk: interrupted\n")
+
+
+@pytest.mark.parametrize("closing", [">&-", "2>&-"])
+def test_closed_stream(model, closing):
+    command = ["sh", "-c", f'"$@" {closing}', "sh", *COMMAND]
+    out = model.with_name("out.safetensors")
+    outcome = run_process("quantize", model, out, "--format=bf16", "--dry-run", command=command)
+    assert (outcome.status, outcome.err) == (0, "")
+
+
+@pytest.mark.parametrize(("entry", "is_frozen"), [("main", False), ("process_main", True)])
+def test_only_the_process_entry_freezes_the_collector(entry, is_frozen):
+    script = (
+        "import gc, nqk._cli; before = gc.get_freeze_count();"
+        f"print(nqk._cli.{entry}(), gc.get_freeze_count() > before)"
+    )
+    outcome = run_process("-c", script, "report", "absent.gguf", command=[sys.executable])
+    assert outcome.out == f"1 {is_frozen}\n"
