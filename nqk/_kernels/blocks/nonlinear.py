@@ -50,7 +50,7 @@ def nonlinear_code(steps: Vector) -> Vector:
 
 
 @inline
-def nonlinear_levels(codes: Vector, scheme: Scheme) -> Vector:
+def nonlinear_levels(codes: Vector, _: object) -> Vector:
     return _level(codes)
 
 
