@@ -1,6 +1,6 @@
 """`python -m nqk`."""
 
-from nqk._cli import main
+from nqk._cli import process_main
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(process_main())

@@ -62,11 +62,12 @@ def _stored(rows: list[StoredType]) -> Table:
 
 def _damage(damaged: list[Damage]) -> Iterator[RenderableType]:
     if not damaged:
-        yield "\nNo value or scale is NaN, infinite or broken."
+        yield "\nNothing that was searched is NaN, infinite or broken."
         return
     table = _table(["Damaged tensor", "Type", "Problem"], ["Count", "First at"])
     for damage in damaged[:_MOST_DAMAGE_LISTED]:
-        problem = f"{damage.problem} {'scale' if TYPES[damage.stored_as].is_quantized else 'value'}"
+        kind = TYPES.get(damage.stored_as)  # None in safetensors, where only scales are searched
+        problem = f"{damage.problem} {'value' if kind and not kind.is_quantized else 'scale'}"
         figures = f"{damage.count:,}", str(damage.first_index)
         table.add_row(printable(damage.name), damage.stored_as, problem, *figures)
     yield ""

@@ -8,6 +8,7 @@ from nqk._files.errors import CheckpointError
 from nqk._files.gguf.damage import Damage, find_damage
 from nqk._files.measure import measure, reason_to_skip
 from nqk._files.recipes import Recipe
+from nqk._files.safetensors.damage import find_bad_scales, scale_tensors
 from nqk._files.tally import Tally
 from nqk._files.tensors import StoredTensor
 
@@ -81,22 +82,26 @@ def make_report(
     is_gguf: bool = False,
 ) -> Report:
     """Measures every matrix. `progress` is given the weights just done, and the total."""
-    work = sum(t.size * (is_gguf + (reason_to_skip(t) is None)) for t in tensors)
+    scales = [] if is_gguf else scale_tensors(list(tensors))
+    searched, search = (tensors, find_damage) if is_gguf else (scales, find_bad_scales)
+    set_aside = dict.fromkeys((tensor.name for tensor in scales), "a quantized matrix's scales")
+    work = sum(t.size for t in searched)
+    work += sum(t.size for t in tensors if t.name not in set_aside and reason_to_skip(t) is None)
 
     def advance(done: int) -> None:
         progress(done, work)
 
-    damaged = [found for t in tensors for found in find_damage(t, advance)] if is_gguf else None
-    unsound = dict.fromkeys((damage.name for damage in damaged or ()), "damaged")
+    damaged = [found for t in searched for found in search(t, advance)] if searched else None
+    set_aside |= dict.fromkeys((damage.name for damage in damaged or ()), "damaged")
     matrices, skipped = [], []
     for tensor in tensors:
-        if reason := reason_to_skip(tensor) or unsound.get(tensor.name):
+        if reason := reason_to_skip(tensor) or set_aside.get(tensor.name):
             skipped.append(SkippedTensor(tensor.name, tensor.shape, tensor.nbytes, reason))
         else:
             matrices.append(tensor)
     if is_gguf and not tensors:
         raise CheckpointError(f"{model} is a GGUF file with no tensors")
-    if not matrices and not is_gguf:
+    if not matrices and not searched:
         example = f" ({skipped[0].name} is {skipped[0].reason})" if skipped else ""
         raise CheckpointError(f"{model} holds no matrix of floats to quantize{example}")
     weights = sum(tensor.size for tensor in matrices)

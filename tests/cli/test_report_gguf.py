@@ -37,7 +37,7 @@ def test_a_quantized_file_is_described(report, tmp_path):
     result = report(path, "--json").json()
     assert result["stored"] == [{"stored_as": "q4_k", "tensors": 2, "weights": 4096, "bytes": 2304}]
     assert (result["formats"], result["bits_per_weight"]) == ([], None)
-    assert "No value or scale is NaN" in report(path).out
+    assert "Nothing that was searched is NaN" in report(path).out
 
 
 @pytest.mark.parametrize(

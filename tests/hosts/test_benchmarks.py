@@ -62,7 +62,8 @@ def test_verdicts():
     assert found == [(2, "MISSED"), (9, "met"), (0.5, ""), (1.01, "MISSED")]
 
 
-def test_suite_ends_with_a_verdict_for_every_goal():
+def test_suite_ends_with_a_verdict_for_every_goal(monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # It would turn the timing off.
     pytest_command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
     outcome = run_process("benchmarks", "--rounds=1", f"--side={SIDE}", command=pytest_command)
     assert outcome.status == 0, outcome.out

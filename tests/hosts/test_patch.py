@@ -63,7 +63,7 @@ def test_run_patches_each_host_as_it_is_imported(tmp_path):
         "    values = [v for module in modules for v in vars(sys.modules[module]).values()]\n"
         "    files = [v.__code__.co_filename for v in values if type(v) is type(lambda: 0)]\n"
         f"    print(host, any(file.startswith({nqk.__path__[0]!r}) for file in files))\n"
-        "print(sys.modules['modelopt.onnx.quantization.quantize'].qdq_to_dq.__module__)\n"
+        "print(sys.modules['modelopt.onnx.quantization.quantize'].qdq_to_dq.__globals__['__name__'])\n"
     )
     outcome = run_process("run", tmp_path / "script.py")
     assert (outcome.status, "nqk: warning" in outcome.err) == (0, False), outcome.err
