@@ -1,14 +1,15 @@
 """Metadata values, which stay as bytes: few are ever looked at, and all are copied exactly."""
 
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from nqk._files.gguf.cursor import Cursor, to_bytes
+from nqk._files.gguf.cursor import Cursor, to_bytes, to_text
 
 _UINT32, _STRING, _ARRAY = 4, 8, 9
 _INTEGER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", _UINT32: "I", 5: "i", 10: "Q", 11: "q"}
 _SCALAR_CODES = _INTEGER_CODES | {6: "f", 7: "?", 12: "d"}
 _ARRAY_HEAD = struct.Struct("<IQ")
+_LENGTH = struct.Struct("<Q")
 
 
 class Value(NamedTuple):
@@ -46,6 +47,27 @@ def read_value(cursor: Cursor, key: str) -> Value:
     else:
         cursor.refuse(f"{what} has the unknown type {element}")
     return Value(kind, cursor.taken_since(start))
+
+
+def decoded(metadata: Metadata, key: str) -> Any:
+    """A number, a bool, a string or a list of one of these. None if the key is absent."""
+    if key not in metadata:
+        return None
+    kind, data = metadata[key]
+    if kind != _ARRAY:
+        return _elements(data, 0, kind, 1)[0]
+    return _elements(data, _ARRAY_HEAD.size, *_ARRAY_HEAD.unpack_from(data))
+
+
+def _elements(data: bytes, position: int, kind: int, count: int) -> list[Any]:
+    if kind != _STRING:
+        return list(struct.unpack_from(f"<{count}{_SCALAR_CODES[kind]}", data, position))
+    strings = []
+    for _ in range(count):
+        start = position + _LENGTH.size
+        position = start + _LENGTH.unpack_from(data, position)[0]
+        strings.append(to_text(data[start:position]))
+    return strings
 
 
 def _first_element(value: Value | None) -> tuple[int | None, int]:
