@@ -15,15 +15,15 @@ class Rule(NamedTuple):
     adds_bos: bool = False
 
 
-_ENDINGS = "s|t|re|ve|m|ll|d"
-_ANY_CASE_ENDING = "'(?:" + "".join(f"[{c}{c.upper()}]" if c != "|" else c for c in _ENDINGS) + ")"
+_ANY_CASE_ENDING = "'(?:[dDmMsStT]|[lL]{2}|[rRvV][eE])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SIGNS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s+(?!\S)|\s+"
-_GPT2 = rf"'(?:{_ENDINGS})| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|{_SPACES}"
+_GPT2 = rf"'(?:[dmst]|ll|[rv]e)| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|{_SPACES}"
 # llama.cpp knows the case of ASCII letters only.
 _UPPER, _LOWER = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"
 _CASED_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"  # llama.cpp puts no space in such a range.
 
 
 def _by_lines(word: str, digits: int, after_signs: str = "") -> tuple[str]:
@@ -44,9 +44,7 @@ _FAMILIES = {
     "dbrx smaug-bpe": Rule(_by_lines(_WORD, 3)),
     "qwen2 deepseek-r1-qwen kormo megrez stablelm2 hunyuan": Rule(_by_lines(_WORD, 1)),
     "tekken": Rule(_by_lines(_CASED_WORD, 1, "/"), whole_words=True, adds_bos=True),
-    "deepseek-coder": Rule(
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
-    ),
+    "deepseek-coder": Rule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
 }
 # By the value of tokenizer.ggml.pre.
 RULES = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}
