@@ -58,10 +58,11 @@ def byte_pair_encoder(
     end = max(ids.values(), default=-1) + 1
     absent = {byte: end for byte in ByteLevel.alphabet() if byte not in ids}
     # Of a repeated merge, llama.cpp keeps the first rank.
-    pairs = [tuple(merge.split(" ", 1)) for merge in dict.fromkeys(merges)]
-    for pair in pairs:
-        if len(pair) != 2 or not (pair[0] in ids and pair[1] in ids and pair[0] + pair[1] in ids):
-            raise ValueError(f"the merge {' '.join(pair)!r} does not join two tokens into a third")
+    pairs = [merge.partition(" ")[::2] for merge in dict.fromkeys(merges)]
+    for left, right in pairs:
+        if not (left in ids and right in ids and left + right in ids):
+            merge = f"{left} {right}".strip()
+            raise ValueError(f"the merge {merge!r} does not join two tokens into a third")
     model = tokenizers.models.BPE(ids | absent, pairs, ignore_merges=rule.whole_words)
     tokenizer = tokenizers.Tokenizer(model)
     splits = [Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.patterns]

@@ -1,5 +1,6 @@
 """The tokenizer in a GGUF file's metadata, giving the ids that llama.cpp gives."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from nqk._files.gguf.metadata import Metadata, decoded
 
 _PREFIX = "tokenizer.ggml."
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
+_ESCAPED_BYTE = re.compile(r"[\udc80-\udcff]")
 _DEFAULT_BOS = {"llama": 1, "gpt2": 11}
 # llama.cpp takes these for control tokens, whatever type the file gives them.
 _END_MARKS = (
@@ -81,12 +83,14 @@ def _tokenizer(metadata: Metadata, model: str, path: Path) -> Tokenizer:
 
 def _ids(tokens: list[str]) -> dict[str, int]:
     """Without the tokens that no text can spell: empty ones, and those that are not UTF-8."""
-    ids: dict[str, int] = {}
-    for id, token in enumerate(tokens):
-        if token in ids:
-            raise ValueError(f"the token {token!r} is both {ids[token]} and {id}")
-        if token and token.encode(errors="replace").decode() == token:
-            ids[token] = id
+    ids = {token: id for id, token in enumerate(tokens)}
+    if len(ids) < len(tokens):
+        for id, token in enumerate(tokens):
+            if token and ids[token] != id:
+                raise ValueError(f"the token {token!r} is both {id} and {ids[token]}")
+    for token in filter(_ESCAPED_BYTE.search, tokens):
+        del ids[token]
+    ids.pop("", None)
     return ids
 
 

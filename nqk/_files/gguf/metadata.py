@@ -62,10 +62,10 @@ def decoded(metadata: Metadata, key: str) -> Any:
 def _elements(data: bytes, position: int, kind: int, count: int) -> list[Any]:
     if kind != _STRING:
         return list(struct.unpack_from(f"<{count}{_SCALAR_CODES[kind]}", data, position))
-    strings = []
+    strings, length_at, length_bytes = [], _LENGTH.unpack_from, _LENGTH.size
     for _ in range(count):
-        start = position + _LENGTH.size
-        position = start + _LENGTH.unpack_from(data, position)[0]
+        start = position + length_bytes
+        position = start + length_at(data, position)[0]
         strings.append(to_text(data[start:position]))
     return strings
 
