@@ -15,12 +15,12 @@ from nqk._kernels.snap import EvenBlockGrid, SolverGrid, UnevenBlockGrid
 from nqk._runtime.parallel import parallel_for
 from nqk._runtime.vector import LANES
 
-_SOLVABLE = [name for name in FORMATS if name.startswith(("q", "iq"))]
+SOLVABLE = [name for name in FORMATS if name.startswith(("q", "iq"))]
 
 
 def check_solvable(row: BlockFormat) -> None:
-    if row.name not in _SOLVABLE:
-        raise ValueError(f"gptq has no {row.name}; its block formats are {', '.join(_SOLVABLE)}")
+    if row.name not in SOLVABLE:
+        raise ValueError(f"gptq has no {row.name}; its block formats are {', '.join(SOLVABLE)}")
 
 
 def _grid(row: BlockFormat) -> SolverGrid:

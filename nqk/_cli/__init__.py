@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from nqk._cli.interrupts import prompt_interrupts
 from nqk._cli.text import printable
-from nqk._files.errors import HubUnreachableError
+from nqk._files.errors import HubUnreachableError, MissingExtraError
 
 _FAILED, _NO_NETWORK, _INTERRUPTED, _CLOSED_PIPE = 1, 3, 130, 141
 
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         return _fail(f"error: {place}{error.strerror or error}", _FAILED)
-    except (ValueError, MemoryError) as error:
+    except (ValueError, MemoryError, MissingExtraError) as error:
         return _fail(f"error: {str(error) or 'out of memory'}", _FAILED)
     return 0
 

@@ -4,10 +4,10 @@ import argparse
 from typing import NoReturn
 
 import nqk
-from nqk._cli import quantize, report, run
+from nqk._cli import compare, quantize, report, run
 from nqk._cli.text import printable
 
-_COMMANDS = (quantize, report, run)
+_COMMANDS = (quantize, report, compare, run)
 
 
 class _OneLineParser(argparse.ArgumentParser):

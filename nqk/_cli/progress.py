@@ -1,9 +1,14 @@
-"""The progress bar, which goes to standard error and only to a terminal."""
+"""Progress, which goes to standard error. Bars go only to a terminal."""
 
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from time import monotonic
+
+_SECONDS_BETWEEN_LINES = 30
+_SECONDS_TO_JUDGE_SPEED = 3600  # A large layer takes minutes, and rich would forget them.
 
 
 def quieten_hub() -> None:
@@ -14,7 +19,7 @@ def quieten_hub() -> None:
 
 
 @contextmanager
-def progress_bar(activity: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(activity: str, done_before: int = 0) -> Iterator[Callable[[int, int], None]]:
     """Yields a function that takes the work just done and the total."""
     if not sys.stderr.isatty():
         yield lambda done, total: None
@@ -23,7 +28,38 @@ def progress_bar(activity: str) -> Iterator[Callable[[int, int], None]]:
     from rich.progress import Progress
 
     with Progress(
-        console=Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+        speed_estimate_period=_SECONDS_TO_JUDGE_SPEED,
     ) as bar:
-        task = bar.add_task("Preparing kernels", total=None)
+        task = bar.add_task("Preparing kernels", total=None, completed=done_before)
         yield lambda done, total: bar.update(task, advance=done, total=total, description=activity)
+
+
+@contextmanager
+def staged_progress() -> Iterator[Callable[[str, int, int], None]]:
+    """Yields a function that takes a stage's name, its work so far and its total.
+
+    A log gets a line now and then, so that a long job is seen to live.
+    """
+    with ExitStack() as stack:
+        current, began, first, logged, shown, bar = "", 0.0, 0, 0.0, 0, None
+
+        def report(stage: str, done: int, total: int) -> None:
+            nonlocal current, began, first, logged, shown, bar
+            now = monotonic()
+            if bar is None or stage != current:
+                stack.close()
+                # Not before now, so that it does not fight a download's bar for the line.
+                bar = stack.enter_context(progress_bar(stage, done))
+                current, began, first, logged, shown = stage, now, done, now, done
+            bar(done - shown, total)
+            shown = done
+            if not sys.stderr.isatty() and now - logged >= _SECONDS_BETWEEN_LINES and done > first:
+                left = timedelta(seconds=round((now - began) * (total - done) / (done - first)))
+                print(f"{stage}: {done / total:.0%}, {left} left", file=sys.stderr, flush=True)
+                logged = now
+
+        yield report

@@ -4,12 +4,14 @@ import argparse
 import dataclasses
 import json
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import nqk
+from nqk._calibration.settings import CONTEXT, DAMP, SAMPLES, SHORTEST_CONTEXT
 from nqk._cli.cluster import cluster_executor
 from nqk._cli.options import add_shared_options, at_least
-from nqk._cli.progress import progress_bar, quieten_hub
+from nqk._cli.progress import quieten_hub, staged_progress
 from nqk._files.errors import OptionError
 from nqk._files.gguf.presets import PRESETS
 from nqk._files.results import FileResult
@@ -43,9 +45,36 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
     add("--dry-run", action="store_true", help="show the sizes and choices, and write nothing")
     add("--force", action="store_true", help="replace the destination if it exists")
     add_shared_options(parser)
+    _add_calibration_options(parser)
     _add_gguf_options(parser)
     _add_safetensors_options(parser)
     parser.set_defaults(run=run, refuse=parser.error)
+
+
+def _add_calibration_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "calibration",
+        "Runs the model on text and fits each layer with GPTQ, for less error at the same size."
+        " It needs the `calibrate` extra, and goes on from the last finished block if it is"
+        " stopped.",
+    ).add_argument
+    add(
+        "--calibrate",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="TEXT",
+        help="plain text, or JSON Lines with a text field; with no file, the model writes its own",
+    )
+    add("--samples", type=at_least(1), metavar="N", help=f"sequences (default: {SAMPLES})")
+    add(
+        "--context",
+        type=at_least(SHORTEST_CONTEXT),
+        metavar="N",
+        help=f"tokens in a sequence (default: {CONTEXT})",
+    )
+    add("--seed", type=at_least(0), metavar="N", help="for the model's own text (default: 0)")
+    add("--damp", type=float, metavar="X", help=f"more trusts the text less (default: {DAMP})")
 
 
 def _add_gguf_options(parser: argparse.ArgumentParser) -> None:
@@ -126,17 +155,9 @@ def _quantize(arguments: argparse.Namespace) -> FileResult:
     for pattern, type_name in arguments.tensor_type:
         tensor_types.setdefault(pattern, type_name)  # The first match wins.
     with ExitStack() as stack:
-        executor, bar, shown = None, None, 0
+        executor, progress = None, stack.enter_context(staged_progress())
         if arguments.scheduler is not None:
             executor = stack.enter_context(cluster_executor(arguments.scheduler))
-
-        def progress(done: int, total: int) -> None:
-            nonlocal bar, shown
-            # Not before now, so that it does not fight a download's bar for the line.
-            bar = bar or stack.enter_context(progress_bar("Quantizing"))
-            bar(done - shown, total)
-            shown = done
-
         return nqk.quantize_file(
             arguments.source,
             arguments.destination,
@@ -154,5 +175,11 @@ def _quantize(arguments: argparse.Namespace) -> FileResult:
             allow_requantize=arguments.allow_requantize,
             dry_run=arguments.dry_run,
             force=arguments.force,
-            progress=progress,
+            progress=partial(progress, "Quantizing"),
+            calibrate=arguments.calibrate,
+            samples=arguments.samples,
+            context=arguments.context,
+            seed=arguments.seed,
+            damp=arguments.damp,
+            calibration_progress=progress,
         )

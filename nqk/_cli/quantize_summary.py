@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
+from nqk._cli.layer_errors import layer_error_lines
 from nqk._cli.text import counted, printable, with_prefix
 from nqk._files.results import FileResult, TensorResult
 
@@ -34,6 +35,7 @@ def _lines(result: FileResult) -> Iterator[str]:
         yield from ("", "Worst tensors")
         for error, name in sorted(measured, reverse=True)[:_WORST]:
             yield f"  {_percent(error)}  {name}"
+    yield from layer_error_lines(result.tensors)
     for title, is_quantized in (("Given another format", True), ("Left unquantized", False)):
         if chosen := [t for t in result.tensors if t.reason and t.quantized == is_quantized]:
             yield from ("", title)

@@ -13,3 +13,7 @@ class HubUnreachableError(CheckpointError):
 
 class OptionError(ValueError):
     """An option is misspelled, or does not apply to this input or format."""
+
+
+class MissingExtraError(ImportError):
+    """An optional dependency is not installed."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from pathlib import Path
 
+from nqk._calibration.settings import StageProgress, choose_settings
 from nqk._files.errors import OptionError
 from nqk._files.gguf.header import is_gguf
 from nqk._files.results import FileResult, Progress
@@ -30,6 +31,12 @@ def quantize_file(
     dry_run: bool = False,
     force: bool = False,
     progress: Progress | None = None,
+    calibrate: bool | str | os.PathLike[str] = False,
+    samples: int | None = None,
+    context: int | None = None,
+    seed: int | None = None,
+    damp: float | None = None,
+    calibration_progress: StageProgress | None = None,
 ) -> FileResult:
     """Write a smaller copy of a model, which appears at `destination` whole or not at all.
 
@@ -37,13 +44,23 @@ def quantize_file(
     `allow_requantize`. A safetensors file, folder or hub name takes int4, int8, float8 or a float
     type, and the options from `block` to `executor`. An option of the other kind is an error.
     `progress` is called with the weights written so far and their total.
+
+    `calibrate` is a text file, or True to sample text from the model. `calibration_progress` is
+    called with a stage's name, its work so far and its total.
     """
     source, destination = os.fspath(source), os.fspath(destination)
     if not isinstance(format, str):
         raise TypeError(f"format must be a name, such as 'int4' or 'Q4_K_M', not {format!r}")
     if not destination:
         raise OptionError("the destination's name is empty")
+    if imatrix == "":
+        raise OptionError("--imatrix: the file's name is empty")
     include, exclude = ([p] if isinstance(p, str) else list(p) for p in (include, exclude))
+    calibration = choose_settings(calibrate, samples, context, seed, damp, calibration_progress)
+    if calibration and imatrix is not None:
+        raise OptionError("--calibrate measures all that --imatrix would tell; pass one of them")
+    if calibration and executor is not None:
+        raise OptionError("--calibrate runs on one machine, so it takes no --scheduler (executor=)")
     if is_gguf(Path(source)):
         given = {
             "--block": block is not None,
@@ -72,6 +89,7 @@ def quantize_file(
             dry_run=dry_run,
             force=force,
             progress=progress,
+            calibration=calibration,
         )
     from nqk._files.checkpoint import check_findable
     from nqk._files.safetensors.quantize import quantize_safetensors
@@ -95,6 +113,7 @@ def quantize_file(
         dry_run=dry_run,
         force=force,
         executor=executor,
+        calibration=calibration,
         progress=progress,
     )
 

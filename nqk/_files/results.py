@@ -27,6 +27,12 @@ class TensorResult:
     relative_error: float | None = None
     """None if it was copied, and in a dry run."""
     largest_error: float | None = None
+    output_error: float | None = None
+    """If it was calibrated: the relative error that rounding gives its layer's output."""
+    plain_output_error: float | None = None
+    """The same without calibration."""
+    raised_damp: float | None = None
+    """The damping, if it needed more than was asked for."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import nqk
 from nqk._api.error import squared_error
 from nqk._files.gguf.damage import refuse_non_finite
+from nqk._files.gguf.decode import decode
 from nqk._files.gguf.plan import Step
 from nqk._files.gguf.slabs import index_in, stored_slabs
 from nqk._files.gguf.tensor_types import TYPES, TensorType
@@ -23,8 +24,12 @@ class Piece(NamedTuple):
     tally: Tally
 
 
-def encode_tensor(step: Step, importance: NDArray[np.float32] | None = None) -> Iterator[Piece]:
-    """`importance` has a row for each expert."""
+def encode_tensor(
+    step: Step,
+    importance: NDArray[np.float32] | None = None,
+    solved: NDArray[np.uint8] | None = None,
+) -> Iterator[Piece]:
+    """`importance` has a row for each expert. `solved` bytes are only measured."""
     tensor, kind = step.tensor, TYPES[step.tensor.stored_as]
     for first, slab in stored_slabs(tensor, whole_rows=importance is not None):
         # Floats that are encoded need no pass of their own: the kernels notice.
@@ -33,7 +38,12 @@ def encode_tensor(step: Step, importance: NDArray[np.float32] | None = None) -> 
         if step.is_copy:
             yield Piece(slab, Tally(len(slab) // kind.block_bytes * kind.block_size, len(slab)))
             continue
-        values, weights = _decode(slab, kind), None
+        values, weights = decode(slab, kind), None
+        if solved is not None:
+            start, stop = map(step.target.nbytes, (first, first + values.size))
+            data = solved.reshape(-1)[start:stop]
+            yield _measured(values, data, decode(data, step.target))
+            continue
         if importance is not None:
             values = values.reshape(-1, tensor.shape[-1])
             weights = importance[first // math.prod(tensor.shape[-2:]) % len(importance)]
@@ -47,17 +57,6 @@ def encode_tensor(step: Step, importance: NDArray[np.float32] | None = None) -> 
         yield piece
 
 
-def _decode(slab: NDArray[np.uint8], kind: TensorType) -> NDArray[Any]:
-    if kind.dtype is not None:
-        return slab.view(kind.dtype)
-    with np.errstate(all="ignore"):
-        if kind.name in nqk.FORMATS:
-            return nqk.dequantize(nqk.BlockTensor(slab, kind.name))
-        import gguf  # It is slow to import, and few files need it.
-
-        return np.asarray(gguf.dequantize(slab, gguf.GGMLQuantizationType(kind.number)))
-
-
 def _encode(values: NDArray[Any], target: TensorType, importance: NDArray[Any] | None) -> Piece:
     if target.dtype is not None:
         restored = nqk.cast(values, target.dtype)
@@ -68,6 +67,10 @@ def _encode(values: NDArray[Any], target: TensorType, importance: NDArray[Any] |
             blocks = nqk.quantize(values, target.name, importance=importance)
         assert isinstance(blocks, nqk.BlockTensor)
         data, restored = blocks.data, nqk.dequantize(blocks)
+    return _measured(values, data, restored)
+
+
+def _measured(values: NDArray[Any], data: NDArray[np.uint8], restored: NDArray[Any]) -> Piece:
     sums = squared_error(values, restored)
     if not all(map(math.isfinite, sums)):
         raise nqk.QuantizationError

@@ -6,6 +6,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+import nqk
+from nqk._calibration.outcome import Calibration
+from nqk._calibration.settings import Settings
+from nqk._calibration.start import calibrate_gguf
 from nqk._files.destination import check_destination
 from nqk._files.errors import CheckpointError
 from nqk._files.gguf.checks import check_sources, importance_notes, weighted_names
@@ -37,12 +41,13 @@ def quantize_gguf(
     dry_run: bool = False,
     force: bool = False,
     progress: Progress | None = None,
+    calibration: Settings | None = None,
 ) -> FileResult:
     """Writes what llama-quantize would. `tensor_types` pairs a regular expression with a type."""
     request = Request(
         find_preset(preset),
         pure,
-        imatrix is not None,
+        imatrix is not None or calibration is not None,
         [(compile_pattern(pattern), find_writable(name)) for pattern, name in tensor_types],
         None if token_embedding_type is None else find_writable(token_embedding_type),
         None if output_tensor_type is None else find_writable(output_tensor_type),
@@ -51,23 +56,27 @@ def quantize_gguf(
     if not model.tensors:
         raise CheckpointError(f"{source} holds no tensors")
     sources = model.files if imatrix is None else [*model.files, imatrix]
+    sources = [*sources, calibration.text] if calibration and calibration.text else sources
     check_destination(destination, sources, force=force)
     steps = make_plan(model, request)
     check_sources(steps, allow_requantize=allow_requantize)
     matrix = None if imatrix is None else read_imatrix(imatrix)
     weighted = set() if matrix is None else weighted_names(steps, matrix)
-    notes = [
-        *idle_options(model, request),
-        *importance_notes(steps, request.preset, matrix, weighted, dry_run=dry_run),
-    ]
-    encoder = _MeasuringEncoder(steps, matrix, weighted, progress)
+    notes, job = list(idle_options(model, request)), Calibration()
+    if calibration:
+        job = calibrate_gguf(model, steps, calibration, destination)
+    else:
+        notes += importance_notes(steps, request.preset, matrix, weighted, dry_run=dry_run)
+    encoder = _MeasuringEncoder(steps, matrix, weighted, job, progress)
     if not dry_run:
+        job.run()
         metadata = output_metadata(model, request.preset, matrix)
         with atomic_output(destination, sources, force=force) as partial:
             write_gguf(partial, metadata, model.alignment, steps, encoder)
+        job.finish()
     tallies = encoder.tallies
-    results = [tensor_result(step, tallies.get(step.tensor.name)) for step in steps]
-    name = request.preset.name
+    results = [job.annotated(tensor_result(step, tallies.get(step.tensor.name))) for step in steps]
+    name, notes = request.preset.name, [*notes, *job.notes]
     return summarize(
         source, destination, name, results, tallies.values(), dry_run=dry_run, notes=notes
     )
@@ -107,10 +116,12 @@ class _MeasuringEncoder:
         steps: Sequence[Step],
         imatrix: Imatrix | None,
         weighted: set[str],
+        calibration: Calibration,
         progress: Progress | None,
     ) -> None:
         self.tallies: dict[str, Tally] = {}
         self._imatrix, self._weighted, self._progress = imatrix, weighted, progress
+        self._calibration = calibration
         self._done, self._total = 0, sum(step.tensor.size for step in steps)
 
     def __call__(self, step: Step) -> Iterator[NDArray[np.uint8]]:
@@ -119,7 +130,9 @@ class _MeasuringEncoder:
         name, importance = step.tensor.name, None
         if self._imatrix and name in self._weighted:
             importance = self._imatrix.importance(name, step.tensor.shape[-1])
-        for data, tally in encode_tensor(step, importance):
+        fitted = self._calibration.tensor(name)
+        solved = fitted.data if isinstance(fitted, nqk.BlockTensor) else None
+        for data, tally in encode_tensor(step, importance, solved):
             yield data
             if not step.is_copy:
                 self.tallies[name] = self.tallies.get(name, Tally()) + tally

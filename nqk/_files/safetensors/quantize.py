@@ -7,6 +7,9 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
 
+from nqk._calibration.outcome import Calibration
+from nqk._calibration.settings import Settings
+from nqk._calibration.start import calibrate_folder
 from nqk._files.checkpoint import locate, open_checkpoint
 from nqk._files.companions import is_companion
 from nqk._files.destination import check_destination
@@ -40,10 +43,13 @@ def quantize_safetensors(
     force: bool,
     executor: Executor | None,
     progress: Progress | None,
+    calibration: Settings | None,
 ) -> FileResult:
     to_folder = _is_folder(destination, scheme)
     if include and scheme.is_cast:
         raise OptionError(f"--include does not apply to {scheme}: a cast takes every float tensor")
+    if calibration and not scheme.is_integer:
+        raise OptionError(f"--calibrate does not apply to {scheme.format}; it takes int4 or int8")
     if not Path(source).exists():  # Before a download, which may take hours.
         check_destination(destination, [], force=force, folder=to_folder)
     place = locate(source, companions=to_folder)
@@ -61,6 +67,7 @@ def quantize_safetensors(
     has_companions = to_folder and (config is not None or place.is_dir())
     companions = _companions(folder) if has_companions else []
     sources = [place, *dict.fromkeys(tensor.path for tensor in tensors), *companions]
+    sources += [calibration.text] if calibration and calibration.text else []
     check_destination(destination, sources, force=force, folder=to_folder)
 
     notes = _unlisted_notes(tensors)
@@ -69,16 +76,21 @@ def quantize_safetensors(
         config = _new_config(config, scheme, planned)
         if (config.get("quantization_config") or {}).get("dequantize"):
             notes.append(_RESTORED_NOTE)
-    tallies = {}
+    tallies, job = {}, Calibration()
+    if calibration:
+        job = calibrate_folder(folder, planned, calibration, destination)
     if not dry_run:
         from nqk._files.safetensors.shard_files import write_shards  # This loads Numba.
 
+        job.run()
         with atomic_output(destination, sources, force=force, folder=to_folder) as partial:
             files = {partial: shards[0]}
             if to_folder:
                 files = _start_folder(partial, shards, companions, config)
-            tallies = write_shards(files, executor, progress)
-    results = [_result(tensor, tallies) for tensor in planned]
+            tallies = write_shards(files, executor, progress, job)
+        job.finish()
+    notes += job.notes
+    results = [job.annotated(_result(tensor, tallies)) for tensor in planned]
     in_order = [tallies[result.name] for result in results if result.name in tallies]
     return summarize(
         source, destination, str(scheme), results, in_order, dry_run=dry_run, notes=notes

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, as_completed
 from pathlib import Path
 
+from nqk._calibration.outcome import Calibration
 from nqk._files.errors import CheckpointError
 from nqk._files.results import Progress
 from nqk._files.safetensors.plan import Shard
-from nqk._files.safetensors.slabs import Quantizer, round_to_nearest, write_tensor
+from nqk._files.safetensors.slabs import write_tensor
 from nqk._files.safetensors.writer import Writer
 from nqk._files.tally import Tally
 
@@ -16,7 +17,7 @@ def write_shards(
     shards: Mapping[Path, Shard],
     executor: Executor | None,
     progress: Progress | None,
-    quantizer: Quantizer = round_to_nearest,
+    calibration: Calibration,
 ) -> dict[str, Tally]:
     """The tally of each tensor that was converted."""
     done, total = 0, sum(shard.weights for shard in shards.values())
@@ -32,12 +33,12 @@ def write_shards(
         path.touch()  # Workers create nothing, so a late one leaves nothing after a failure.
     if executor is None:
         for path, shard in shards.items():
-            tallies |= write_shard(path, shard, quantizer, advance)
+            tallies |= write_shard(path, shard, calibration, advance)
         return tallies
     futures = {}
     try:
         for path, shard in shards.items():
-            futures[executor.submit(write_shard, path, shard, quantizer)] = shard
+            futures[executor.submit(write_shard, path, shard, calibration)] = shard
         advance(0)
         for future in as_completed(futures):
             tallies |= future.result()
@@ -49,7 +50,7 @@ def write_shards(
 
 
 def write_shard(
-    path: Path, shard: Shard, quantizer: Quantizer, advance: Callable[[int], None] | None = None
+    path: Path, shard: Shard, calibration: Calibration, advance: Callable[[int], None] | None = None
 ) -> dict[str, Tally]:
     tallies: dict[str, Tally] = {}
     _check_wanted(path)
@@ -57,7 +58,7 @@ def write_shard(
         writer = Writer(file, shard.entries(), shard.metadata)
         for planned in shard.tensors:
             total = Tally()
-            for tally in write_tensor(writer, planned, quantizer):
+            for tally in write_tensor(writer, planned, calibration.tensor(planned.source.name)):
                 total += tally
                 _check_wanted(path)
                 if advance:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 import nqk
 from nqk._api.error import squared_error
+from nqk._calibration.outcome import Tensor
 from nqk._files.safetensors import layout
 from nqk._files.safetensors.plan import PlannedTensor
 from nqk._files.safetensors.writer import Writer
@@ -17,11 +18,16 @@ from nqk._files.tally import Tally
 from nqk._files.tensors import SLAB_WEIGHTS, StoredTensor
 
 Array = NDArray[Any]
-Quantizer = Callable[[PlannedTensor, Array, int], "nqk.AffineTensor"]
-"""Gives the codes for some rows of a matrix, from those rows and the first one's number."""
 
 
-def round_to_nearest(planned: PlannedTensor, rows: Array, _first_row: int) -> "nqk.AffineTensor":
+def _rows_of(solved: "nqk.AffineTensor", first: int, count: int) -> "nqk.AffineTensor":
+    codes, scale, zero_point = (
+        field[first : first + count] for field in (solved.codes, solved.scale, solved.zero_point)
+    )
+    return replace(solved, codes=codes, scale=scale, zero_point=zero_point)
+
+
+def _rounded(planned: PlannedTensor, rows: Array) -> "nqk.AffineTensor":
     scheme = planned.scheme
     stored = nqk.quantize(
         rows,
@@ -34,13 +40,15 @@ def round_to_nearest(planned: PlannedTensor, rows: Array, _first_row: int) -> "n
     return stored
 
 
-def write_tensor(writer: Writer, planned: PlannedTensor, quantizer: Quantizer) -> Iterator[Tally]:
-    """Yields after each slab."""
+def write_tensor(
+    writer: Writer, planned: PlannedTensor, solved: "Tensor | None"
+) -> Iterator[Tally]:
+    """Yields after each slab. `solved` is what a calibration made of the tensor."""
     if planned.reason:
         return _copy(writer, planned.source)
     if planned.scheme.is_cast:
         return _cast(writer, planned.source, planned.scheme.format)
-    return _quantize(writer, planned, quantizer)
+    return _quantize(writer, planned, solved)
 
 
 def _copy(writer: Writer, tensor: StoredTensor) -> Iterator[Tally]:
@@ -69,13 +77,16 @@ def _cast(writer: Writer, tensor: StoredTensor, format: str) -> Iterator[Tally]:
         yield Tally(run.size, cast.nbytes, 0.0, *sums)
 
 
-def _quantize(writer: Writer, planned: PlannedTensor, quantizer: Quantizer) -> Iterator[Tally]:
+def _quantize(writer: Writer, planned: PlannedTensor, solved: "Tensor | None") -> Iterator[Tally]:
     tensor, columns = planned.source, planned.source.shape[1]
     least = layout.ROW_MULTIPLE * columns
     for start, run in tensor.runs(max(SLAB_WEIGHTS // least, 1) * least):
         rows = run.reshape(-1, columns)
         try:
-            stored = quantizer(planned, rows, start // columns)
+            if isinstance(solved, nqk.AffineTensor):
+                stored = _rows_of(solved, start // columns, len(rows))
+            else:
+                stored = _rounded(planned, rows)
             sums = squared_error(rows, nqk.dequantize(stored))
         except nqk.QuantizationError:
             _refuse(tensor, start, run, lambda values: ~np.isfinite(values))

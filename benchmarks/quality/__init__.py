@@ -1,0 +1,1 @@
+"""Calibrated files beside llama-quantize's, judged by llama-perplexity."""

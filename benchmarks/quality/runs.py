@@ -1,0 +1,104 @@
+"""The slow steps. Each keeps its result in a folder, and is not done twice."""
+
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from tests.support.llama_cpp import program
+
+_TRIES = 20
+
+
+def run(*command: object) -> tuple[str, float]:
+    """All that it printed, and its seconds."""
+    start = perf_counter()
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        sys.exit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return done.stdout + done.stderr, perf_counter() - start
+
+
+def perplexity_figures(model: Path, *options: object) -> dict[str, float]:
+    """From `llama-perplexity --kl-divergence`, under the names of `nqk compare --json`."""
+    for _ in range(_TRIES):  # On a busy machine it may exit before its log is all written.
+        output, _ = run(program("llama-perplexity"), "-m", model, *options, "--kl-divergence")
+        if "Same top p:" in output:
+            break
+    else:
+        sys.exit(f"llama-perplexity gave no figures:\n{output[-2000:]}")
+    patterns = {
+        "original_perplexity": r"Mean PPL\(base\)",
+        "quantized_perplexity": r"Mean PPL\(Q\)",
+        "kl_divergence": r"Mean\s+KLD",
+        "top_token_agreement": "Same top p",
+    }
+    found = {k: float(re.search(rf"{p}\s*:\s*(\S+)", output)[1]) for k, p in patterns.items()}
+    return found | {"top_token_agreement": found["top_token_agreement"] / 100}
+
+
+@dataclass(frozen=True)
+class Runs:
+    folder: Path
+    gguf: Path
+    threads: int
+    samples: int
+    context: int
+    chunks: int
+
+    def _once(self, name: str, measure: Any) -> Any:
+        if not (path := self.folder / f"{name}.json").exists():
+            print(name, file=sys.stderr, flush=True)
+            path.write_text(json.dumps(measure()))
+        return json.loads(path.read_text())
+
+    def _llama(self, name: str, model: Path, text: Path, *options: object) -> tuple[str, float]:
+        sizes = "-c", self.context, "-t", self.threads
+        return run(program(name), "-m", model, "-f", text, *sizes, *options)
+
+    def imatrix(self, text: Path) -> tuple[Path, float]:
+        path = self.folder / f"imatrix-{text.stem}.gguf"
+        command = "llama-imatrix", self.gguf, text, "--chunks", self.samples, "-o", path
+        return path, self._once(path.name, lambda: self._llama(*command)[1])
+
+    def peer(self, format: str, options: Sequence[str], text: Path) -> Path:
+        path, imatrix = self.folder / f"peer-{format}-{text.stem}.gguf", self.imatrix(text)[0]
+        command = program("llama-quantize"), "--imatrix", imatrix, *options, self.gguf, path, format
+        self._once(path.name, lambda: run(*command, self.threads)[1])
+        return path
+
+    def ours(self, source: object, name: str, *options: object) -> tuple[Path, dict[str, float]]:
+        def measure() -> dict[str, float]:
+            command = sys.executable, "-m", "benchmarks.quality.timed", "quantize", source, path
+            output, seconds = run(*command, *options, "--force", "--threads", self.threads)
+            return {"seconds": seconds, "kernel_seconds": float(output.split()[-1])}
+
+        path = self.folder / name
+        return path, self._once(name, measure)
+
+    def calibrating(self, text: Path | None) -> list[object]:
+        sizes = ["--samples", self.samples, "--context", self.context]
+        return [*sizes, "--calibrate", *([text] if text else [])]
+
+    def judged(self, model: Path, text: Path) -> dict[str, float]:
+        logits = self.folder / f"{text.stem}.logits"
+        options = "--chunks", self.chunks, "--kl-divergence-base", logits
+        self._once(
+            logits.name, lambda: self._llama("llama-perplexity", self.gguf, text, *options)[1]
+        )
+        options = "-f", text, "-c", self.context, "-t", self.threads, *options
+        name = f"{model.name}-on-{text.stem}"
+        return self._once(name, lambda: perplexity_figures(model, *options))
+
+    def compared(self, original: object, model: Path, text: Path) -> dict[str, float]:
+        def measure() -> Any:
+            command = sys.executable, "-m", "nqk", "compare", original, model, "--text", text
+            sizes = "--context", self.context, "--chunks", self.chunks, "--threads", self.threads
+            return json.JSONDecoder().raw_decode(run(*command, *sizes, "--json")[0])[0]
+
+        return self._once(f"{model.name}-compared-on-{text.stem}", measure)

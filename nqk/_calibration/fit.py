@@ -1,0 +1,85 @@
+"""Fits one layer to the original model's activations, and quantizes it with GPTQ."""
+
+import math
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+import nqk
+from nqk._api.block_gptq import SOLVABLE
+from nqk._calibration.layers import Layer
+from nqk._calibration.outcome import Fitted, Target, Tensor
+
+_DAMP_GROWTH, _REFIT_TRIES = 10, 4
+
+
+def can_solve(target: Target) -> bool:
+    return target.format in SOLVABLE or target.format.startswith("int")
+
+
+def plainly_rounded(values: torch.Tensor, target: Target) -> torch.Tensor:
+    """What the file will restore for a tensor that is not calibrated."""
+    with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
+        return _restored(nqk.quantize(values, target.format, **target.options()))
+
+
+def _restored(tensor: Tensor) -> torch.Tensor:
+    return torch.from_numpy(nqk.dequantize(tensor))
+
+
+def fit_layer(
+    layer: Layer, target: Target, hessian: torch.Tensor, cross: torch.Tensor, damp: float
+) -> tuple[torch.Tensor, Fitted | None]:
+    """The matrix that the layer has from now on, and what to store unless it is only rounded."""
+    matrix, stored = layer.matrix, layer.module.weight
+    plain = plainly_rounded(stored, target)
+    plain = plain.T if layer.is_transposed else plain
+    if not (hessian.isfinite().all() and cross.isfinite().all()):
+        raise nqk.QuantizationError("the model's activations overflow float32 before this layer")
+    if not can_solve(target) or not hessian.diagonal().any():
+        return plain, None
+    wanted, damp = _refitted(matrix, hessian, cross, damp)
+    options = target.options(transposed=layer.is_transposed)
+    # Raised damping is reported with the layer.
+    with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
+        result = nqk.gptq(
+            wanted, hessian, target.format, **options, damp=damp, act_order=True, static_groups=True
+        )
+    restored = _restored(result.tensor)
+    errors = _output_error(wanted, restored, hessian), _output_error(matrix, plain, hessian)
+    return restored, Fitted(_as_in_file(result.tensor, layer), *errors, result.damp)
+
+
+def _refitted(
+    matrix: torch.Tensor, hessian: torch.Tensor, cross: torch.Tensor, damp: float
+) -> tuple[torch.Tensor, float]:
+    """The matrix that best undoes the error so far: `W + E'Y (Y'Y + damping)^-1`."""
+    for _ in range(_REFIT_TRIES):
+        damped = hessian.clone()
+        damped.diagonal().add_(damp * hessian.diagonal().double().mean())
+        factor, failure = torch.linalg.cholesky_ex(damped)
+        if not failure:
+            return matrix + torch.cholesky_solve(cross.T, factor).T, damp
+        damp = max(damp * _DAMP_GROWTH, 1e-3)
+    raise nqk.QuantizationError("the Hessian is not positive definite, even with raised damping")
+
+
+def _output_error(matrix: torch.Tensor, rounded: torch.Tensor, hessian: torch.Tensor) -> float:
+    """The RMS error of the layer's output over the RMS of that output."""
+    error, size = (
+        float(((values @ hessian) * values).sum(dtype=torch.float64))
+        for values in (matrix - rounded, matrix)
+    )
+    return math.sqrt(max(error, 0) / size) if size > 0 else 0.0
+
+
+def _as_in_file(tensor: Tensor, layer: Layer) -> Tensor:
+    if isinstance(tensor, nqk.BlockTensor):
+        rows = layer.stored.file_rows
+        return tensor if rows is None else replace(tensor, data=tensor.data[np.argsort(rows)])
+    if not layer.is_transposed:
+        return tensor
+    fields = tensor.codes.T, tensor.scale.T, tensor.zero_point.T
+    return nqk.AffineTensor(*fields, tensor.format, tensor.block[::-1])

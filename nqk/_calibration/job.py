@@ -1,0 +1,180 @@
+"""Calibrates a whole model, a block at a time, and hands its tensors to the file's writer."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import nqk
+from nqk._calibration.fit import can_solve, fit_layer, plainly_rounded
+from nqk._calibration.layers import Layer, find_wiring, layers_of
+from nqk._calibration.lockstep import Lockstep
+from nqk._calibration.model import StreamedModel
+from nqk._calibration.outcome import Calibration, Target, Tensor
+from nqk._calibration.sampling import batch_size, sample
+from nqk._calibration.settings import Settings, StageProgress
+from nqk._calibration.source import Source
+from nqk._calibration.store import Store
+from nqk._calibration.text import read_text
+from nqk._calibration.tokens import Tokens, spread_samples
+from nqk._calibration.torch_state import borrowed_torch
+from nqk._files.errors import CheckpointError, OptionError
+from nqk._files.results import TensorResult
+
+_TOKENS_IN_A_BATCH = 512
+_ROWS_ROUNDED_AT_ONCE = 4096
+
+
+class Job(Calibration):
+    """Making one refuses all that can be refused. `run` does the work."""
+
+    def __init__(
+        self,
+        open_source: Callable[[], Source],
+        targets: Mapping[str, Target],
+        settings: Settings,
+        destination: Path,
+    ) -> None:
+        """`targets` has each tensor that is to be quantized, by the file's name for it."""
+        self._targets, self._settings = targets, settings
+        text = None if settings.text is None else read_text(settings.text)
+        with borrowed_torch():
+            self._model = model = StreamedModel(open_source())
+            model.check_context(settings.context)
+            self._layers = [layers_of(model, block) for block in model.blocks]
+            self._check_targets()
+            self._tokenizer = model.source.tokenizer()
+            self._tokens = None if text is None else self._cut(text)
+            head_and_table = {*model.weights_of(model.head), *model.weights_of(model.embedding)}
+            self._around_blocks = [name for name in model.outer if name not in head_and_table]
+            with model.loaded(self._around_blocks):
+                self._wiring = find_wiring(model, model.embedding.embedding_dim)
+        self.notes = list(self._tokenizer.notes)
+        heard = None if self._tokens is None else hashlib.sha256(self._tokens.data).hexdigest()
+        job = sorted(targets.items()), replace(settings, text=None), heard
+        self._store = Store(destination, model.source.files, job)
+        self._figures: dict[str, tuple[float, float, float]] = {}
+
+    def _check_targets(self) -> None:
+        names = (layer.stored.name for layers in self._layers for layer in layers)
+        if not any(can_solve(self._targets[name]) for name in names if name in self._targets):
+            raise OptionError(
+                "--calibrate has nothing to do: no layer of a block gets a format that GPTQ"
+                " serves (int4, int8, Q4_0 to Q8_0, the K-quants, IQ4_NL and IQ4_XS)"
+            )
+
+    def _cut(self, text: str) -> Tokens:
+        settings, path = self._settings, self._settings.text or Path()
+        tokens = spread_samples(text, path, self._tokenizer, settings.samples, settings.context)
+        self._model.check_tokens(tokens)
+        return tokens
+
+    def run(self) -> None:
+        progress = self._settings.progress
+        with borrowed_torch():
+            self._model.check_finite()
+            tokens = self._sampled(progress) if self._tokens is None else self._tokens
+            self._calibrate(tokens, progress)
+        if rounded := sorted(self._targets.keys() - self._figures.keys()):
+            others = f" and {len(rounded) - 1:,} more" if rounded[1:] else ""
+            self.notes.append(f"Rounded plainly, without calibration: {rounded[0]}{others}.")
+
+    def _sampled(self, progress: StageProgress) -> Tokens:
+        settings = self._settings
+        tokens = (self._store.load("text") or {}).get("tokens", np.empty((0, settings.context)))
+        done, size = tokens.size, batch_size(self._model, settings.samples)
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            progress("Sampling text", done, settings.samples * settings.context)
+
+        while len(tokens) < settings.samples:
+            numbers = range(len(tokens), min(len(tokens) + size, settings.samples))
+            drawn = sample(self._model, self._tokenizer, settings, numbers, advance)
+            tokens = np.concatenate([tokens.astype(np.int64), drawn])
+            self._store.save("text", {"tokens": tokens})
+        return tokens
+
+    def _embedded(self, tokens: Tokens) -> list[torch.Tensor]:
+        """Each batch from the original table, then from the table as the file will hold it."""
+        model = self._model
+        batches = torch.from_numpy(tokens).split(max(_TOKENS_IN_A_BATCH // tokens.shape[1], 1))
+        with model.loaded(names := model.weights_of(model.embedding)):
+            originals = [model.embedding(batch) for batch in batches]
+            if target := self._targets.get(model.weights[names[0]].name):
+                for rows in model.embedding.weight.split(_ROWS_ROUNDED_AT_ONCE):
+                    rows[...] = plainly_rounded(rows, target)
+            return [torch.cat([originals.pop(0), model.embedding(batch)]) for batch in batches]
+
+    def _calibrate(self, tokens: Tokens, progress: StageProgress) -> None:
+        model, (finished, streams) = self._model, self._resume()
+        sizes = [sum(np.prod(layer.stored.shape) for layer in layers) for layers in self._layers]
+        done, total = int(sum(sizes[:finished])), int(sum(sizes))
+
+        def advance(layer: Layer) -> None:
+            nonlocal done
+            done += layer.matrix.numel()
+            progress("Calibrating", done, total)
+
+        progress("Calibrating", done, total)
+        lockstep = Lockstep(model, self._wiring, self._fit)
+        with (
+            lockstep.started(self._embedded(tokens), finished, streams),
+            model.loaded(self._around_blocks),
+        ):
+            del streams
+            for number, block in enumerate(model.blocks[finished:], finished + 1):
+                with model.loaded(model.weights_of(block), is_block=True):
+                    self._save_state(number, lockstep.run_block(advance))
+
+    def _fit(self, layer: Layer, hessian: torch.Tensor, cross: torch.Tensor) -> torch.Tensor:
+        if (target := self._targets.get(name := layer.stored.name)) is None:
+            return layer.matrix
+        try:
+            matrix, fitted = fit_layer(layer, target, hessian, cross, self._settings.damp)
+        except nqk.QuantizationError as error:
+            raise nqk.QuantizationError(f"tensor {name}: {error}") from None
+        if fitted:
+            self._store.save_fitted(name, fitted)
+            self._figures[name] = fitted.output_error, fitted.plain_output_error, fitted.damp
+        return matrix
+
+    def _save_state(self, finished: int, streams: list[torch.Tensor]) -> None:
+        arrays = {f"stream{number}": stream.numpy() for number, stream in enumerate(streams)}
+        self._store.save("state", {"finished": finished, "names": list(self._figures), **arrays})
+
+    def _resume(self) -> tuple[int, list[torch.Tensor]]:
+        """How many blocks an earlier run finished, and the last one's outputs."""
+        if not (state := self._store.load("state")):
+            return 0, []
+        for name in state.pop("names").tolist():
+            if (fitted := self._store.load_fitted(name)) is None:
+                self._figures.clear()
+                return 0, []
+            self._figures[name] = fitted.output_error, fitted.plain_output_error, fitted.damp
+        finished = int(state.pop("finished"))
+        self.notes.append(f"Resumed after block {finished} of {len(self._layers)}.")
+        return finished, [torch.from_numpy(stream) for stream in state.values()]
+
+    def tensor(self, name: str) -> "Tensor | None":
+        if name not in self._figures:
+            return None
+        if (fitted := self._store.load_fitted(name)) is None:
+            raise CheckpointError(f"{self._store.folder} lost the tensor {name}; run this again")
+        return fitted.tensor
+
+    def annotated(self, result: TensorResult) -> TensorResult:
+        if (figures := self._figures.get(result.name)) is None:
+            return result
+        error, plain_error, damp = figures
+        raised = damp if damp != self._settings.damp else None
+        return replace(
+            result, output_error=error, plain_output_error=plain_error, raised_damp=raised
+        )
+
+    def finish(self) -> None:
+        self._store.remove()

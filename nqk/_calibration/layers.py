@@ -1,0 +1,105 @@
+"""Finds a block's linear layers, and learns by trial how they are wired."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from nqk._calibration.model import StreamedModel, forwards_replaced
+from nqk._calibration.source import Weight
+from nqk._files.errors import CheckpointError
+
+_TRIAL_SHAPE = (2, 3)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    module: Any
+    role: str
+    """Its name within the block."""
+    stored: Weight
+
+    @property
+    def is_transposed(self) -> bool:
+        return isinstance(self.module, Conv1D)
+
+    @property
+    def matrix(self) -> torch.Tensor:
+        """A row for each output."""
+        return self.module.weight.T if self.is_transposed else self.module.weight
+
+
+@dataclass(frozen=True)
+class Wiring:
+    writers: frozenset[str]
+    """The roles of the layers whose output is added, as it is, to the residual stream."""
+    output_length: int | None
+    """Of the tuple that a block returns, or None if it returns the stream alone."""
+
+
+def layers_of(model: StreamedModel, block: Any) -> list[Layer]:
+    return [
+        Layer(module, role, model.weights[f"{model.names[module]}.weight"])
+        for role, module in block.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D)
+    ]
+
+
+def stream_of(output: Any) -> torch.Tensor:
+    return output if isinstance(output, torch.Tensor) else output[0]
+
+
+class _TrialOverError(Exception):
+    pass
+
+
+def find_wiring(model: StreamedModel, width: int) -> Wiring:
+    """Runs the first block on a few random tokens. The body's own weights must be loaded."""
+    block, found = model.blocks[0], []
+    layers, forward = layers_of(model, block), block.forward
+    generator = torch.Generator().manual_seed(0)
+
+    def try_layers(hidden_states: torch.Tensor, *arguments: Any, **options: Any) -> None:
+        run = partial(forward, hidden_states, *arguments, **options)
+        signal = torch.randn(hidden_states.shape, generator=generator)
+        output, calls = _run_with_outputs(run, layers, {})
+        if sorted(calls) != sorted(layer.role for layer in layers):
+            raise CheckpointError(
+                f"{model.source.path}: a block does not run each of its layers once on every token,"
+                " so nqk cannot calibrate it"
+            )
+        writers = set()
+        for layer in (layer for layer in layers if len(layer.matrix) == signal.shape[-1]):
+            changed, _ = _run_with_outputs(run, layers, {layer: signal})
+            if torch.allclose(stream_of(changed) - stream_of(output), signal, atol=1e-3):
+                writers.add(layer.role)
+        length = None if isinstance(output, torch.Tensor) else len(output)
+        found.append(Wiring(frozenset(writers), length))
+        raise _TrialOverError
+
+    with model.loaded(model.weights_of(block), is_block=True):
+        try:
+            with forwards_replaced({block: try_layers}):
+                stream = torch.randn((*_TRIAL_SHAPE, width), generator=generator)
+                model.body(inputs_embeds=stream, use_cache=False)
+        except _TrialOverError:
+            pass
+    return found[0]
+
+
+def _run_with_outputs(
+    run: Any, layers: list[Layer], outputs: dict[Layer, torch.Tensor]
+) -> tuple[Any, list[str]]:
+    """The block's output when layers give `outputs` or else zeros, and the roles that ran."""
+    calls = []
+
+    def give(layer: Layer, inputs: torch.Tensor) -> torch.Tensor:
+        if inputs.shape[:-1] in (_TRIAL_SHAPE, (_TRIAL_SHAPE[0] * _TRIAL_SHAPE[1],)):
+            calls.append(layer.role)
+        shape = (*inputs.shape[:-1], len(layer.matrix))
+        return outputs[layer].reshape(shape).clone() if layer in outputs else torch.zeros(shape)
+
+    with forwards_replaced({layer.module: partial(give, layer) for layer in layers}):
+        return run(), calls

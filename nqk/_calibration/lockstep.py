@@ -1,0 +1,133 @@
+"""Runs every batch through the model's own forward pass at once, pausing at each linear layer.
+
+A layer can be fitted only after all tokens have reached it, and they can go on only once it is
+fitted. With each batch in a coroutine, every product is computed once, and no architecture's
+forward pass is copied here. A batch holds its sequences twice: for the original model, then for
+the quantized one.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from greenlet import getcurrent, greenlet
+
+from nqk._calibration.layers import Layer, Wiring, layers_of, stream_of
+from nqk._calibration.model import StreamedModel, forwards_replaced
+from nqk._calibration.moments import Moments
+from nqk._files.errors import CheckpointError
+
+Fit = Callable[[Layer, torch.Tensor, torch.Tensor], torch.Tensor]
+"""Takes a layer, `Y'Y`, and `E'Y` for the error `E` of its output. Gives its new matrix."""
+
+
+class _Batch(greenlet):  # type: ignore[misc]
+    layer: Layer | None = None
+    """Where it waits, or None at the end of a block."""
+    values: torch.Tensor
+    """That layer's input, or the block's output."""
+    drift: torch.Tensor
+    """How far the residual stream is from the original's."""
+
+    def wait(self, layer: Layer | None, values: torch.Tensor) -> None:
+        self.layer, self.values = layer, values
+        self.parent.switch()
+
+
+def _halves(values: torch.Tensor) -> torch.Tensor:
+    return values.reshape(2, -1, values.shape[-1])
+
+
+class Lockstep:
+    def __init__(self, model: StreamedModel, wiring: Wiring, fit: Fit) -> None:
+        self._model, self._wiring, self._fit = model, wiring, fit
+        self._batches: list[_Batch] = []
+        self._fitted = torch.empty(0)
+
+    @contextmanager
+    def started(
+        self, embedded: Sequence[torch.Tensor], finished: int, streams: Sequence[torch.Tensor]
+    ) -> Iterator[None]:
+        """`streams` are the outputs of the last of the `finished` blocks, if there are any."""
+        forwards: dict[Any, Any] = {}
+        for index, block in enumerate(self._model.blocks):
+            forward = partial(self._run_block, block.forward)
+            forwards[block] = forward if index >= finished else self._skip_block
+            for layer in layers_of(self._model, block):
+                forwards[layer.module] = partial(self._run_layer, layer)
+        for number, inputs in enumerate(embedded):
+            batch = _Batch(partial(self._model.body, inputs_embeds=inputs, use_cache=False))
+            batch.values = streams[number] if finished else inputs
+            self._batches.append(batch)
+        try:
+            with forwards_replaced(forwards):
+                yield
+        finally:
+            while self._batches:
+                self._batches.pop().throw()
+
+    def _skip_block(self, *_: Any, **__: Any) -> Any:
+        stream, length = getcurrent().values, self._wiring.output_length
+        return stream if length is None else (stream, *[None] * (length - 1))
+
+    def _run_block(
+        self, forward: Any, hidden_states: torch.Tensor, *more: Any, **named: Any
+    ) -> Any:
+        batch, (original, quantized) = getcurrent(), _halves(hidden_states)
+        batch.drift = original - quantized
+        output = forward(hidden_states, *more, **named)
+        batch.wait(None, stream_of(output))
+        return output
+
+    def _run_layer(self, layer: Layer, inputs: torch.Tensor) -> torch.Tensor:
+        batch, matrix = getcurrent(), layer.matrix
+        batch.wait(layer, inputs)
+        halves = _halves(inputs)
+        outputs = halves.new_empty(2, halves.shape[1], len(matrix))
+        torch.mm(halves[0], matrix.T, out=outputs[0])
+        torch.mm(halves[1], self._fitted.T, out=outputs[1])
+        if layer.role in self._wiring.writers:
+            batch.drift += outputs[0] - outputs[1]
+        if layer.module.bias is not None:
+            outputs += layer.module.bias
+        return outputs.reshape(*inputs.shape[:-1], len(matrix))
+
+    def run_block(self, advance: Callable[[Layer], None]) -> list[torch.Tensor]:
+        """Fits the next block's layers in the order that it calls them. Returns its outputs."""
+        shared = None
+        while True:
+            layer, moments = self._run_to_next_layer(shared)
+            if layer is None or moments is None:
+                return [batch.values for batch in self._batches]
+            is_writer = layer.role in self._wiring.writers
+            cross = moments.cross if is_writer else layer.matrix @ moments.cross
+            self._fitted = self._fit(layer, moments.hessian(), cross)
+            shared = None if is_writer else moments
+            advance(layer)
+
+    def _run_to_next_layer(self, shared: Moments | None) -> tuple[Layer | None, Moments | None]:
+        """`shared` serves again if the layer reads the very input that the last one read."""
+        first, moments = self._batches[0], None
+        for batch in self._batches:
+            before = batch.values
+            batch.switch()
+            if batch.dead or (layer := batch.layer) is not first.layer:
+                raise CheckpointError(
+                    f"{self._model.source.path}: which layers run depends on the text, so nqk"
+                    " cannot calibrate it"
+                )
+            if layer is None:
+                continue
+            is_writer = layer.role in self._wiring.writers
+            if shared and batch.values is before and not is_writer:
+                moments = shared
+                continue
+            original, quantized = _halves(batch.values)
+            error = original - quantized
+            if is_writer:
+                error = torch.addmm(batch.drift, error, layer.matrix.T)
+            moments = moments or Moments(quantized.shape[1], error.shape[1])
+            moments.add(quantized, error)
+        return first.layer, moments

@@ -1,0 +1,51 @@
+"""What a calibration is to make of each tensor, and what it made. This file needs no torch."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import nqk
+from nqk._files.results import TensorResult
+
+Tensor: TypeAlias = "nqk.AffineTensor | nqk.BlockTensor"
+
+
+@dataclass(frozen=True)
+class Target:
+    """The arguments of `nqk.quantize` for a matrix as the file holds it."""
+
+    format: str
+    block: int | None = None
+    symmetric: bool = False
+    scale_dtype: str | None = None
+
+    def options(self, *, transposed: bool = False) -> dict[str, Any]:
+        block = (self.block, 1) if transposed else self.block
+        return {"block": block, "symmetric": self.symmetric, "scale_dtype": self.scale_dtype}
+
+
+@dataclass(frozen=True)
+class Fitted:
+    tensor: Tensor
+    output_error: float
+    plain_output_error: float
+    damp: float
+
+
+class Calibration:
+    """What a file's writer sees of a calibration. This one changes nothing."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+
+    def run(self) -> None:
+        """Does the slow work."""
+
+    def tensor(self, name: str) -> "Tensor | None":
+        """None if the tensor is to be rounded plainly."""
+        return None
+
+    def annotated(self, result: TensorResult) -> TensorResult:
+        return result
+
+    def finish(self) -> None:
+        """Is called once the output is whole."""

@@ -1,0 +1,102 @@
+"""Draws calibration text from the model itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.cache_utils import DynamicLayer
+
+import nqk
+from nqk._calibration.layers import layers_of
+from nqk._calibration.model import StreamedModel
+from nqk._calibration.settings import Settings
+from nqk._calibration.tokenizer import Tokenizer
+from nqk._calibration.tokens import Tokens
+from nqk._files.errors import CheckpointError
+
+
+class _ReservedLayer(DynamicLayer):  # type: ignore[misc]
+    """transformers' own cache copies all the keys and values for each new token."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+
+    def __init__(self, begun: Any, context: int) -> None:
+        self.__dict__.update(vars(begun))
+        pair = self.keys, self.values
+        self._reserved = [t.new_empty(*t.shape[:2], context, t.shape[3]) for t in pair]
+        self.keys = self.values = self.keys[:, :, :0]
+        self.update(*pair)
+
+    def update(self, keys: Any, values: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
+        start = self.keys.shape[2]
+        end = start + keys.shape[2]
+        for reserved, new in zip(self._reserved, (keys, values), strict=True):
+            reserved[:, :, start:end] = new
+        self.keys, self.values = (reserved[:, :, :end] for reserved in self._reserved)
+        return self.keys, self.values
+
+
+def batch_size(model: StreamedModel, samples: int) -> int:
+    """As many sequences as keep the attention cache within what calibrating takes anyway."""
+    config = model.network.config
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    cached = len(model.blocks) * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    widest = max(max(layer.stored.shape) for layer in layers_of(model, model.blocks[0]))
+    batches = -(-cached // (widest + 3 * config.hidden_size))
+    return int(-(-samples // batches))
+
+
+def sample(
+    model: StreamedModel,
+    tokenizer: Tokenizer,
+    settings: Settings,
+    numbers: range,
+    advance: Callable[[int], None],
+) -> Tokens:
+    """The sequences of those numbers: a random token each, continued at temperature 1."""
+    allowed = np.ones(model.embedding.num_embeddings, bool)
+    allowed[[token for token in tokenizer.special if token < len(allowed)]] = False
+    if not allowed.any():
+        raise CheckpointError(f"{model.source.path} has only special tokens; pass a text file")
+    # Each sequence has its own generator, so that the batch size changes no draw.
+    draws = np.stack(
+        [np.random.default_rng([settings.seed, n]).random(settings.context) for n in numbers]
+    )
+    tokens: Tokens = np.empty((len(numbers), settings.context), np.int64)
+    given = 1 + (tokenizer.first is not None)
+    tokens[:, 0] = tokenizer.first or 0
+    tokens[:, given - 1] = np.flatnonzero(allowed)[(draws[:, 0] * allowed.sum()).astype(np.intp)]
+    model.check_tokens(tokens[:, :given])
+    barred = torch.from_numpy(np.flatnonzero(~allowed))
+    cache: dict[str, Any] = {}
+    advance(tokens[:, :given].size)
+    with model.streaming():
+        for position in range(given, settings.context):
+            unseen = torch.from_numpy(tokens[:, position - 1 if cache else 0 : position])
+            output = model.network(input_ids=unseen, use_cache=True, **cache)
+            cache = cache or _reserved_cache(output, settings.context)
+            tokens[:, position] = _draw(output.logits[:, -1], barred, draws[:, position])
+            advance(len(tokens))
+    return tokens
+
+
+def _reserved_cache(output: Any, context: int) -> dict[str, Any]:
+    """As a keyword argument, whose name depends on the release of transformers."""
+    for name in (name for name in ("cache", "past_key_values") if name in output):
+        layers = output[name].layers
+        layers[:] = [_ReservedLayer(x, context) if type(x) is DynamicLayer else x for x in layers]
+        return {name: output[name]}
+    return {}
+
+
+def _draw(logits: torch.Tensor, barred: torch.Tensor, draws: Any) -> Any:
+    logits[:, barred] = -torch.inf
+    totals = logits.softmax(-1).cumsum_(-1)
+    if not totals[:, -1].isfinite().all():
+        raise nqk.QuantizationError("the model's activations overflow float32, so it gives no text")
+    # The first total that reaches a goal above 0 belongs to a token that can be drawn.
+    goals = torch.from_numpy(1 - draws).float()[:, None] * totals[:, -1:]
+    return torch.searchsorted(totals, goals)[:, 0].numpy()

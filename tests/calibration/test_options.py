@@ -1,0 +1,65 @@
+"""What calibration does before it needs torch."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from nqk._calibration import settings
+from nqk._calibration.tokenizer import Tokenizer
+from nqk._calibration.tokens import leading_chunks, spread_samples
+from nqk._cli import progress
+from tests.cli.support import run_here
+from tests.support.gguf_models import save_llama
+
+LETTERS = Tokenizer(lambda text: list(map(ord, text)), None, frozenset())
+
+
+def spelled(tokens):
+    return ["".join(map(chr, row)) for row in tokens]
+
+
+def test_samples_come_from_all_over_the_text():
+    tokens = spread_samples("abcdefghijklmnop", Path("t"), LETTERS, 3, 4)
+    assert spelled(tokens) == ["abcd", "ghij", "mnop"]
+
+
+def test_a_huge_text_is_not_tokenized_whole():
+    lengths = []
+    counting = Tokenizer(lambda text: lengths.append(len(text)) or LETTERS.encode(text), 1, set())
+    tokens = spread_samples("a" * 10**5 + "z" * 10**5, Path("t"), counting, 2, 4)
+    assert spelled(tokens) == ["\1aaa", "\1zzz"]
+    assert sum(lengths) < 1000
+
+
+def test_chunks_start_with_the_first_token():
+    tokenizer = Tokenizer(LETTERS.encode, ord("^"), frozenset())
+    assert spelled(leading_chunks("abcdefghi", Path("t"), tokenizer, None, 4)) == ["^abc", "^efg"]
+    with pytest.raises(ValueError, match="has 3 tokens, and one chunk needs 4"):
+        leading_chunks("ab", Path("t"), tokenizer, None, 4)
+
+
+@pytest.mark.parametrize("option", ["--samples", "--context", "--seed", "--damp"])
+def test_options_need_calibrate(tmp_path, capsys, option):
+    arguments = save_llama(tmp_path / "model.gguf"), tmp_path / "out.gguf", "--format=q4_0"
+    message = run_here(capsys, "quantize", *arguments, option, 8).refusal(2)
+    assert f"{option} applies only with --calibrate" in message
+
+
+@pytest.mark.parametrize(
+    "command", ["quantize a b --format=q4_0 --calibrate", "compare a b --text=c"]
+)
+def test_missing_extra_says_what_to_install(monkeypatch, capsys, command):
+    monkeypatch.setattr(settings, "_EXTRA", ("absent_package",))
+    message = run_here(capsys, *command.split()).refusal()
+    assert 'needs absent_package; in nqk\'s folder, run `pip install ".[calibrate]"`' in message
+
+
+def test_a_log_is_told_the_time_left(monkeypatch, capsys):
+    clock = iter([0, 10, 40, 50])
+    monkeypatch.setattr(progress, "monotonic", lambda: next(clock))
+    assert not sys.stderr.isatty()
+    with progress.staged_progress() as report:
+        for done in (20, 25, 40, 45):
+            report("Calibrating", done, 100)
+    assert capsys.readouterr().err == "Calibrating: 40%, 0:02:00 left\n"
