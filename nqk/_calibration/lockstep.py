@@ -40,6 +40,12 @@ def _halves(values: torch.Tensor) -> torch.Tensor:
     return values.reshape(2, -1, values.shape[-1])
 
 
+def _product(inputs: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """`inputs @ matrix.T`. As a convolution it goes to oneDNN, which beats MKL on AMD's CPUs."""
+    image = inputs[None, None].permute(0, 3, 1, 2)
+    return torch.conv2d(image, matrix[:, :, None, None]).permute(0, 2, 3, 1)[0, 0]
+
+
 class Lockstep:
     def __init__(self, model: StreamedModel, wiring: Wiring, fit: Fit) -> None:
         self._model, self._wiring, self._fit = model, wiring, fit
@@ -84,10 +90,7 @@ class Lockstep:
     def _run_layer(self, layer: Layer, inputs: torch.Tensor) -> torch.Tensor:
         batch, matrix = getcurrent(), layer.matrix
         batch.wait(layer, inputs)
-        halves = _halves(inputs)
-        outputs = halves.new_empty(2, halves.shape[1], len(matrix))
-        torch.mm(halves[0], matrix.T, out=outputs[0])
-        torch.mm(halves[1], self._fitted.T, out=outputs[1])
+        outputs = torch.stack([*map(_product, _halves(inputs), (matrix, self._fitted))])
         if layer.role in self._wiring.writers:
             batch.drift += outputs[0] - outputs[1]
         if layer.module.bias is not None:
@@ -127,7 +130,7 @@ class Lockstep:
             original, quantized = _halves(batch.values)
             error = original - quantized
             if is_writer:
-                error = torch.addmm(batch.drift, error, layer.matrix.T)
+                error = _product(error, layer.matrix).add_(batch.drift)
             moments = moments or Moments(quantized.shape[1], error.shape[1])
             moments.add(quantized, error)
         return first.layer, moments

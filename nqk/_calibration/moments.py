@@ -5,7 +5,7 @@
 
 import torch
 
-_STRIP = 256
+_STRIP = 192
 
 
 class Moments:

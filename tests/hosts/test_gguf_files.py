@@ -17,7 +17,15 @@ from tests.support.llama_cpp import library_path, program
 SIZES = {"layers": 2, "hidden": 288}  # Rows of 288 take the fallbacks.
 
 
-def run(name, *arguments):
+def run(name, *arguments, last_words=""):
+    """On a busy machine a program may exit before its log is written, so it is run again."""
+    for _ in range(20):
+        if last_words in (done := run_once(name, *arguments)).stderr:
+            return done.stdout
+    raise AssertionError(done.stderr[-1000:])
+
+
+def run_once(name, *arguments):
     done = subprocess.run(
         [program(name), *map(str, arguments)],
         stdin=subprocess.DEVNULL,
@@ -27,7 +35,7 @@ def run(name, *arguments):
         timeout=120,
     )
     assert done.returncode == 0, done.stderr[-1000:]
-    return done.stdout
+    return done
 
 
 @pytest.fixture
@@ -145,7 +153,8 @@ def test_llama_cpp_runs_the_result(tmp_path, alignment):
             writer.add_custom_alignment(alignment)
 
     def completion(path):
-        return run("llama-completion", "-m", path, "-p", "w1 w2", "-n", 4, "--temp", 0, "-t", 1)
+        options = "-p", "w1 w2", "-n", 4, "--temp", 0, "-t", 1
+        return run("llama-completion", "-m", path, *options, last_words="total time")
 
     shapes = enumerate(models.llama_shapes(**SIZES).items())
     tensors = {name: models.weights(shape, seed=seed) for seed, (name, shape) in shapes}
