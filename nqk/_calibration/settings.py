@@ -13,7 +13,7 @@ from nqk._files.errors import MissingExtraError, OptionError
 StageProgress = Callable[[str, int, int], None]
 """Takes a stage's name, the work done in it so far, and its total."""
 
-SAMPLES, CONTEXT, DAMP = 64, 512, 0.05
+SAMPLES, CONTEXT, DAMP = 64, 512, 0.1
 SHORTEST_CONTEXT = 4
 _LARGEST_DAMP = 100
 _EXTRA = ("torch", "transformers", "greenlet")
