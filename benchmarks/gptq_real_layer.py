@@ -26,8 +26,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--layer", default="model.layers.15.self_attn.q_proj", help="a linear layer's name")
     add("--text", type=Path, default=Path(__file__).with_name("sample_text.txt"), help="in UTF-8")
     add("--tokens", type=int, default=8192, help="the most tokens to take from the text")
-    add("--format", default="uint4", help="an integer format")
-    add("--block", type=int, default=64, help="columns to a group")
+    add("--format", default="uint4", help="an integer or a block format, such as q4_k")
+    add("--block", type=int, default=64, help="columns to a group of an integer format")
     add("--damp", type=float, default=0.01, help="GPTQ's damping")
     return parser.parse_args()
 
@@ -42,11 +42,13 @@ def layer_inputs(model, layer: torch.nn.Linear, tokens: torch.Tensor) -> np.ndar
 
 
 def methods(
-    weight: np.ndarray, calibration: np.ndarray, format: str, block: int, damp: float
-) -> Iterator[tuple[str, nqk.AffineTensor]]:
+    weight: np.ndarray, calibration: np.ndarray, format: str, block: int | None, damp: float
+) -> Iterator[tuple[str, nqk.AffineTensor | nqk.BlockTensor]]:
     hessian = nqk.Hessian(weight.shape[1])
     hessian.add(calibration)
     yield "plain rounding", nqk.quantize(weight, format, block=block)
+    importance = hessian.matrix.diagonal() / hessian.samples  # What llama-imatrix measures.
+    yield "with importance", nqk.quantize(weight, format, block=block, importance=importance)
     for name, act_order in (("GPTQ", False), ("GPTQ, act_order", True)):
         result = nqk.gptq(weight, hessian, format, block=block, damp=damp, act_order=act_order)
         yield name, result.tensor
@@ -73,10 +75,12 @@ def main() -> None:
     parts = tokens.tensor_split([3 * len(tokens) // 4])
     calibration, held_out = (layer_inputs(model, layer, part) for part in parts)
     weight = layer.weight.detach().numpy()
-    print(f"{arguments.layer} {weight.shape}, {arguments.format} in groups of {arguments.block}")
+    block = arguments.block if "int" in arguments.format else None
+    groups = f" in groups of {block}" if block else ""
+    print(f"{arguments.layer} {weight.shape}, {arguments.format}{groups}")
     print(f"Relative output error on {len(calibration)} seen and {len(held_out)} held-out tokens")
     print(f"{'':16}{'seen':>9}{'held out':>10}")
-    options = (arguments.format, arguments.block, arguments.damp)
+    options = (arguments.format, block, arguments.damp)
     for name, tensor in methods(weight, calibration, *options):
         restored = nqk.dequantize(tensor)
         seen, unseen = (output_error(weight, restored, x) for x in (calibration, held_out))

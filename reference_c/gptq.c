@@ -172,24 +172,6 @@ static ref_status finish(solver *s, int64_t rows, ref_status status, ref_gptq_re
     return status;
 }
 
-ref_status ref_gptq(const float *weight, const double *hessian, const ref_layout *layout,
-                    const ref_codes *codes, const ref_float *scale_format, double damp,
-                    bool act_order, bool static_groups, ref_gptq_result *result) {
-    int64_t rows = layout->shape[0], n = layout->shape[1], group = layout->block[1];
-    bool fixed = static_groups || group >= n;
-    solver s;
-    ref_status status = begin(&s, hessian, rows, n, damp, act_order, result);
-    if (status == REF_OK && fixed)
-        status = ref_quantize(&ref_float32, weight, layout, codes, scale_format, NULL,
-                              result->scale, result->zero_point, result->codes);
-    for (int64_t r = 0; status == REF_OK && r < rows; r++)
-        status = solve_row(&s, weight, r, layout, codes, scale_format, fixed, result, &s.losses[r]);
-    result->regrouped = status == REF_OK && act_order && !fixed;
-    for (int64_t j = 0; result->regrouped && j < n; j++)
-        result->group_index[s.order[j]] = (int32_t)(j / group);
-    return finish(&s, rows, status, result);
-}
-
 /* Each column's squared pivot as a share of the greatest. A dead column takes the least. */
 static void find_importance(const solver *s, float *importance) {
     double least = INFINITY, greatest = 0;
@@ -201,6 +183,35 @@ static void find_importance(const solver *s, float *importance) {
         double own = s->dead[s->order[j]] ? least : pivot(s, j);
         importance[s->order[j]] = (float)(own * own / (greatest * greatest));
     }
+}
+
+static ref_status fix_scales(solver *s, const float *weight, const ref_layout *layout,
+                             const ref_codes *codes, const ref_float *scale_format, bool search,
+                             ref_gptq_result *result) {
+    find_importance(s, s->errors); /* no row needs these two arrays yet */
+    for (int64_t c = 0; c < s->columns; c++)
+        s->targets[c] = s->errors[c];
+    return ref_quantize(&ref_float32, weight, layout, codes, scale_format,
+                        search ? s->targets : NULL, result->scale, result->zero_point,
+                        result->codes);
+}
+
+ref_status ref_gptq(const float *weight, const double *hessian, const ref_layout *layout,
+                    const ref_codes *codes, const ref_float *scale_format, double damp,
+                    bool act_order, bool static_groups, bool search_scales,
+                    ref_gptq_result *result) {
+    int64_t rows = layout->shape[0], n = layout->shape[1], group = layout->block[1];
+    bool fixed = static_groups || search_scales || group >= n;
+    solver s;
+    ref_status status = begin(&s, hessian, rows, n, damp, act_order, result);
+    if (status == REF_OK && fixed)
+        status = fix_scales(&s, weight, layout, codes, scale_format, search_scales, result);
+    for (int64_t r = 0; status == REF_OK && r < rows; r++)
+        status = solve_row(&s, weight, r, layout, codes, scale_format, fixed, result, &s.losses[r]);
+    result->regrouped = status == REF_OK && act_order && !fixed;
+    for (int64_t j = 0; result->regrouped && j < n; j++)
+        result->group_index[s.order[j]] = (int32_t)(j / group);
+    return finish(&s, rows, status, result);
 }
 
 ref_status ref_gptq_onto(const float *weight, const double *hessian, int64_t rows, int64_t columns,

@@ -183,7 +183,8 @@ typedef struct {
 /* `layout` has rank 2. Blocks that cut the columns are one row high, unless `static_groups`. */
 ref_status ref_gptq(const float *weight, const double *hessian, const ref_layout *layout,
                     const ref_codes *codes, const ref_float *scale_format, double damp,
-                    bool act_order, bool static_groups, ref_gptq_result *result);
+                    bool act_order, bool static_groups, bool search_scales,
+                    ref_gptq_result *result);
 
 /* A grid that keeps its own scales and codes. `put` codes an element and returns its value. */
 typedef struct {

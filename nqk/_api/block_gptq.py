@@ -31,17 +31,8 @@ def _grid(row: BlockFormat) -> SolverGrid:
     return EvenBlockGrid(int(row.name == "q8_0"), recipe.scheme.top, recipe.scheme.zero)
 
 
-def _importance(factored: Factored) -> Array:
-    """What an error in each column costs once the later columns have made up for it."""
-    costs = np.square(factored.pivots().astype(np.float64))
-    costs[~factored.is_live] = costs.min()
-    importance = np.empty_like(costs)
-    importance[factored.order] = costs / costs.max()
-    return importance
-
-
 def solve_blocks(weight: Array, factored: Factored, row: BlockFormat) -> tuple[BlockTensor, float]:
-    importance = _importance(factored) if row.uses_importance else None
+    importance = factored.importance() if row.uses_importance else None
     tensor = quantize_blocks(weight, row, importance, name="weight")
     sub, count = RECIPES[row.name].scheme.sub, weight.size // row.block_size
     scale, offset = np.empty((2, len(weight), weight.shape[1] // sub), FLOAT32)

@@ -30,11 +30,15 @@ class Factored(NamedTuple):
     damp: float
     shift: float
 
-    def pivots(self) -> Array:
-        """The factor's diagonal, for each position."""
+    def importance(self) -> Array:
+        """What an error in each column costs once the later columns have made up for it."""
         pivots = np.empty(len(self.order), np.float32)
         read_pivots(self.panels, pivots)
-        return pivots
+        costs = np.square(pivots.astype(FLOAT64))
+        costs[~self.is_live] = costs.min()
+        importance = np.empty_like(costs)
+        importance[self.order] = (costs / costs.max()).astype(np.float32)
+        return importance
 
 
 def _checked_diagonal(hessian: Array) -> Array:

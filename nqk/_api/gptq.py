@@ -82,16 +82,18 @@ def _affine_solver(
     scale_dtype: object,
     act_order: bool,
     static_groups: bool,
+    search_scales: bool,
 ) -> _Solver:
     sizes, dtype = block_shape(block, weight.shape), scale_type(scale_dtype)
-    is_static = bool(static_groups) or sizes[1] >= weight.shape[1]
+    is_static = bool(static_groups or search_scales) or sizes[1] >= weight.shape[1]
     if not is_static and sizes[0] > 1:
         raise ValueError(f"blocks of {sizes} span several rows, which needs static_groups=True")
 
     def solve_affine(factored: Factored) -> tuple[AffineTensor, float]:
         if is_static:
             values = cast(weight, FLOAT32) if weight.dtype == FLOAT64 else weight
-            tensor = quantize_affine(values, row, sizes, symmetric, dtype, name="weight")
+            importance = factored.importance() if search_scales else None
+            tensor = quantize_affine(values, row, sizes, symmetric, dtype, importance, "weight")
         else:
             regrouped = np.argsort(factored.order) // sizes[1] if act_order else None
             values, tensor = weight, _unsolved(weight.shape, row, sizes, dtype, regrouped)
@@ -113,13 +115,15 @@ def gptq(
     damp: float = 0.01,
     act_order: bool = False,
     static_groups: bool = False,
+    search_scales: bool = False,
 ) -> GptqResult:
     """Quantize a `(rows, columns)` weight for the least error in its layer's output.
 
     `hessian` is a `Hessian` or the square array `X'X`. `damp` times its mean diagonal is added to
     the diagonal, and raised with a warning if that is too little. `act_order` takes the columns by
     falling diagonal. `static_groups` fixes the scales beforehand, so that no `group_index` is
-    needed; ggml's block formats always do. The other options are those of `quantize`.
+    needed. `search_scales` also searches them for the least output error. ggml's block formats
+    always do both. The other options are those of `quantize`.
     """
     row = find_format(format, _FAMILIES)
     if not (isinstance(damp, numbers.Real) and 0 <= float(damp) <= _LARGEST_DAMP):
@@ -128,7 +132,7 @@ def gptq(
     if isinstance(row, BlockFormat):
         solver = _block_solver(values, row, *options)
     else:
-        solver = _affine_solver(values, row, *options, act_order, static_groups)
+        solver = _affine_solver(values, row, *options, act_order, static_groups, search_scales)
     matrix = _checked_hessian(hessian, values.shape)
     if not values.shape[1]:
         empty = quantize(values, format, block=block, symmetric=symmetric, scale_dtype=scale_dtype)

@@ -45,7 +45,7 @@ def fit_layer(
     # Raised damping is reported with the layer.
     with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
         result = nqk.gptq(
-            wanted, hessian, target.format, **options, damp=damp, act_order=True, static_groups=True
+            wanted, hessian, target.format, **options, damp=damp, act_order=True, search_scales=True
         )
     restored = _restored(result.tensor)
     errors = _output_error(wanted, restored, hessian), _output_error(matrix, plain, hessian)

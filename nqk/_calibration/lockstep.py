@@ -88,11 +88,16 @@ class Lockstep:
         return output
 
     def _run_layer(self, layer: Layer, inputs: torch.Tensor) -> torch.Tensor:
-        batch, matrix = getcurrent(), layer.matrix
-        batch.wait(layer, inputs)
-        outputs = torch.stack([*map(_product, _halves(inputs), (matrix, self._fitted))])
+        batch, matrix, (original, quantized) = getcurrent(), layer.matrix, _halves(inputs)
         if layer.role in self._wiring.writers:
-            batch.drift += outputs[0] - outputs[1]
+            expected = _product(original, matrix)
+            batch.drift += expected  # Now it is what the layer should add to the stream.
+            batch.wait(layer, inputs)
+            outputs = torch.stack([expected, _product(quantized, self._fitted)])
+            batch.drift -= outputs[1]
+        else:
+            batch.wait(layer, inputs)
+            outputs = torch.stack([_product(original, matrix), _product(quantized, self._fitted)])
         if layer.module.bias is not None:
             outputs += layer.module.bias
         return outputs.reshape(*inputs.shape[:-1], len(matrix))
@@ -105,8 +110,9 @@ class Lockstep:
             if layer is None or moments is None:
                 return [batch.values for batch in self._batches]
             is_writer = layer.role in self._wiring.writers
-            cross = moments.cross if is_writer else layer.matrix @ moments.cross
-            self._fitted = self._fit(layer, moments.hessian(), cross)
+            matrix, hessian = layer.matrix, moments.hessian()
+            cross = moments.cross - matrix @ hessian if is_writer else matrix @ moments.cross
+            self._fitted = self._fit(layer, hessian, cross)
             shared = None if is_writer else moments
             advance(layer)
 
@@ -128,9 +134,8 @@ class Lockstep:
                 moments = shared
                 continue
             original, quantized = _halves(batch.values)
-            error = original - quantized
-            if is_writer:
-                error = _product(error, layer.matrix).add_(batch.drift)
-            moments = moments or Moments(quantized.shape[1], error.shape[1])
-            moments.add(quantized, error)
+            # Either one gives `E'Y` in the end, with no further product for each token.
+            other = batch.drift if is_writer else original - quantized
+            moments = moments or Moments(quantized.shape[1], other.shape[1])
+            moments.add(quantized, other)
         return first.layer, moments

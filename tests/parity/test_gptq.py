@@ -69,6 +69,16 @@ def test_groups_and_orders(block, act_order, static_groups):
     assert_parity("dequantize", result.tensor)
 
 
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("block", [-1, 32, (32, 1)], ids=str)
+def test_searched_scales(block, symmetric):
+    weight, hessian = weights((70, 100)), hessian_of(100).copy()
+    hessian[7], hessian[:, 7] = 0, 0
+    options = {"block": block, "symmetric": symmetric, "act_order": True}
+    searched = assert_parity("gptq", weight, hessian, "int4", **options, search_scales=True)
+    assert searched.loss < nqk.gptq(weight, hessian, "int4", **options, static_groups=True).loss
+
+
 @pytest.mark.parametrize("block", [(-1, 1), (8, 16), (3, 7)], ids=str)
 def test_static_blocks_over_several_rows(block):
     options = {"block": block, "act_order": True, "static_groups": True}

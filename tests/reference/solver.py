@@ -68,6 +68,7 @@ def gptq(
     damp=0.01,
     act_order=False,
     static_groups=False,
+    search_scales=False,
 ):
     weight = cast(weight, np.float32)
     if blocks.is_block_format(format):
@@ -85,7 +86,7 @@ def gptq(
     }
     result = ffi.new("ref_gptq_result *", outputs)
     source = pointer(weight, "float"), pointer(cast(hessian, np.float64), "double"), layout.record
-    options = damp, act_order, static_groups
+    options = damp, act_order, static_groups, search_scales
     check(lib.ref_gptq(*source, record, float_format(scale.dtype), *options, result))
     tensor = Affine(
         codes.astype(code_dtype),
