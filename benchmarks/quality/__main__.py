@@ -35,7 +35,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--calibration", type=Path, required=True, help="prose to calibrate on")
     add("--evaluation", type=Path, required=True, help="other prose, to judge on")
     add("--work", type=Path, default=Path("build/quality"))
-    add("--only", action="append", metavar="CASE", help="a case's name; may be repeated")
+    names = [*(name for name, *_ in _GGUF_CASES), _INT4]
+    add("--only", action="append", choices=names, help="one case; may be repeated")
     add("--chart", type=Path, help="an image to draw")
     add("--samples", type=int, default=SAMPLES)
     add("--context", type=int, default=CONTEXT)

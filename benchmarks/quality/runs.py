@@ -1,7 +1,7 @@
 """The slow steps. Each keeps its result in a folder, and is not done twice."""
 
 import json
-import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -10,9 +10,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from tests.support.llama_cpp import program
-
-_TRIES = 20
+from tests.support.llama_cpp import perplexity_figures, program
 
 
 def run(*command: object) -> tuple[str, float]:
@@ -22,24 +20,6 @@ def run(*command: object) -> tuple[str, float]:
     if done.returncode:
         sys.exit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
     return done.stdout + done.stderr, perf_counter() - start
-
-
-def perplexity_figures(model: Path, *options: object) -> dict[str, float]:
-    """From `llama-perplexity --kl-divergence`, under the names of `nqk compare --json`."""
-    for _ in range(_TRIES):  # On a busy machine it may exit before its log is all written.
-        output, _ = run(program("llama-perplexity"), "-m", model, *options, "--kl-divergence")
-        if "Same top p:" in output:
-            break
-    else:
-        sys.exit(f"llama-perplexity gave no figures:\n{output[-2000:]}")
-    patterns = {
-        "original_perplexity": r"Mean PPL\(base\)",
-        "quantized_perplexity": r"Mean PPL\(Q\)",
-        "kl_divergence": r"Mean\s+KLD",
-        "top_token_agreement": "Same top p",
-    }
-    found = {k: float(re.search(rf"{p}\s*:\s*(\S+)", output)[1]) for k, p in patterns.items()}
-    return found | {"top_token_agreement": found["top_token_agreement"] / 100}
 
 
 @dataclass(frozen=True)
@@ -74,6 +54,8 @@ class Runs:
 
     def ours(self, source: object, name: str, *options: object) -> tuple[Path, dict[str, float]]:
         def measure() -> dict[str, float]:
+            for unfinished in self.folder.glob(f"{name}.*.calibration"):
+                shutil.rmtree(unfinished)  # Resuming would shorten the time.
             command = sys.executable, "-m", "benchmarks.quality.timed", "quantize", source, path
             output, seconds = run(*command, *options, "--force", "--threads", self.threads)
             return {"seconds": seconds, "kernel_seconds": float(output.split()[-1])}

@@ -69,7 +69,9 @@ def compare(
                 progress("Comparing", len(scores), len(tokens))
                 predictions = (_predictions(model, batch) for model in models)
                 scores += map(_scores, *predictions, batch[:, context // 2 + 1 :])
-    return _summarize(scores, tokenizer.notes)
+    shapes = [sorted(weight.shape for weight in model.weights.values()) for model in models]
+    notes = () if shapes[0] == shapes[1] else ("The two models differ in their layers' shapes.",)
+    return _summarize(scores, (*tokenizer.notes, *notes))
 
 
 def _predictions(model: StreamedModel, batch: torch.Tensor) -> torch.Tensor:

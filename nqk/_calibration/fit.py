@@ -60,6 +60,7 @@ def _refitted(
         damped = hessian.clone()
         damped.diagonal().add_(damp * hessian.diagonal().double().mean())
         factor, failure = torch.linalg.cholesky_ex(damped)
+        del damped
         if not failure:
             return matrix + torch.cholesky_solve(cross.T, factor).T, damp
         damp = max(damp * _DAMP_GROWTH, 1e-3)

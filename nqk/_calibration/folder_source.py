@@ -43,6 +43,13 @@ def _read_plain(tensor: StoredTensor, out: Floats) -> None:
         nqk.cast(run, "float32", out=out.reshape(-1)[start : start + len(run)])
 
 
+def _is_switch(key: str) -> bool:
+    """These say how to run a model, not what it is. Some would fetch code, or keep every stream."""
+    return key in ("return_dict", "output_hidden_states", "output_attentions") or key.endswith(
+        ("_implementation", "_implementation_internal")
+    )
+
+
 def _config(settings: dict[str, Any], folder: Path) -> Any:
     name = settings.get("model_type")
     if not isinstance(name, str) or name not in transformers.CONFIG_MAPPING:
@@ -52,7 +59,7 @@ def _config(settings: dict[str, Any], folder: Path) -> Any:
         )
     kind = transformers.CONFIG_MAPPING[name]
     try:
-        config = kind.from_dict(settings)
+        config = kind.from_dict({k: v for k, v in settings.items() if not _is_switch(k)})
     except Exception as error:  # Each config class has checks, and errors, of its own.
         raise CheckpointError(f"transformers refuses {folder / CONFIG}: {error}") from None
     is_masked = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING

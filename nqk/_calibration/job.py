@@ -1,7 +1,7 @@
 """Calibrates a whole model, a block at a time, and hands its tensors to the file's writer."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +26,11 @@ from nqk._files.results import TensorResult
 
 _TOKENS_IN_A_BATCH = 512
 _ROWS_ROUNDED_AT_ONCE = 4096
+_TOKENS_FOR_A_COLUMN = 2
+
+
+def _some(names: list[str]) -> str:
+    return f"{names[0]} and {len(names) - 1:,} more" if names[1:] else names[0]
 
 
 class Job(Calibration):
@@ -45,26 +50,42 @@ class Job(Calibration):
             self._model = model = StreamedModel(open_source())
             model.check_context(settings.context)
             self._layers = [layers_of(model, block) for block in model.blocks]
-            self._check_targets()
+            self._solvable = self._find_solvable()
             self._tokenizer = model.source.tokenizer()
             self._tokens = None if text is None else self._cut(text)
             head_and_table = {*model.weights_of(model.head), *model.weights_of(model.embedding)}
             self._around_blocks = [name for name in model.outer if name not in head_and_table]
             with model.loaded(self._around_blocks):
                 self._wiring = find_wiring(model, model.embedding.embedding_dim)
-        self.notes = list(self._tokenizer.notes)
         heard = None if self._tokens is None else hashlib.sha256(self._tokens.data).hexdigest()
         job = sorted(targets.items()), replace(settings, text=None), heard
         self._store = Store(destination, model.source.files, job)
         self._figures: dict[str, tuple[float, float, float]] = {}
+        self.notes = list(self._first_notes())
 
-    def _check_targets(self) -> None:
-        names = (layer.stored.name for layers in self._layers for layer in layers)
-        if not any(can_solve(self._targets[name]) for name in names if name in self._targets):
+    def _find_solvable(self) -> set[str]:
+        names = {layer.stored.name for layers in self._layers for layer in layers}
+        solvable = {name for name in names & self._targets.keys() if can_solve(self._targets[name])}
+        if not solvable:
             raise OptionError(
-                "--calibrate has nothing to do: no layer of a block gets a format that GPTQ"
+                "--calibrate has nothing to do: no layer of a block changes to a format that GPTQ"
                 " serves (int4, int8, Q4_0 to Q8_0, the K-quants, IQ4_NL and IQ4_XS)"
             )
+        return solvable
+
+    def _first_notes(self) -> Iterator[str]:
+        yield from self._tokenizer.notes
+        if rounded := sorted(self._targets.keys() - self._solvable):
+            yield f"Rounded plainly, without calibration: {_some(rounded)}."
+        tokens = self._settings.samples * self._settings.context
+        widest = max(layer.matrix.shape[1] for layer in self._layers[0])
+        if tokens < _TOKENS_FOR_A_COLUMN * widest:
+            yield (
+                f"{tokens:,} tokens are few for layers with {widest:,} inputs, which may overfit;"
+                " raise --samples, and check the result with `nqk compare`."
+            )
+        for folder in self._store.others():
+            yield f"{folder} holds unfinished work for another source, text or options."
 
     def _cut(self, text: str) -> Tokens:
         settings, path = self._settings, self._settings.text or Path()
@@ -73,14 +94,21 @@ class Job(Calibration):
         return tokens
 
     def run(self) -> None:
-        progress = self._settings.progress
+        progress, folder = self._settings.progress, self._store.folder
         with borrowed_torch():
             self._model.check_finite()
-            tokens = self._sampled(progress) if self._tokens is None else self._tokens
-            self._calibrate(tokens, progress)
-        if rounded := sorted(self._targets.keys() - self._figures.keys()):
-            others = f" and {len(rounded) - 1:,} more" if rounded[1:] else ""
-            self.notes.append(f"Rounded plainly, without calibration: {rounded[0]}{others}.")
+            self._store.create()
+            try:
+                tokens = self._sampled(progress) if self._tokens is None else self._tokens
+                self._calibrate(tokens, progress)
+            except BaseException as error:
+                if not any(folder.glob("*.npz")):
+                    self._store.remove()
+                elif isinstance(error, KeyboardInterrupt):
+                    error.add_note(f"the same command goes on from the work in {folder}")
+                raise
+        if silent := sorted(self._solvable - self._figures.keys()):
+            self.notes.append(f"Rounded plainly, since the text gave no input: {_some(silent)}.")
 
     def _sampled(self, progress: StageProgress) -> Tokens:
         settings = self._settings
@@ -114,19 +142,19 @@ class Job(Calibration):
         model, (finished, streams) = self._model, self._resume()
         sizes = [sum(np.prod(layer.stored.shape) for layer in layers) for layers in self._layers]
         done, total = int(sum(sizes[:finished])), int(sum(sizes))
+        stage = "Calibrating (resumed)" if finished else "Calibrating"
 
         def advance(layer: Layer) -> None:
             nonlocal done
             done += layer.matrix.numel()
-            progress("Calibrating", done, total)
+            progress(stage, done, total)
 
-        progress("Calibrating", done, total)
+        progress(stage, done, total)
         lockstep = Lockstep(model, self._wiring, self._fit)
         with (
             lockstep.started(self._embedded(tokens), finished, streams),
             model.loaded(self._around_blocks),
         ):
-            del streams
             for number, block in enumerate(model.blocks[finished:], finished + 1):
                 with model.loaded(model.weights_of(block), is_block=True):
                     self._save_state(number, lockstep.run_block(advance))

@@ -54,18 +54,18 @@ class Lockstep:
 
     @contextmanager
     def started(
-        self, embedded: Sequence[torch.Tensor], finished: int, streams: Sequence[torch.Tensor]
+        self, embedded: Sequence[torch.Tensor], finished: int, streams: list[torch.Tensor]
     ) -> Iterator[None]:
-        """`streams` are the outputs of the last of the `finished` blocks, if there are any."""
+        """Takes over `streams`: the outputs of the last of the `finished` blocks, if any."""
         forwards: dict[Any, Any] = {}
         for index, block in enumerate(self._model.blocks):
             forward = partial(self._run_block, block.forward)
             forwards[block] = forward if index >= finished else self._skip_block
             for layer in layers_of(self._model, block):
                 forwards[layer.module] = partial(self._run_layer, layer)
-        for number, inputs in enumerate(embedded):
+        for inputs in embedded:
             batch = _Batch(partial(self._model.body, inputs_embeds=inputs, use_cache=False))
-            batch.values = streams[number] if finished else inputs
+            batch.values = streams.pop(0) if finished else inputs
             self._batches.append(batch)
         try:
             with forwards_replaced(forwards):

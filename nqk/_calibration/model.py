@@ -82,7 +82,8 @@ class StreamedModel:
         return [name for name in self.weights if name.startswith(f"{self.names[module]}.")]
 
     def check_context(self, context: int) -> None:
-        longest = getattr(self.network.config, "max_position_embeddings", None)
+        config = self.network.config
+        longest = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
         if longest and context > longest:
             raise OptionError(f"--context is {context:,}, and the model takes {longest:,} at most")
 

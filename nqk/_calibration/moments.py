@@ -20,4 +20,9 @@ class Moments:
         self.cross.addmm_(other.T, inputs)
 
     def hessian(self) -> torch.Tensor:
-        return self._lower.tril() + self._lower.tril(-1).T
+        """Mirrored in place, since a wide layer's takes most of a gigabyte."""
+        lower = self._lower.tril_()
+        for top in range(0, len(lower), _STRIP):
+            end = top + _STRIP
+            lower[top:end, top:] += lower[top:, top:end].tril(-1).T
+        return lower

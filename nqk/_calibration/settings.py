@@ -3,6 +3,7 @@
 import importlib.util
 import numbers
 import os
+import stat
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,6 +58,8 @@ def choose_settings(
     if not (isinstance(damp, numbers.Real) and 0 < damp <= _LARGEST_DAMP):
         raise OptionError(f"damp must be above 0 and at most {_LARGEST_DAMP}, not {damp!r}")
     require_extra("--calibrate")
+    if calibrate is not True and stat.S_ISDIR(Path(calibrate).stat().st_mode):  # Before a download.
+        raise OptionError(f"--calibrate: {calibrate} is a folder; name a text file")
     return Settings(
         None if calibrate is True else Path(calibrate),
         _at_least(1, SAMPLES if samples is None else samples, "samples"),

@@ -1,5 +1,6 @@
 """Keeps a calibration's finished work on disk, so that it outlives an interruption."""
 
+import glob
 import hashlib
 import json
 import shutil
@@ -25,7 +26,21 @@ class Store:
         states = [(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in sources]
         digest = hashlib.sha256(ascii((nqk.__version__, states, job)).encode()).hexdigest()
         place = destination.resolve()
+        self._destination = destination
         self.folder = place.with_name(f"{place.name[:40]}.{digest[:12]}.calibration")
+
+    def create(self) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self._destination)) from None
+
+    def others(self) -> list[Path]:
+        """The unfinished work of other jobs for the same destination."""
+        stem = glob.escape(self.folder.name.rsplit(".", 2)[0])
+        return sorted(
+            set(self.folder.parent.glob(f"{stem}.{'?' * 12}.calibration")) - {self.folder}
+        )
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{hashlib.sha256(ascii(name).encode()).hexdigest()[:16]}.npz"

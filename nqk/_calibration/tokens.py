@@ -37,7 +37,12 @@ def leading_chunks(
     text: str, path: Path, tokenizer: Tokenizer, chunks: int | None, context: int
 ) -> Tokens:
     """The sequences that llama-perplexity would score."""
-    tokens = ([] if tokenizer.first is None else [tokenizer.first]) + tokenizer.encode(text)
+    # A chunk to spare keeps the cut, where tokens may differ, away from those that are scored.
+    needed = len(text) if chunks is None else (chunks + 1) * context
+    tokens = tokenizer.encode(start := text[: needed * _MOST_CHARACTERS_IN_A_TOKEN])
+    if len(tokens) < needed and len(start) < len(text):
+        tokens = tokenizer.encode(text)
+    tokens = tokens if tokenizer.first is None else [tokenizer.first, *tokens]
     if len(tokens) < context:
         raise ValueError(
             f"{path} has {len(tokens):,} tokens, and one chunk needs {context:,};"

@@ -29,8 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with prompt_interrupts():
             _run(argv)
-    except KeyboardInterrupt:
-        return _fail("interrupted", _INTERRUPTED)
+    except KeyboardInterrupt as error:
+        notes = getattr(error.__context__, "__notes__", [])  # `prompt_interrupts` raises anew.
+        return _fail("; ".join(["interrupted", *notes]), _INTERRUPTED)
     except BrokenPipeError:
         return _CLOSED_PIPE
     except HubUnreachableError as error:

@@ -12,6 +12,7 @@ from nqk._calibration.settings import CONTEXT, SHORTEST_CONTEXT, require_extra
 from nqk._cli.options import add_shared_options, at_least
 from nqk._cli.progress import quieten_hub, staged_progress
 from nqk._cli.text import counted, printable
+from nqk._files.errors import OptionError
 
 if TYPE_CHECKING:
     from nqk._calibration.compare import Comparison
@@ -52,8 +53,11 @@ def run(arguments: argparse.Namespace) -> None:
     from nqk._calibration.compare import compare
 
     models, sizes = (arguments.original, arguments.quantized), (arguments.context, arguments.chunks)
-    with staged_progress() as progress:
-        result = compare(*models, Path(arguments.text), *sizes, progress)
+    try:
+        with staged_progress() as progress:
+            result = compare(*models, Path(arguments.text), *sizes, progress)
+    except OptionError as error:
+        arguments.refuse(str(error))
     if arguments.json:
         print(json.dumps(dataclasses.asdict(result), indent=2, allow_nan=False))
     else:

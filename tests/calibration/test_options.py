@@ -29,6 +29,7 @@ def test_a_huge_text_is_not_tokenized_whole():
     counting = Tokenizer(lambda text: lengths.append(len(text)) or LETTERS.encode(text), 1, set())
     tokens = spread_samples("a" * 10**5 + "z" * 10**5, Path("t"), counting, 2, 4)
     assert spelled(tokens) == ["\1aaa", "\1zzz"]
+    assert spelled(leading_chunks("ab" * 10**5, Path("t"), counting, 1, 4)) == ["\1aba"]
     assert sum(lengths) < 1000
 
 

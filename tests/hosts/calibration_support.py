@@ -4,11 +4,10 @@ import tokenizers
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from benchmarks.quality.runs import perplexity_figures, run
 from nqk._calibration.compare import compare
 from tests.cli.support import ROOT
 from tests.hosts.tiny_models import save_tiny
-from tests.support.llama_cpp import program
+from tests.support.llama_cpp import perplexity_figures, run
 
 TEXT = ROOT / "benchmarks" / "sample_text.txt"
 HELD_OUT = ROOT / "LICENSE"
@@ -38,5 +37,5 @@ def judged(original, quantized):
     """llama-perplexity's figures, under the names of `compared`."""
     logits = quantized.with_suffix(".logits")
     options = "-f", HELD_OUT, "-c", 64, "--chunks", CHUNKS, "-t", 1, "--kl-divergence-base", logits
-    run(program("llama-perplexity"), "-m", original, *options)
+    run("llama-perplexity", "-m", original, *options)
     return perplexity_figures(quantized, *options)

@@ -1,5 +1,6 @@
 """`--calibrate`, from a tiny model to a file that its real loader runs."""
 
+import json
 import sys
 
 import numpy as np
@@ -10,6 +11,7 @@ import nqk
 from nqk._calibration.compare import open_source
 from nqk._calibration.layers import find_wiring
 from nqk._calibration.model import StreamedModel
+from nqk._calibration.moments import Moments
 from nqk._calibration.sampling import sample
 from nqk._calibration.settings import choose_settings
 from tests.cli.support import run_here, run_process
@@ -132,7 +134,8 @@ def test_resuming_gives_the_same_file(source, calibrate):
     options = {"calibrate": calibrate, "calibration_progress": lambda *step: seen.append(step)}
     path, result = calibrated(source, "resumed.gguf", **options)
     assert "Resumed after block 2 of 3." in result.notes
-    assert (seen[0][0], seen[0][1] / seen[0][2], seen[-1][1]) == ("Calibrating", 2 / 3, seen[0][2])
+    stage, done, total = seen[0]
+    assert (stage, done / total, seen[-1][1]) == ("Calibrating (resumed)", 2 / 3, total)
     whole, expected = calibrated(source, "whole.gguf", calibrate=calibrate)
     assert path.read_bytes() == whole.read_bytes()
     assert result.tensors == expected.tensors
@@ -171,6 +174,43 @@ def test_another_jobs_work_is_neither_used_nor_removed(source, change):
     _, result = calibrated(source, "out.gguf", **({} if change == "source" else change))
     assert not any("Resumed" in note for note in result.notes)
     assert folder.is_dir()
+    assert any(note.startswith(f"{folder} holds unfinished work") for note in result.notes)
+
+
+def test_ctrl_c_says_where_the_work_is(source):
+    program = """if True:
+        import signal, sys, nqk._cli, nqk._calibration.job as job
+        save = job.Job._save_state
+        job.Job._save_state = lambda *state: (save(*state), signal.raise_signal(signal.SIGINT))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.exit(nqk._cli.main())
+    """
+    arguments = source, source.with_name("out.gguf"), "--format=q4_0", "--calibrate", TEXT
+    command = [sys.executable, "-c", program, "quantize"]
+    outcome = run_process(*arguments, "--samples=2", "--context=16", command=command)
+    (folder,) = source.parent.glob("*.calibration")
+    assert outcome.status == 130
+    assert outcome.err.endswith(f"the same command goes on from the work in {folder}\n")
+
+
+def test_a_configs_switches_are_not_obeyed(tmp_path):
+    save_checkpoint(source := tmp_path / "model", "llama")
+    plain = calibrated(source, "plain", "int4", calibrate=True)[0] / "model.safetensors"
+    switches = {"return_dict": False, "attn_implementation": "absent"}
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | switches))
+    switched = calibrated(source, "switched", "int4", calibrate=True)[0] / "model.safetensors"
+    assert switched.read_bytes() == plain.read_bytes()
+
+
+@pytest.mark.parametrize("columns", [5, 192, 500])
+def test_moments_are_the_whole_products(columns):
+    values = torch.randint(-9, 9, (40, columns)).float()
+    moments = Moments(columns, 3)
+    for part in values.split(16):
+        moments.add(part, part[:, :3])
+    assert all(torch.equal(moments.hessian(), values.T @ values) for _ in range(2))
+    assert torch.equal(moments.cross, values[:, :3].T @ values)
 
 
 def test_summary_gives_each_layer_and_raised_damping(source, capsys):
@@ -183,12 +223,13 @@ def test_summary_gives_each_layer_and_raised_damping(source, capsys):
     assert [row[0] for row in rows] == ["0", "1", "2"]
     assert "Damping was raised to 0.001 for blk.0.attn_q.weight." in outcome.out
     assert "Rounded plainly, without calibration: output.weight and 1 more." in outcome.out
+    assert "8 tokens are few for layers with 512 inputs" in outcome.out
 
 
 def test_a_layer_with_no_input_is_rounded_plainly(tmp_path):
     silent = {"blk.1.ffn_norm.weight": np.zeros(256, np.float32)}
     _, result = calibrated(save_llama(tmp_path / "model.gguf", replaced=silent), "out.gguf")
-    assert "Rounded plainly, without calibration: blk.1.ffn_down.weight and 4 more." in result.notes
+    assert result.notes[-1].endswith("gave no input: blk.1.ffn_down.weight and 2 more.")
 
 
 def test_torch_is_left_as_it_was(source):

@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
+import nqk
 from tests.cli.support import run_here
 from tests.hosts.calibration_support import TEXT, save_checkpoint
 from tests.support.gguf_models import describe_llama, llama_shapes, save, save_llama, weights
@@ -122,3 +123,30 @@ def test_comparing_different_models(tmp_path, capsys):
     one, other = save_llama(tmp_path / "a.gguf"), save_llama(tmp_path / "b.gguf", vocabulary=320)
     message = run_here(capsys, "compare", one, other, "--text", TEXT, "--context=64").refusal()
     assert "has 288 tokens and" in message
+
+
+def test_context_beyond_an_mpts_own_limit(tmp_path, refusal, capsys):
+    save_checkpoint(model := tmp_path / "model", "mpt", max_seq_len=16)
+    assert "takes 16 at most" in refusal(model, "int4", status=2)
+    assert "takes 16 at most" in run_here(capsys, "compare", model, model, "--text", TEXT).refusal(
+        2
+    )
+
+
+def test_text_is_looked_for_before_a_download(tmp_path, refusal):
+    assert "typo.txt: No such file" in refusal("owner/model", "int4", text=tmp_path / "typo.txt")
+    assert "is a folder" in refusal("owner/model", "int4", text=tmp_path, status=2)
+
+
+@pytest.mark.parametrize("change", ["strategy", "transform_config", "kv_cache_scheme"])
+def test_checkpoint_that_compare_would_misread(tmp_path, capsys, change):
+    save_checkpoint(model := tmp_path / "model", "llama")
+    nqk.quantize_file(model, quantized := tmp_path / "quantized", "float8")
+    config = json.loads((quantized / "config.json").read_text())
+    section = config["quantization_config"]
+    place = section["config_groups"]["group_0"]["weights"] if change == "strategy" else section
+    place[change] = "block"
+    (quantized / "config.json").write_text(json.dumps(config))
+    capsys.readouterr()
+    outcome = run_here(capsys, "compare", model, quantized, "--text", TEXT, "--context=32")
+    assert "quantized in a way that nqk cannot read" in outcome.refusal()

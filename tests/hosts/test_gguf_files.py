@@ -1,7 +1,5 @@
 """Whole files equal llama-quantize's, byte for byte, and llama.cpp runs them."""
 
-import subprocess
-
 import cffi
 import numpy as np
 import pytest
@@ -12,30 +10,9 @@ from nqk._files.gguf.presets import PRESETS
 from nqk._files.gguf.quantize import quantize_gguf
 from nqk._files.gguf.tensor_types import TYPES
 from tests.support import gguf_models as models
-from tests.support.llama_cpp import library_path, program
+from tests.support.llama_cpp import library_path
 
 SIZES = {"layers": 2, "hidden": 288}  # Rows of 288 take the fallbacks.
-
-
-def run(name, *arguments, last_words=""):
-    """On a busy machine a program may exit before its log is written, so it is run again."""
-    for _ in range(20):
-        if last_words in (done := run_once(name, *arguments)).stderr:
-            return done.stdout
-    raise AssertionError(done.stderr[-1000:])
-
-
-def run_once(name, *arguments):
-    done = subprocess.run(
-        [program(name), *map(str, arguments)],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        timeout=120,
-    )
-    assert done.returncode == 0, done.stderr[-1000:]
-    return done
 
 
 @pytest.fixture

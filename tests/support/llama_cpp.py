@@ -4,6 +4,8 @@
 """
 
 import os
+import re
+import subprocess
 import sys
 from functools import cache
 from pathlib import Path
@@ -12,7 +14,9 @@ import cffi
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from tests.reference.build import ROOT
+from tests.reference.build import ROOT, compile_library
+
+_TRIES = 10
 
 _ffi = cffi.FFI()
 _ffi.cdef("""
@@ -33,6 +37,39 @@ def _installed(relative):
 def program(name):
     """The path of a program such as "llama-quantize"."""
     return _installed(f"bin/{name}")
+
+
+def run(name, *arguments, last_words=""):
+    """A program's standard output. With `last_words`, it is run until it has logged them."""
+    environment = dict(os.environ)
+    if last_words and sys.platform == "linux":
+        environment["LD_PRELOAD"] = str(compile_library(Path(__file__).with_name("linger")))
+    for _ in range(_TRIES):
+        done = subprocess.run(
+            [program(name), *map(str, arguments)],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        assert done.returncode == 0, done.stderr[-1000:]
+        if last_words in done.stdout + done.stderr:
+            return done.stdout
+    raise AssertionError(f"{name} never logged {last_words!r}:\n{done.stderr[-1000:]}")
+
+
+def perplexity_figures(model, *options):
+    """From `llama-perplexity --kl-divergence`, under the names of `nqk compare --json`."""
+    output = run("llama-perplexity", "-m", model, *options, "--kl-divergence", last_words="top p:")
+    patterns = {
+        "original_perplexity": r"Mean PPL\(base\)",
+        "quantized_perplexity": r"Mean PPL\(Q\)",
+        "kl_divergence": r"Mean\s+KLD",
+        "top_token_agreement": "Same top p",
+    }
+    found = {k: float(re.search(rf"{p}\s*:\s*(\S+)", output)[1]) for k, p in patterns.items()}
+    return found | {"top_token_agreement": found["top_token_agreement"] / 100}
 
 
 def library_path():

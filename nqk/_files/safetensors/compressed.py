@@ -16,6 +16,7 @@ from nqk._files.tensors import StoredTensor
 
 _RAW_TYPES = {"I32": "<i4", "I64": "<i8", "F8_E4M3": ml_dtypes.float8_e4m3fn}
 _FORMATS = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): FLOAT8}
+_OTHER_CHANGES = ("input_activations", "output_activations", "kv_cache_scheme", "transform_config")
 _SUFFIXES = ("", "_scale", "_packed", "_shape", "_zero_point")
 
 
@@ -38,9 +39,7 @@ class CompressedMatrix:
 
     def _tensor(self) -> "nqk.AffineTensor":
         scale = np.atleast_2d(_read_whole(self.parts["_scale"]))
-        block = tuple(
-            -(-size // count) for size, count in zip(self.shape, scale.shape, strict=True)
-        )
+        block = tuple(size // count for size, count in zip(self.shape, scale.shape, strict=True))
         if self.format == FLOAT8:
             codes = _read_whole(self.parts[""])
         else:
@@ -74,7 +73,7 @@ def find_compressed(
     if format is None or any(name.endswith("_g_idx") for name in by_name):
         raise CheckpointError(
             f"{folder} is quantized in a way that nqk cannot read; it reads compressed-tensors"
-            " checkpoints with weights alone in one of int4, int8 and float8"
+            " checkpoints with weights alone in int4, int8 or float8, by tensor, row or group"
         )
     matrices = []
     for name in (name.removesuffix("_scale") for name in by_name if name.endswith(".weight_scale")):
@@ -89,7 +88,11 @@ def find_compressed(
 def _format_of(settings: Any) -> str | None:
     try:
         (group,) = settings["config_groups"].values()
-        if settings["quant_method"] != "compressed-tensors" or group.get("input_activations"):
+        others = [*map(settings.get, _OTHER_CHANGES), *map(group.get, _OTHER_CHANGES)]
+        is_plain = group["weights"]["strategy"] in ("tensor", "channel", "group") and not any(
+            others
+        )
+        if settings["quant_method"] != "compressed-tensors" or not is_plain:
             return None
         return _FORMATS[group["weights"]["type"], group["weights"]["num_bits"]]
     except (KeyError, TypeError, ValueError, AttributeError):
