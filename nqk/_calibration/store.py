@@ -38,9 +38,8 @@ class Store:
     def others(self) -> list[Path]:
         """The unfinished work of other jobs for the same destination."""
         stem = glob.escape(self.folder.name.rsplit(".", 2)[0])
-        return sorted(
-            set(self.folder.parent.glob(f"{stem}.{'?' * 12}.calibration")) - {self.folder}
-        )
+        found = self.folder.parent.glob(f"{stem}.{'?' * 12}.calibration")
+        return sorted(set(found) - {self.folder})
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{hashlib.sha256(ascii(name).encode()).hexdigest()[:16]}.npz"

@@ -10,7 +10,7 @@ from nqk._files.gguf.presets import PRESETS
 from nqk._files.gguf.quantize import quantize_gguf
 from nqk._files.gguf.tensor_types import TYPES
 from tests.support import gguf_models as models
-from tests.support.llama_cpp import library_path
+from tests.support.llama_cpp import library_path, run
 
 SIZES = {"layers": 2, "hidden": 288}  # Rows of 288 take the fallbacks.
 
