@@ -13,8 +13,10 @@ RUN := $(VENV)/bin/python
 IN_PARALLEL := -p no:benchmark --numprocesses auto --maxprocesses 4 --dist loadfile
 INSTALLED := $(VENV)/.installed
 HOST_EXTRAS := $(VENV)/.modelopt $(VENV)/overlays/keras-3.15/.done $(VENV)/overlays/numpy-1.26/.done
+SANITIZERS := -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
 .PHONY: demo test test-slow test-hosts lint bench llama-cpp
+.PHONY: test-sanitized test-oldest test-newest test-wheel
 
 # Status 3 means that the hub did not answer. Only the default model has a stand-in.
 demo: $(INSTALLED)
@@ -36,6 +38,22 @@ test-slow: $(INSTALLED)-test
 
 test-hosts: $(INSTALLED)-test $(INSTALLED)-hosts $(HOST_EXTRAS) llama-cpp
 	$(RUN) -m pytest $(IN_PARALLEL) tests/hosts $(ARGS)
+
+# Python is not built with ASan, so its runtime is preloaded, with the C++ one that it hooks.
+# Python never frees some memory, and pytest's usual capture would swallow a fatal report.
+test-sanitized: $(INSTALLED)-test
+	CC=gcc CFLAGS="$(SANITIZERS)" ASAN_OPTIONS=detect_leaks=0:malloc_context_size=2 UBSAN_OPTIONS=print_stacktrace=1 \
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" \
+	$(RUN) -m pytest --capture=sys -m "not slow" @tests/selections/sanitized.txt $(ARGS)
+
+test-oldest: build/oldest/.installed
+	build/oldest/bin/python -m pytest @tests/selections/core.txt $(ARGS)
+
+test-newest: build/newest/.installed
+	build/newest/bin/python -m pytest @tests/selections/core.txt $(ARGS)
+
+test-wheel: $(INSTALLED)-test
+	$(RUN) -m pytest tests/install -k wheel $(ARGS)
 
 lint: $(INSTALLED)-lint
 	$(RUN) -m ruff check .
@@ -71,6 +89,14 @@ $(INSTALLED): pyproject.toml | $(VENV)/bin/pip
 $(INSTALLED)-%: pyproject.toml | $(VENV)/bin/pip
 	$(RUN) -m pip install --quiet --editable ".[$*]"
 	@touch $@ $(INSTALLED)
+
+# pyproject.toml's lower bounds, as exact versions.
+versions-oldest = $(shell sed -nE 's/^ *"(numba|numpy|ml_dtypes)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+build/oldest/.installed build/newest/.installed: build/%/.installed: pyproject.toml
+	python="$$($(PYTHON) .ci/find_python.py $*)" && "$$python" -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --only-binary :all: --editable . \
+	cffi hypothesis pytest $(versions-$*)
+	@touch $@
 
 # ModelOpt's own requirements would bring in gigabytes of CUDA.
 $(VENV)/.modelopt: | $(VENV)/bin/pip
