@@ -4,6 +4,8 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 MODEL = $(DEMO_MODEL)
 # Further arguments for pytest or `nqk report`, such as ARGS="-k cast".
 ARGS =
+# What `make bench` saves, and `make bench-compare` reads.
+RUN_FILE = build/bench.json
 # Where llama.cpp is, or is to be installed.
 LLAMA_CPP ?= build/llama.cpp
 export LLAMA_CPP
@@ -15,7 +17,7 @@ INSTALLED := $(VENV)/.installed
 HOST_EXTRAS := $(VENV)/.modelopt $(VENV)/overlays/keras-3.15/.done $(VENV)/overlays/numpy-1.26/.done
 SANITIZERS := -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
-.PHONY: demo test test-slow test-hosts lint bench llama-cpp
+.PHONY: demo test test-slow test-hosts lint bench bench-compare llama-cpp
 .PHONY: test-sanitized test-oldest test-newest test-wheel
 
 # Status 3 means that the hub did not answer. Only the default model has a stand-in.
@@ -60,8 +62,10 @@ lint: $(INSTALLED)-lint
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 
-bench: $(INSTALLED)-test $(INSTALLED)-hosts llama-cpp
-	$(RUN) -m pytest benchmarks --benchmark-columns=median,min,iqr,rounds $(ARGS)
+bench: RUN_OPTION := --save
+bench-compare: RUN_OPTION := --against
+bench bench-compare: $(INSTALLED)-test $(INSTALLED)-hosts llama-cpp
+	$(RUN) -m pytest benchmarks --benchmark-columns=median,min,iqr,rounds $(RUN_OPTION)=$(RUN_FILE) $(ARGS)
 
 llama-cpp: $(LLAMA_CPP)/bin/llama-quantize
 

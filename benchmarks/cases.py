@@ -12,6 +12,7 @@ from benchmarks.work.elementwise import cast, minifloat_cast, rounding
 from benchmarks.work.gguf_package import gguf_quantize
 from benchmarks.work.gptq import gptq
 from benchmarks.work.linear import quantize_linear
+from benchmarks.work.scaling import beside, beside_one_thread
 
 _MODES = ("half_even", "half_away", "half_up", "toward_zero", "floor", "ceil", "stochastic")
 _NO_SLOWER = {"copy": 1.0, "torch": 1.0, "onnxruntime": 1.0}
@@ -33,6 +34,7 @@ _TIMES_GGUF = {
 _NEAR_COPY = {"copy": 1.5}
 _COREML = {"int8 row": (8, "LINEAR_SYMMETRIC", [1, 0]), "int4 32": (4, "LINEAR", [1, 32])}
 _KERAS = {"faster": {"keras": 20.0}, "error_within": 1.005, "side": 1024}
+_SIDES = (2**5, 2**8, 2**11, 2**14)
 
 CASES = [
     Case("cast bfloat16", cast("bfloat16"), _NO_SLOWER),
@@ -75,6 +77,18 @@ CASES = [
     Case("keras gptq 128 act order", gptq_quantize_matrix(128, activation_order=True), **_KERAS),
     Case("gptq 2048", gptq(bits=4, group=128), side=2048, **_GPTQ),
     Case("gptq 4096", gptq(bits=4, group=128), side=4096, **_GPTQ),
+    Case("threads: cast bfloat16", beside_one_thread(cast("bfloat16"))),
+    Case("threads: quantize uint4 32", beside_one_thread(quantize("uint4", 32))),
+    Case("threads: encode q4_k", beside_one_thread(encode("q4_k"))),
+    Case("threads: gptq 2048", beside_one_thread(gptq(bits=4, group=128)), side=2048),
+    *(
+        Case(f"{name} of {side * side} elements", beside(work, *peers), side=side)
+        for name, work, *peers in (
+            ("cast bfloat16", cast("bfloat16"), "copy", "torch"),
+            ("encode q8_0", encode("q8_0", beside_copy=True), "copy", "ggml"),
+        )
+        for side in _SIDES
+    ),
 ]
 
 

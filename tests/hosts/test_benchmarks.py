@@ -11,7 +11,9 @@ from benchmarks.case import Case, Work
 from benchmarks.cases import CASES, MEMORY_CASES
 from benchmarks.inputs import weights
 from benchmarks.ratios import Measurements, ratios
+from benchmarks.saved import SavedRun
 from tests.cli.support import run_process
+from tests.support.compare import assert_same
 
 SIDE = 256
 
@@ -32,7 +34,9 @@ def test_peers_do_the_same_work(case):
     results = {name: setup(SIDE)() for name, setup in case.work.contenders.items()}
     ours = results.pop("nqk")
     for name, theirs in results.items():
-        if case.work.error:
+        if name == "one thread":
+            assert_same(theirs, ours)
+        elif case.work.error:
             expected = pytest.approx(case.work.error(SIDE, ours), rel=0.01)
             assert case.work.error(SIDE, theirs) == expected
         elif name == "ggml":
@@ -62,14 +66,23 @@ def test_verdicts():
     assert found == [(2, "MISSED"), (9, "met"), (0.5, ""), (1.01, "MISSED")]
 
 
-def test_suite_ends_with_a_verdict_for_every_goal(monkeypatch):
+def test_suite_ends_with_a_verdict_for_every_goal(monkeypatch, tmp_path):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # It would turn the timing off.
     pytest_command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
-    outcome = run_process("benchmarks", "--rounds=1", f"--side={SIDE}", command=pytest_command)
+    saved, arguments = tmp_path / "run.json", ("benchmarks", "--rounds=1", f"--side={SIDE}")
+    outcome = run_process(*arguments, f"--save={saved}", command=pytest_command)
     assert outcome.status == 0, outcome.out
     table = outcome.out.partition("ratios of medians")[2].splitlines()
     goals = sum(len(case.within | case.faster) + bool(case.error_within) for case in CASES)
     assert sum(line.endswith((" met", " MISSED")) for line in table) == goals + len(MEMORY_CASES)
+
+    # No noise could hide a saved run in which nqk took no time.
+    run = SavedRun.load(saved)
+    run.measurements.seconds["round ceil"]["nqk"] = 1e-15
+    run.save(saved)
+    outcome = run_process(*arguments, "-kceil", f"--against={saved}", command=pytest_command)
+    assert outcome.status == 1
+    assert "round ceil: nqk/copy slipped" in outcome.out
 
 
 def test_gptq_beats_plain_rounding_on_held_out_tokens_of_a_real_model():
