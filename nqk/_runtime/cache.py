@@ -19,10 +19,11 @@ import llvmlite
 import numba
 from numba.core import compiler, config, serialize
 
-from nqk._runtime import target
+from nqk._runtime import sources, target
 
-_PACKAGE = Path(__file__).parent.parent
 _CHECKSUM_BYTES = 32
+
+_unsaved: OSError | None = None
 
 
 def _roots() -> list[Path]:
@@ -31,23 +32,54 @@ def _roots() -> list[Path]:
         return [Path(chosen)]
     if config.CACHE_DIR:
         return [Path(config.CACHE_DIR, "nqk")]
-    roots = [_PACKAGE / "__pycache__"]
+    roots = [sources.PACKAGE / "__pycache__"]
     with contextlib.suppress(RuntimeError):  # no home folder
         roots.append(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nqk"))
     return roots
 
 
 @cache
-def _folders() -> list[Path]:
-    sources = sorted(_PACKAGE.glob("_kernels/**/*.py")) + sorted(_PACKAGE.glob("_runtime/*.py"))
-    if not sources:  # a frozen program: nothing could tell a stale kernel from a fresh one
-        return []
+def _key() -> str:
     tools = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
     machine = target.TRIPLE, target.CPU_NAME, target.FEATURES, config.BOUNDSCHECK, int(config.OPT)
     digest = hashlib.sha256(repr((tools, machine)).encode())
-    for source in sources:
+    for source in sources.FILES:
         digest.update(source.read_bytes())
-    return [root / f"kernels-{digest.hexdigest()[:16]}" for root in _roots()]
+    return digest.hexdigest()[:16]
+
+
+def _folders() -> list[Path]:
+    """None once the sources change: this process would file its old code under their new key."""
+    try:
+        key = _key()
+    except OSError:
+        return []
+    return [root / f"kernels-{key}" for root in _roots()] if sources.are_as_imported() else []
+
+
+def writable_folder() -> Path:
+    """Where new kernels go. An `OSError` says why there is no such place."""
+    refusals = []
+    for folder in _folders():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryDirectory(dir=folder).cleanup()
+            return folder
+        except OSError as error:
+            refusals.append(f"{folder.parent} ({error.strerror})")
+    if not refusals:
+        raise OSError("kernels cannot be cached: nqk's source files are missing or have changed")
+    raise OSError(
+        f"kernels cannot be cached in {' or '.join(refusals)};"
+        " set NQK_CACHE_DIR to a writable folder"
+    )
+
+
+def check_all_saved() -> None:
+    """Raise if a kernel could not be written. Ordinary calls do without the cache."""
+    folder = writable_folder()
+    if _unsaved:
+        raise OSError(f"a kernel could not be cached in {folder.parent} ({_unsaved.strerror})")
 
 
 def _write_whole(path: Path, content: bytes) -> None:
@@ -82,13 +114,17 @@ class KernelCache:
         return None
 
     def save_overload(self, signature: object, result: Any) -> None:
+        global _unsaved
         if result.library.has_dynamic_globals:  # it holds addresses from this process
             return
-        payload = serialize.dumps(result._reduce())
+        payload, failure = serialize.dumps(result._reduce()), None
         for path in self._paths(signature):
-            with contextlib.suppress(OSError):
+            try:
                 _write_whole(path, hashlib.sha256(payload).digest() + payload)
                 return
+            except OSError as error:
+                failure = OSError(error.errno, error.strerror)  # without the caller's frames
+        _unsaved = failure or _unsaved
 
     def flush(self) -> None:
         """Nothing to forget: a file's name changes with its sources."""

@@ -4,13 +4,14 @@ Numba's `prange` kills a forked child under GNU OpenMP, and aborts under two cal
 its workqueue layer. Plain threads do neither, and let Ctrl-C through between ranges.
 """
 
-import contextlib
+import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from nqk._errors import whole_number
+from nqk._runtime import pool
 
 _Result = TypeVar("_Result")
 
@@ -20,18 +21,6 @@ _MOST_WORK_IN_A_RANGE = 1 << 28
 _MOST_THREADS = 1024
 
 _limit: int | None = None
-
-
-def _start_over() -> None:
-    """Make the pool, whose threads start when needed. A forked child has none of its parent's."""
-    global _pool
-    _pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="nqk")
-
-
-_pool: ThreadPoolExecutor
-_start_over()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_over)
 
 
 def _default_threads() -> int:
@@ -101,7 +90,7 @@ def parallel_for(
         finally:
             waiting.clear()  # after an error or Ctrl-C, the other threads stop too
 
-    _run_on_threads(take_ranges, min(threads, len(ranges)))
+    _run_on_threads(take_ranges, min(threads, len(ranges)), waiting.clear)
     return [results[start] for start, _ in ranges]
 
 
@@ -113,14 +102,14 @@ def _in_worker(task: Callable[[], None]) -> None:
     in_standard_float_mode(task)()
 
 
-def _run_on_threads(task: Callable[[], None], threads: int) -> None:
-    helpers: list[Future[None]] = []
+def _run_on_threads(task: Callable[[], None], threads: int, stop: Callable[[], None]) -> None:
+    helpers: list[Future[None]] = [Future() for _ in range(threads - 1)]
     try:
-        # If the interpreter is exiting, or has no thread to give, this one does it all.
-        with contextlib.suppress(RuntimeError):
-            helpers.extend(_pool.submit(_in_worker, task) for _ in range(threads - 1))
+        for helper in helpers:
+            pool.offer(functools.partial(_in_worker, task), helper)
         task()
     finally:
+        stop()  # Ctrl-C may have come before this thread began the task
         started = [helper for helper in helpers if not helper.cancel()]
         wait(started)  # they write into the caller's arrays
     for helper in started:
