@@ -16,11 +16,10 @@ from nqk._api.arrays import (
     target,
 )
 from nqk._api.blocks import Layout, Shape, grid_shape, layout_of
-from nqk._api.encodings import CODE_FORMATS, CodeFormat, grid_of
+from nqk._api.encodings import CodeFormat, grid_of
 from nqk._api.parameters import check_scales, check_zero_points
 from nqk._api.results import AffineTensor, check_fields_fit, checked_group_index
 from nqk._errors import QuantizationError
-from nqk._formats import find_format
 from nqk._kernels.affine import decode_range, decode_regrouped, encode_range
 from nqk._kernels.affine_derive import derive_all, quantize_slabs, scan_range
 from nqk._kernels.affine_search import search_blocks
@@ -151,7 +150,7 @@ def quantize_affine(
 ) -> AffineTensor:
     blocks, grid = grid_shape(x.shape, block), grid_of(row, symmetric)
     codes = np.empty(x.shape, row.dtype)
-    scale, zero_point = np.empty(blocks, scale_dtype), np.empty(blocks, row.dtype)
+    scale, zero_point = np.empty(blocks, scale_dtype), np.empty(blocks, codes.dtype)
     if derive_and_encode(x, scale, zero_point, codes, block, grid, importance):
         _refuse(x, name, scale, block)
     return AffineTensor._unchecked(codes, scale, zero_point, row.name, block, None)
@@ -159,8 +158,7 @@ def quantize_affine(
 
 def dequantize_affine(q: AffineTensor, out: Array) -> bool:
     """Fill `out`. True if the values are too large for its type."""
-    row = find_format(q.format, CODE_FORMATS)
-    check_fields_fit(q)
+    row = check_fields_fit(q)
     check_scales(q.scale)
     check_zero_points(q.zero_point, row)
     grid = grid_of(row)

@@ -23,6 +23,16 @@ class Layout(NamedTuple):
 
 def block_shape(block: Block, shape: Shape) -> Shape:
     """One positive size for each axis, none longer than its axis."""
+    if block is None or type(block) is int or (type(block) is tuple and _all_ints(block)):
+        return _remembered_block_shape(block, shape)
+    return _block_shape(block, shape)
+
+
+def _all_ints(sizes: Shape) -> bool:
+    return all(type(size) is int for size in sizes)  # True and 1.0 equal 1, but are refused
+
+
+def _block_shape(block: Block, shape: Shape) -> Shape:
     if block is None:
         sizes: Sequence[int] = (-1,) * len(shape)
     elif isinstance(block, Sequence) or np.ndim(block):
@@ -47,6 +57,10 @@ def block_shape(block: Block, shape: Shape) -> Shape:
     return tuple(max(1, n if size == -1 else min(size, n)) for size, n in pairs)
 
 
+_remembered_block_shape = functools.lru_cache(maxsize=256)(_block_shape)
+
+
+@functools.lru_cache(maxsize=256)
 def grid_shape(shape: Shape, block: Shape) -> Shape:
     """How many blocks lie along each axis. The last may be short."""
     return tuple(-(-n // size) for n, size in zip(shape, block, strict=True))

@@ -38,7 +38,12 @@ def holds_nan(row: FloatFormat | IntegerFormat) -> bool:
 
 
 def integer_grid(row: IntegerFormat, symmetric: bool) -> IntegerGrid:
-    return IntegerGrid(row.lowest + bool(symmetric), row.highest, bool(symmetric))
+    return _integer_grid(row, bool(symmetric))
+
+
+@functools.cache
+def _integer_grid(row: IntegerFormat, symmetric: bool) -> IntegerGrid:
+    return IntegerGrid(row.lowest + symmetric, row.highest, symmetric)
 
 
 def grid_of(

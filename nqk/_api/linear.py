@@ -65,6 +65,11 @@ def _format_of(value: object) -> str | None:
     return _FORMAT_OF_TYPE.get(dtype if dtype.isnative else dtype.newbyteorder())
 
 
+def _as_array_once(value: Any) -> Any:
+    """Spares each later check a conversion. Python's numbers stay, having no type of their own."""
+    return value if value is None or is_plain_python(value) else as_array(value)
+
+
 def _default_format(zero_point: object) -> str:
     if zero_point is None or is_plain_python(zero_point):
         return "uint8"
@@ -86,9 +91,10 @@ def _zero_points(zero_point: object, scale: Array, row: CodeFormat, dtype: Any) 
     if isinstance(row, MinifloatFormat):
         check_zero_points(given, row)
         return np.zeros(1, dtype)
+    if _FORMAT_OF_TYPE.get(given.dtype) == row.name and given.dtype == dtype:
+        return given
     integers = as_integers(zero_point, "zero_point")
-    if _format_of(zero_point) != row.name:
-        check_zero_points(integers, row)
+    check_zero_points(integers, row)
     return integers.astype(dtype, copy=False)
 
 
@@ -122,13 +128,13 @@ def quantize_linear(
     """
     if getattr(x, "dtype", None) == np.int32:
         x = np.asarray(x, FLOAT32)
-    values = as_floats(x, "x")
+    values, zero_point = as_floats(x, "x"), _as_array_once(zero_point)
     row = find_format(_default_format(zero_point) if format is None else format, CODE_FORMATS)
     scales = _scales(as_floats(scale, "scale"), FLOAT64 if values.dtype == FLOAT64 else FLOAT32)
     block = _block_of(values.shape, scales, axis, block_size)
     zeros = _zero_points(zero_point, scales, row, row.dtype)
     grid = grid_of(row, saturate=saturate, adds_zero=zero_point is not None and row.bits < 8)
-    output = Output(out, values.shape, row.dtype, x, (scale, zero_point), can_fail=True)
+    output = Output(out, values.shape, zeros.dtype, x, (scale, zero_point), can_fail=True)
     if encode(values, scales, zeros, output.buffer, block, grid) and not holds_nan(row):
         refuse_first(values, np.isnan, "x", f"which has no {row.name} code")
     return output.deliver()
@@ -148,7 +154,7 @@ def dequantize_linear(
 
     The scale's shape is read as in `quantize_linear`. Python numbers give float32.
     """
-    format = _format_of(codes)
+    format, zero_point = _format_of(codes), _as_array_once(zero_point)
     row = find_format(format, CODE_FORMATS) if format else _INT32
     stored = (
         clean(as_array(codes)) if isinstance(row, MinifloatFormat) else as_integers(codes, "codes")

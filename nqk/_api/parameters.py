@@ -19,6 +19,8 @@ from nqk._api.encodings import CodeFormat
 from nqk._formats import BlockFormat, FloatFormat, IntegerFormat, find_format
 
 _INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F800000, FLOAT64: 0x7FF << 52}
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (2, 4, 8)}
+_FEW = 32
 
 
 def refuse_fixed_options(
@@ -44,10 +46,16 @@ def scale_type(scale_dtype: object) -> np.dtype[Any]:
     return dtype
 
 
+def _all_within(integers: Array, low: int, high: int) -> bool:
+    if integers.size > _FEW:
+        return low <= int(integers.min()) and int(integers.max()) <= high
+    few: list[int] = integers.ravel().tolist()  # NumPy's reductions take microseconds to start
+    return not few or (low <= min(few) and max(few) <= high)
+
+
 def check_scales(scale: Array) -> None:
     """Refuse a scale that is zero, infinite or NaN."""
-    bits = scale.view(f"u{scale.itemsize}")
-    if not scale.size or 0 < bits.min() <= bits.max() < _INFINITY_BITS[scale.dtype]:
+    if _all_within(scale.view(_UNSIGNED[scale.itemsize]), 1, _INFINITY_BITS[scale.dtype] - 1):
         return
     index = first_index(scale, lambda piece: ~np.isfinite(piece) | (piece == 0))
     if index is not None:
@@ -58,7 +66,7 @@ def check_scales(scale: Array) -> None:
 
 
 def check_range(integers: Array, name: str, low: int, high: int, owner: str) -> None:
-    if integers.size and not low <= int(integers.min()) <= int(integers.max()) <= high:
+    if not _all_within(integers, low, high):
         index = first_index(integers, lambda piece: (piece < low) | (piece > high))
         raise ValueError(
             f"{name} is {integers[index]} at index {index}; {owner} holds {low}..{high}"

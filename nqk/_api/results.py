@@ -7,7 +7,7 @@ import numpy as np
 
 from nqk._api.arrays import MINIFLOATS, Array, as_array, as_bytes, as_floats, as_integers, clean
 from nqk._api.blocks import Shape, block_shape, grid_shape
-from nqk._api.encodings import CODE_FORMATS
+from nqk._api.encodings import CODE_FORMATS, CodeFormat
 from nqk._api.parameters import check_range
 from nqk._formats import BlockFormat, IntegerFormat, find_format
 
@@ -46,11 +46,11 @@ class AffineTensor(_Tensor):
             format=find_format(self.format, CODE_FORMATS).name,
             block=block_shape(self.block, codes.shape),
         )
-        check_fields_fit(self)
+        row = check_fields_fit(self)
         if self.group_index is not None:
             index = checked_group_index(self.group_index, codes.shape, self.scale.shape)
             vars(self).update(group_index=index)
-        if isinstance(row := find_format(self.format, CODE_FORMATS), IntegerFormat):
+        if isinstance(row, IntegerFormat):
             check_range(codes, "codes", row.lowest, row.highest, row.name)
 
     @property
@@ -78,19 +78,21 @@ def _as_codes(value: object, name: str) -> Array:
     return array if array.dtype in MINIFLOATS else as_integers(array, name)
 
 
-def check_fields_fit(q: AffineTensor) -> None:
+def check_fields_fit(q: AffineTensor) -> CodeFormat:
     """Arrays can be reshaped in place, so this is checked again before a kernel trusts it."""
-    row = find_format(q.format, CODE_FORMATS)
+    row, shape = find_format(q.format, CODE_FORMATS), q.codes.shape
+    dtype = row.dtype
     for name, array in (("codes", q.codes), ("zero_point", q.zero_point)):
-        if array.dtype != row.dtype:
+        if array.dtype != dtype:
             raise ValueError(f"{name} is {array.dtype}; {row.name} needs {row.dtype}")
-    grid = grid_shape(q.shape, q.block) if len(q.shape) == len(q.block) else None
+    grid = grid_shape(shape, q.block) if len(shape) == len(q.block) else None
     for name, array in (("scale", q.scale), ("zero_point", q.zero_point)):
         if array.shape != grid:
             raise ValueError(
                 f"{name} has shape {array.shape}; codes of shape {q.shape} "
                 f"in blocks of {q.block} need {grid}"
             )
+    return row
 
 
 def checked_group_index(given: object, shape: Shape, grid: Shape) -> Array:

@@ -1,0 +1,116 @@
+"""What a new process and a small call cost, beside their goals: `python -m benchmarks.start_up`."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+import timeit
+from functools import partial
+from unittest import mock
+
+import numpy as np
+
+import nqk
+from nqk._api import affine, block_formats, cast, packing, rounding
+
+GOAL_RATIO, GOAL_MICROSECONDS = 2, 20
+FIRST_CALLS = (
+    "nqk.cast(x, 'bfloat16')",
+    "nqk.quantize(x, 'uint4', block=32)",
+    "nqk.quantize(x, 'q8_0')",
+)
+CALLS_IN_A_ROUND = 50
+
+
+def process_seconds(program, clock):
+    """From a process's launch to the end of `program`. Tearing Python down is left out."""
+    start = time.perf_counter()
+    ending = "; import os, time; print(time.process_time(), flush=True); os._exit(0)"
+    # OpenBLAS's idle threads would spin, and add the same CPU time to both sides.
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    cpu = subprocess.check_output([sys.executable, "-c", program + ending], env=environment)
+    return float(cpu) if clock == "cpu" else time.perf_counter() - start
+
+
+def print_first_results(rounds, clock):
+    programs = {"import numba": "import numba"} | {
+        call: f"import numpy, nqk; x = numpy.ones(32, 'float32'); {call}" for call in FIRST_CALLS
+    }
+    times = {name: [] for name in programs}
+    for _ in range(rounds + 1):  # The first round fills the cache.
+        for name, program in programs.items():
+            times[name].append(process_seconds(program, clock))
+    least = {name: min(seconds[1:]) for name, seconds in times.items()}
+    base = least.pop("import numba")
+    print(f"First result of a process, against {base:.3f} s for `import numba` ({clock} time)")
+    for name, seconds in least.items():
+        ratio = seconds / base
+        print(f"  {name:36} {seconds:6.3f} s {ratio:6.2f}x   {verdict(ratio, GOAL_RATIO, 'x')}")
+
+
+def bare_kernel(call, module, name):
+    """The kernel that `call` reaches through `module.name`, bound to the same arguments."""
+    function = getattr(module, name)
+    with mock.patch.object(module, name, wraps=function) as spy:
+        call()
+    [(arguments, _)] = spy.call_args_list
+    if name != "parallel_for":
+        return partial(function, *arguments)
+    kernel, count, *rest = arguments
+    return partial(kernel, *rest, 0, count)
+
+
+def small_calls():
+    """Each call on 32 elements, and where to catch its kernel."""
+    x, scale = np.linspace(-1, 1, 32, dtype=np.float32), np.float32(0.01)
+    q, blocks = nqk.quantize(x, "uint4", block=32), nqk.quantize(x, "q8_0")
+    codes, packed = q.codes, nqk.pack_bits(q.codes, 4)
+    loop = "parallel_for"
+    return {
+        "round": (lambda: nqk.round(x), rounding, loop),
+        "cast to bfloat16": (lambda: nqk.cast(x, "bfloat16"), cast, loop),
+        "quantize to uint4": (lambda: nqk.quantize(x, "uint4", block=32), affine, "quantize_slabs"),
+        "dequantize from uint4": (lambda: nqk.dequantize(q), affine, loop),
+        "quantize to q8_0": (lambda: nqk.quantize(x, "q8_0"), block_formats, loop),
+        "dequantize from q8_0": (lambda: nqk.dequantize(blocks), block_formats, loop),
+        "quantize_linear": (lambda: nqk.quantize_linear(x, scale, codes[0]), affine, loop),
+        "dequantize_linear": (lambda: nqk.dequantize_linear(codes, scale, codes[0]), affine, loop),
+        "pack_bits": (lambda: nqk.pack_bits(codes, 4), packing, loop),
+        "unpack_bits": (lambda: nqk.unpack_bits(packed, 4, count=32), packing, loop),
+    }
+
+
+def microseconds(call):
+    return timeit.timeit(call, number=CALLS_IN_A_ROUND) / CALLS_IN_A_ROUND * 1e6
+
+
+def print_overheads(rounds):
+    pairs = {name: (row[0], bare_kernel(*row)) for name, row in small_calls().items()}
+    # In turns, so that a busy moment does not spoil all the rounds of one call.
+    times = [[[*map(microseconds, pair)] for pair in pairs.values()] for _ in range(rounds)]
+    print("A call on 32 elements, less its bare kernel")
+    for name, (whole, kernel) in zip(pairs, np.min(times, axis=0), strict=True):
+        print(
+            f"  {name:22} {whole:5.1f} - {kernel:4.1f} = {whole - kernel:5.1f} us"
+            f"        {verdict(whole - kernel, GOAL_MICROSECONDS, ' us')}"
+        )
+
+
+def verdict(figure, goal, unit):
+    return f"goal {goal}{unit}: {'met' if figure < goal else 'MISSED'}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7, help="each figure is the least of these")
+    parser.add_argument(
+        "--clock", choices=("wall", "cpu"), default="wall", help="cpu suits a busy machine"
+    )
+    arguments = parser.parse_args()
+    print_first_results(arguments.rounds, arguments.clock)
+    print_overheads(50 * arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
