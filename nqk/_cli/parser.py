@@ -4,10 +4,10 @@ import argparse
 from typing import NoReturn
 
 import nqk
-from nqk._cli import compare, quantize, report, run
+from nqk._cli import compare, quantize, report, run, warmup
 from nqk._cli.text import printable
 
-_COMMANDS = (quantize, report, compare, run)
+_COMMANDS = (quantize, report, compare, run, warmup)
 
 
 class _OneLineParser(argparse.ArgumentParser):

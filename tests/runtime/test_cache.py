@@ -1,0 +1,130 @@
+"""The kernel cache, in a copy of the package that a test may edit."""
+
+import shutil
+from contextlib import ExitStack
+
+import pytest
+
+from tests.runtime.support import ROOT, output_of, run_python, started
+
+# What floor gives for 1.5, and whether that took a compilation.
+FLOOR = """
+import numpy as np, nqk
+from tests.runtime.support import compiled_kernels
+with compiled_kernels() as compiled:
+    result = nqk.round(np.float32([1.5]), "floor")
+print(result[0], "compiled" if compiled else "loaded")
+"""
+WARMUP = """
+import contextlib, sys
+from nqk._cli import main
+with contextlib.redirect_stderr(sys.stdout):
+    print(main(["warmup", "--format=float32", "--dtype=float32", "--plain"]))
+"""
+# Each makes floor add 1 to its result, and the file longer, as Python's own cache needs.
+EDITS = {
+    "_kernels/floats.py": ("lambda stored: stored\n", "lambda stored: stored + 1\n"),
+    "_runtime/arithmetic.py": ('_llvm_function("floor")', '_llvm_function("ceil")  # edited'),
+}
+
+
+class Install:
+    def __init__(self, folder):
+        self.package, self.home = folder / "nqk", folder / "home"
+        shutil.copytree(ROOT / "nqk", self.package, ignore=shutil.ignore_patterns("__pycache__"))
+        unset = dict.fromkeys(("NQK_CACHE_DIR", "NUMBA_CACHE_DIR", "XDG_CACHE_HOME"))
+        self.options = {"cwd": folder, "PYTHONPATH": f"{folder}:{ROOT}", "HOME": self.home, **unset}
+
+    def run(self, program):
+        return run_python(program, **self.options)
+
+    def kernels(self):
+        return list(self.package.parent.rglob("*.bin"))
+
+    def make_read_only(self):
+        """A file in a folder's place stops root too, where permissions would not."""
+        (self.package / "__pycache__").touch()
+
+
+@pytest.fixture
+def install(tmp_path):
+    return Install(tmp_path)
+
+
+def test_importing_every_name_compiles_nothing(install):
+    program = """
+        from tests.runtime.support import compiled_kernels
+        with compiled_kernels() as compiled:
+            from nqk import *
+        print(compiled)
+    """
+    assert (install.run(program), install.kernels()) == ("[]", [])
+
+
+def test_a_read_only_install_uses_the_home_folder(install):
+    install.make_read_only()
+    assert [install.run(FLOOR) for _ in range(2)] == ["1.0 compiled", "1.0 loaded"]
+    [kernel] = install.kernels()
+    assert kernel.is_relative_to(install.home / ".cache" / "nqk")
+
+
+def test_with_nothing_writable_calls_work_and_warmup_says_why(install):
+    install.make_read_only()
+    install.home.touch()
+    assert (install.run(FLOOR), install.kernels()) == ("1.0 compiled", [])
+    message, status = install.run(WARMUP).splitlines()
+    assert status == "1"
+    assert message.startswith("nqk: error: kernels cannot be cached in ")
+    assert all(str(part) in message for part in (install.package, install.home, "NQK_CACHE_DIR"))
+
+
+def test_warmup_fails_when_a_kernel_does_not_fit(install):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
+    install.options["PYTHONDONTWRITEBYTECODE"] = 1  # Python would keep its own cut-off files
+    message, status = install.run(limit + WARMUP).splitlines()
+    assert (status, install.kernels()) == ("1", [])
+    assert message.startswith("nqk: error: a kernel could not be cached in ")
+
+
+def test_several_processes_fill_an_empty_cache_at_once(install):
+    wait = "import sys, nqk; nqk.round; print(flush=True); sys.stdin.readline()"
+    with ExitStack() as stack:
+        racers = [stack.enter_context(started(wait + FLOOR, **install.options)) for _ in range(3)]
+        for racer in racers:
+            racer.stdout.readline()
+        for racer in racers:
+            print(file=racer.stdin, flush=True)
+        assert [output_of(racer).split()[0] for racer in racers] == ["1.0"] * 3
+    [kernel] = install.kernels()
+    assert list(kernel.parent.iterdir()) == [kernel]
+    assert install.run(FLOOR) == "1.0 loaded"
+
+
+def test_a_damaged_file_is_replaced(install):
+    install.run(FLOOR)
+    [kernel] = install.kernels()
+    whole = kernel.read_bytes()
+    flipped = bytearray(whole)
+    flipped[len(whole) // 4] ^= 1
+    for damaged in (whole[: len(whole) // 2], flipped):
+        kernel.write_bytes(damaged)
+        assert install.run(FLOOR) == "1.0 compiled"
+    assert install.run(FLOOR) == "1.0 loaded"
+
+
+def editing(name):
+    """A line of Python that edits a helper, in another file than the kernel's."""
+    path = f"pathlib.Path('nqk/{name}')"
+    return f"import pathlib; {path}.write_text({path}.read_text().replace(*{EDITS[name]!r}))\n"
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_to_a_shared_helper_takes_effect(install, name):
+    assert install.run(FLOOR) == "1.0 compiled"
+    assert install.run(editing(name) + FLOOR) == "2.0 compiled"
+
+
+def test_a_process_that_outlives_an_edit_leaves_no_stale_kernel(install):
+    edit = editing("_runtime/arithmetic.py")
+    assert install.run("import nqk; nqk.round\n" + edit + FLOOR) == "1.0 compiled"
+    assert install.run(FLOOR) == "2.0 compiled"
