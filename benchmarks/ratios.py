@@ -70,7 +70,7 @@ def regressions(before: list[Ratio], after: list[Ratio]) -> list[str]:
 
 
 def table(rows: list[Ratio]) -> Iterator[str]:
-    layout = "{:31}{:28}{:>8}{:>9}{:>8}{:>9} {}"
+    layout = "{:37}{:28}{:>8}{:>9}{:>8}{:>9} {}"
     yield layout.format("Case", "Ratio", "nqk ms", "peer ms", "Value", "Goal", "").rstrip()
     for previous, row in zip([None, *rows], rows, strict=False):
         name = "" if previous and previous.case == row.case else row.case
