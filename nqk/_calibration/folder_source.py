@@ -11,26 +11,22 @@ import nqk
 from nqk._calibration.source import Floats, Source, Weight
 from nqk._calibration.tokenizer import folder_tokenizer
 from nqk._files.errors import CheckpointError
-from nqk._files.json_file import read_json
 from nqk._files.safetensors.compressed import find_compressed
-from nqk._files.safetensors.config import CONFIG
+from nqk._files.safetensors.config import CONFIG, read_any_config
 from nqk._files.safetensors.selection import is_block_layer
 from nqk._files.tensors import StoredTensor
 
 
 def folder_source(folder: Path, tensors: Sequence[StoredTensor]) -> Source:
-    if not (folder / CONFIG).is_file():
+    if (settings := read_any_config(folder)) is None:
         raise CheckpointError(f"{folder / CONFIG} is missing, so nqk cannot run the model")
-    settings = read_json(folder / CONFIG)
-    if not isinstance(settings, dict):
-        raise CheckpointError(f"{folder / CONFIG} does not hold a JSON object")
     compressed = find_compressed(tensors, settings.pop("quantization_config", None), folder)
     weights = {
-        t.name: Weight(t.name, t.shape, t.stored_as, partial(_read_plain, t))
+        t.name: Weight(t.name, t.shape, partial(_read_plain, t))
         for t in tensors
         if t.dtype is not None
     }
-    weights |= {m.name: Weight(m.name, m.shape, m.format, m.read) for m in compressed}
+    weights |= {m.name: Weight(m.name, m.shape, m.read) for m in compressed}
     # Old checkpoints also hold masks and rotary tables, which transformers computes for itself.
     required = {name for name in weights if name.endswith(".weight") and is_block_layer(name)}
     files = [folder / CONFIG, *dict.fromkeys(tensor.path for tensor in tensors)]

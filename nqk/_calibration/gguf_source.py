@@ -9,7 +9,7 @@ import transformers
 from numpy.typing import NDArray
 
 from nqk._calibration.gguf_tokenizer import gguf_tokenizer
-from nqk._calibration.source import Floats, Source, Weight
+from nqk._calibration.source import Source, Weight
 from nqk._files.errors import CheckpointError
 from nqk._files.gguf.decode import read_floats
 from nqk._files.gguf.metadata import decoded, first_string
@@ -118,11 +118,7 @@ def _model_name(tensor: StoredTensor, path: Path) -> str:
 def _weight(tensor: StoredTensor, config: Any) -> Weight:
     is_rotated = config.model_type == "llama" and tensor.name.split(".")[-2] in ("attn_q", "attn_k")
     rows = _paired_rows(tensor.shape[0], config.head_dim) if is_rotated else None
-
-    def read(out: Floats) -> None:
-        read_floats(tensor, out)
-
-    return Weight(tensor.name, tensor.shape, tensor.stored_as, read, rows)
+    return Weight(tensor.name, tensor.shape, partial(read_floats, tensor), rows)
 
 
 def _paired_rows(rows: int, head_size: int) -> NDArray[np.intp] | None:

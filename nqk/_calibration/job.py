@@ -168,7 +168,7 @@ class Job(Calibration):
             raise nqk.QuantizationError(f"tensor {name}: {error}") from None
         if fitted:
             self._store.save_fitted(name, fitted)
-            self._figures[name] = fitted.output_error, fitted.plain_output_error, fitted.damp
+            self._figures[name] = fitted.figures
         return matrix
 
     def _save_state(self, finished: int, streams: list[torch.Tensor]) -> None:
@@ -183,7 +183,7 @@ class Job(Calibration):
             if (fitted := self._store.load_fitted(name)) is None:
                 self._figures.clear()
                 return 0, []
-            self._figures[name] = fitted.output_error, fitted.plain_output_error, fitted.damp
+            self._figures[name] = fitted.figures
         finished = int(state.pop("finished"))
         self.notes.append(f"Resumed after block {finished} of {len(self._layers)}.")
         return finished, [torch.from_numpy(stream) for stream in state.values()]

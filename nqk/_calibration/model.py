@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import nqk
-from nqk._api.arrays import refuse_non_finite
+from nqk._api.arrays import largest_finite_magnitude
 from nqk._calibration.source import Source, Weight
 from nqk._files.errors import CheckpointError, OptionError
 
@@ -118,7 +118,7 @@ class StreamedModel:
         weight.read(values)
         if weight.name not in self._checked:
             try:
-                refuse_non_finite(values, f"tensor {weight.name}")
+                largest_finite_magnitude(values, f"tensor {weight.name}")
             except nqk.QuantizationError as error:
                 raise nqk.QuantizationError(f"{self.source.path}: {error}") from None
             self._checked.add(weight.name)

@@ -30,6 +30,10 @@ class Fitted:
     plain_output_error: float
     damp: float
 
+    @property
+    def figures(self) -> tuple[float, float, float]:
+        return self.output_error, self.plain_output_error, self.damp
+
 
 class Calibration:
     """What a file's writer sees of a calibration. This one changes nothing."""

@@ -18,7 +18,6 @@ class Weight:
     name: str
     """As the file has it."""
     shape: tuple[int, ...]
-    stored_as: str
     read: Callable[[Floats], None]
     """Fills an array of that shape, in the file's order."""
     file_rows: NDArray[np.intp] | None = None

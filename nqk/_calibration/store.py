@@ -57,8 +57,8 @@ class Store:
             return None
 
     def save_fitted(self, name: str, fitted: Fitted) -> None:
-        tensor, figures = fitted.tensor, [fitted.output_error, fitted.plain_output_error]
-        facts: dict[str, Any] = {"format": tensor.format, "figures": [*figures, fitted.damp]}
+        tensor = fitted.tensor
+        facts: dict[str, Any] = {"format": tensor.format, "figures": fitted.figures}
         if isinstance(tensor, nqk.BlockTensor):
             arrays = {"data": tensor.data}
         else:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nqk._files.errors import CheckpointError
+from nqk._files.safetensors.config import read_any_config
 
 _VOCABULARY_FILES = ("token*.model", "*.tiktoken", "*piece*.model", "tekken.json", "vocab.*")
 
@@ -65,6 +66,6 @@ def _load(folder: Path) -> Any:
 def _embedding_rows(folder: Path) -> int:
     """Many models pad their embedding past the last token. Zero if the config does not say."""
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        config = json.loads((folder / "config.json").read_bytes())
+        config = read_any_config(folder) or {}
         return int((config.get("text_config") or config)["vocab_size"])
     return 0

@@ -20,14 +20,20 @@ _BASE_PREFIXES = ("model", "transformer", "bert", "roberta")
 _CAST_ADVICE = "a cast such as --format bfloat16 works on any checkpoint"
 
 
-def read_config(folder: Path) -> Config | None:
+def read_any_config(folder: Path) -> Config | None:
     path = folder / CONFIG
     if not path.is_file():
         return None
     config = read_json(path)
     if not isinstance(config, dict):
         raise CheckpointError(f"{path} does not hold a JSON object")
-    if config.get("quantization_config") or config.get("compression_config"):
+    return config
+
+
+def read_config(folder: Path) -> Config | None:
+    """Of a model that is not quantized yet."""
+    path, config = folder / CONFIG, read_any_config(folder)
+    if config and (config.get("quantization_config") or config.get("compression_config")):
         raise CheckpointError(f"{path} says that the model is quantized already; use the original")
     return config
 
