@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from nqk._cli.interrupts import prompt_interrupts
 from nqk._cli.text import printable
-from nqk._files.errors import HubUnreachableError, MissingExtraError
+from nqk._files.errors import HubUnreachableError, MissingExtraError, OptionError
 
 _FAILED, _NO_NETWORK, _INTERRUPTED, _CLOSED_PIPE = 1, 3, 130, 141
 
@@ -49,7 +49,10 @@ def _run(argv: Sequence[str] | None) -> None:
 
     try:
         arguments = build_parser().parse_args(argv)
-        arguments.run(arguments)
+        try:
+            arguments.run(arguments)
+        except OptionError as error:
+            arguments.refuse(str(error))
     finally:
         _flush_output()
 

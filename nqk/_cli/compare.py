@@ -1,16 +1,13 @@
 """`nqk compare`: what a model lost by being quantized."""
 
 import argparse
-import dataclasses
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import nqk
 from nqk._calibration.settings import CONTEXT, SHORTEST_CONTEXT, require_extra
-from nqk._cli.options import add_shared_options, at_least
-from nqk._cli.progress import quieten_hub, staged_progress
+from nqk._cli.options import add_shared_options, at_least, prepare_process, print_json
+from nqk._cli.progress import staged_progress
 from nqk._cli.text import counted, printable
 from nqk._files.errors import OptionError
 
@@ -40,26 +37,21 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
     )
     add("--chunks", type=at_least(1), metavar="N", help="how many chunks to score (default: all)")
     add_shared_options(parser)
-    parser.set_defaults(run=run, refuse=parser.error)
+    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.text:
-        arguments.refuse("--text: the file's name is empty")
+        raise OptionError("--text: the file's name is empty")
     require_extra("nqk compare")
-    quieten_hub()
-    if arguments.threads:
-        nqk.set_num_threads(arguments.threads)
+    prepare_process(arguments)
     from nqk._calibration.compare import compare
 
     models, sizes = (arguments.original, arguments.quantized), (arguments.context, arguments.chunks)
-    try:
-        with staged_progress() as progress:
-            result = compare(*models, Path(arguments.text), *sizes, progress)
-    except OptionError as error:
-        arguments.refuse(str(error))
+    with staged_progress() as progress:
+        result = compare(*models, Path(arguments.text), *sizes, progress)
     if arguments.json:
-        print(json.dumps(dataclasses.asdict(result), indent=2, allow_nan=False))
+        print_json(result)
     else:
         print(*map(printable, _lines(result)), sep="\n")
 

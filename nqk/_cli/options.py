@@ -1,7 +1,13 @@
-"""Options that any command may take."""
+"""Options that several commands take, and what they do."""
 
 import argparse
+import dataclasses
+import json
 from collections.abc import Callable
+from typing import Any
+
+import nqk
+from nqk._cli.progress import quieten_hub
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -20,3 +26,14 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threads", type=at_least(1), metavar="N", help="threads to use (default: every core)"
     )
+
+
+def prepare_process(arguments: argparse.Namespace) -> None:
+    """For a command that has the shared options, before it opens a model."""
+    quieten_hub()
+    if arguments.threads:
+        nqk.set_num_threads(arguments.threads)
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(dataclasses.asdict(result), indent=2, allow_nan=False))

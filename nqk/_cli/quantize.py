@@ -1,8 +1,6 @@
 """`nqk quantize`: writes a smaller copy of a model."""
 
 import argparse
-import dataclasses
-import json
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -10,8 +8,8 @@ from typing import Any
 import nqk
 from nqk._calibration.settings import CONTEXT, DAMP, SAMPLES, SHORTEST_CONTEXT
 from nqk._cli.cluster import cluster_executor
-from nqk._cli.options import add_shared_options, at_least
-from nqk._cli.progress import quieten_hub, staged_progress
+from nqk._cli.options import add_shared_options, at_least, prepare_process, print_json
+from nqk._cli.progress import staged_progress
 from nqk._files.errors import OptionError
 from nqk._files.gguf.presets import PRESETS
 from nqk._files.results import FileResult
@@ -48,7 +46,7 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
     _add_calibration_options(parser)
     _add_gguf_options(parser)
     _add_safetensors_options(parser)
-    parser.set_defaults(run=run, refuse=parser.error)
+    parser.set_defaults(run=run)
 
 
 def _add_calibration_options(parser: argparse.ArgumentParser) -> None:
@@ -134,13 +132,11 @@ def _pattern_and_type(text: str) -> tuple[str, str]:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.threads and arguments.scheduler is not None:
-        arguments.refuse("--threads does not reach a cluster; set NQK_NUM_THREADS on its workers")
-    try:
-        result = _quantize(arguments)
-    except OptionError as error:
-        arguments.refuse(str(error))
+        raise OptionError("--threads does not reach a cluster; set NQK_NUM_THREADS on its workers")
+    prepare_process(arguments)
+    result = _quantize(arguments)
     if arguments.json:
-        print(json.dumps(dataclasses.asdict(result), indent=2, allow_nan=False))
+        print_json(result)
     else:
         from nqk._cli.quantize_summary import lines
 
@@ -148,9 +144,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _quantize(arguments: argparse.Namespace) -> FileResult:
-    quieten_hub()
-    if arguments.threads:
-        nqk.set_num_threads(arguments.threads)
     tensor_types: dict[str, str] = {}
     for pattern, type_name in arguments.tensor_type:
         tensor_types.setdefault(pattern, type_name)  # The first match wins.

@@ -1,18 +1,16 @@
 """`nqk report`: what each format would cost a model."""
 
 import argparse
-import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
 import nqk
-from nqk._cli.options import add_shared_options, at_least
-from nqk._cli.progress import progress_bar, quieten_hub
+from nqk._cli.options import add_shared_options, at_least, prepare_process, print_json
+from nqk._cli.progress import progress_bar
 from nqk._cli.report_plot import check_plot, save_plot
 from nqk._cli.text import counted
 from nqk._files.destination import check_destination
-from nqk._files.errors import CheckpointError
+from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.recipes import DEFAULT_BLOCK, parse_recipe
 
 DEFAULT_FORMATS = (
@@ -78,26 +76,26 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
     )
     parser.add_argument("--force", action="store_true", help="let --plot replace its file")
     add_shared_options(parser)
-    parser.set_defaults(run=run, refuse=parser.error)
+    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     texts = ",".join(arguments.format or DEFAULT_FORMATS).split(",")
     try:
         recipes = list(dict.fromkeys(parse_recipe(text, arguments.scale_dtype) for text in texts))
-        if arguments.plot:
-            check_plot(arguments.plot)
     except ValueError as error:
-        arguments.refuse(str(error))
-    if arguments.force and not arguments.plot:
-        arguments.refuse("--force applies only to --plot")
+        raise OptionError(str(error)) from None
+    if arguments.plot:
+        check_plot(arguments.plot)
+    elif arguments.force:
+        raise OptionError("--force applies only to --plot")
+    prepare_process(arguments)
 
     # Each import waits until it is needed, so that a mistake is answered before Numba loads.
     from nqk._files.checkpoint import open_checkpoint
     from nqk._files.gguf.header import is_gguf
     from nqk._files.gguf.model import open_model
 
-    quieten_hub()
     path = Path(arguments.model)
     gguf = is_gguf(path)
     tensors = open_model(path).tensors if gguf else open_checkpoint(arguments.model)
@@ -107,13 +105,11 @@ def run(arguments: argparse.Namespace) -> None:
     with progress_bar("Quantizing") as progress:
         from nqk._files.report import make_report
 
-        if arguments.threads:
-            nqk.set_num_threads(arguments.threads)
         report = make_report(arguments.model, tensors, recipes, progress, is_gguf=gguf)
     if arguments.plot and not report.damaged:
         save_plot(report, arguments.plot, sources, force=arguments.force)
     if arguments.json:
-        print(json.dumps(dataclasses.asdict(report), indent=2, allow_nan=False))
+        print_json(report)
     else:
         from nqk._cli.report_tables import render
 
