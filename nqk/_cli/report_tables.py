@@ -7,7 +7,7 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
 from nqk._cli.text import counted, printable, with_prefix
-from nqk._files.gguf.damage import Damage
+from nqk._files.damage import Damage
 from nqk._files.gguf.tensor_types import TYPES
 from nqk._files.report import FormatResult, Report, SkippedTensor, StoredType
 

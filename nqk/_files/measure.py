@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 import nqk
 from nqk._api.error import squared_error
+from nqk._files.damage import is_non_finite, refuse_weight
 from nqk._files.recipes import Recipe
 from nqk._files.tally import Tally
 from nqk._files.tensors import StoredTensor
@@ -18,10 +19,8 @@ from nqk._files.tensors import StoredTensor
 
 def reason_to_skip(tensor: StoredTensor) -> str | None:
     """Why the tensor is not a weight matrix, or None if it is one."""
-    if tensor.dtype is None:
-        return f"stored as {tensor.stored_as}, not as floats of 16 bits or more"
-    if tensor.size == 0:
-        return "empty"
+    if reason := tensor.reason_to_leave:
+        return reason
     if sum(length > 1 for length in tensor.shape) < 2:
         return "a vector or a scalar, not a matrix"
     return None
@@ -47,8 +46,9 @@ def measure(
                         rehearsed.add(kind)
                     tallies[recipe][tensor.name] += _measure_slab(slab, recipe)
                 except nqk.QuantizationError as error:
+                    refuse_weight(tensor, done, slab, is_non_finite)
                     origin = f", counting from row {done // tensor.columns}" if done else ""
-                    cause = _first_non_finite(tensor, slab, done) or f"as {recipe}{origin}: {error}"
+                    cause = f"as {recipe}{origin}: {error}"
                     raise nqk.QuantizationError(f"tensor {tensor.name} {cause}") from None
             done += slab.size
             advance(slab.size)
@@ -75,14 +75,3 @@ def _measure_slab(slab: NDArray[Any], recipe: Recipe) -> Tally:
     if not all(map(math.isfinite, sums)):
         raise nqk.QuantizationError("its weights are too large for their squares to be summed")
     return Tally(slab.size, stored.nbytes, seconds, *sums)
-
-
-def _first_non_finite(tensor: StoredTensor, slab: NDArray[Any], done: int) -> str | None:
-    """A kernel knows an index in the slab; the user needs the one in the tensor."""
-    with np.errstate(invalid="ignore"):
-        position = int(np.isfinite(slab).argmin())
-    value = float(slab.flat[position])
-    if math.isfinite(value):
-        return None
-    index = [int(i) for i in np.unravel_index(done + position, tensor.shape)]
-    return f"holds {'NaN' if math.isnan(value) else 'an infinity'} at {index}"

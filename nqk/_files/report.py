@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import nqk
+from nqk._files.damage import Damage
 from nqk._files.errors import CheckpointError
-from nqk._files.gguf.damage import Damage, find_damage
+from nqk._files.gguf.damage import find_damage
 from nqk._files.measure import measure, reason_to_skip
 from nqk._files.recipes import Recipe
 from nqk._files.safetensors.damage import find_bad_scales, scale_tensors

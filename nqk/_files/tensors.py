@@ -38,6 +38,16 @@ class StoredTensor:
         """A row is the last axis, or all but the first where that is short, as in a convolution."""
         return self.shape[-1] if self.shape[-1] >= _SHORTEST_ROW else math.prod(self.shape[1:])
 
+    @property
+    def reason_to_leave(self) -> str | None:
+        """Why the kernels have nothing to take from it, or None if they have."""
+        if self.dtype is None:
+            return f"stored as {self.stored_as}, not as floats of 16 bits or more"
+        return None if self.size else "empty"
+
+    def index_of(self, position: int) -> list[int]:
+        return [int(i) for i in np.unravel_index(position, self.shape)]
+
     def slabs(self) -> Iterator[NDArray[Any]]:
         """Runs of whole rows, in order. Each overwrites the one before it."""
         for _, run in self.runs(max(1, SLAB_WEIGHTS // self.columns) * self.columns):

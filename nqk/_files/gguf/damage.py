@@ -1,19 +1,18 @@
 """Finds NaN, infinite and broken numbers among a tensor's floats, or among its blocks' scales."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nqk._errors import QuantizationError
-from nqk._files.gguf.slabs import index_in, stored_slabs
+from nqk._files.damage import BROKEN, INFINITE, NAN, Damage, add_up
+from nqk._files.gguf.slabs import stored_slabs
 from nqk._files.gguf.tensor_types import TYPES
 from nqk._files.tensors import StoredTensor
 
 _Flags = Iterator[tuple[str, Any]]
-_NAN, _INFINITE, _BROKEN = "NaN", "infinite", "broken"
 
 # A float's unsigned type, and the bits of its infinity.
 _FLOAT_BITS = {
@@ -34,23 +33,12 @@ _E8M0_NAN, _E4M3_NAN = 0xFF, 0x7F
 _LARGEST_MXFP4_SCALE = 252  # Above it, the largest code overflows float32.
 
 
-@dataclass(frozen=True)
-class Damage:
-    name: str
-    stored_as: str
-    problem: str
-    """NaN, infinite or broken."""
-    count: int
-    """Of blocks, or of elements in a tensor of floats."""
-    first_index: list[int]
-
-
 def _float_flags(fields: NDArray[Any], name: str) -> _Flags:
     unsigned, infinity = _FLOAT_BITS[name]
     magnitudes = np.ascontiguousarray(fields).view(unsigned) & (np.iinfo(unsigned).max >> 1)
     if magnitudes.max() >= infinity:
-        yield _NAN, (magnitudes > infinity).any(axis=1)
-        yield _INFINITE, (magnitudes == infinity).any(axis=1)
+        yield NAN, (magnitudes > infinity).any(axis=1)
+        yield INFINITE, (magnitudes == infinity).any(axis=1)
 
 
 def _flags(name: str, blocks: NDArray[np.uint8]) -> _Flags:
@@ -66,40 +54,38 @@ def _flags(name: str, blocks: NDArray[np.uint8]) -> _Flags:
         nibbles = (blocks[:, -7::2] >> 4).astype("<u2") << np.array([0, 4, 8, 12], "<u2")
         yield from _float_flags(nibbles.sum(axis=1, dtype="<u2", keepdims=True), "f16")
     elif name == "mxfp4":
-        yield _NAN, blocks[:, 0] == _E8M0_NAN
-        yield _BROKEN, (blocks[:, 0] > _LARGEST_MXFP4_SCALE) & (blocks[:, 0] != _E8M0_NAN)
+        yield NAN, blocks[:, 0] == _E8M0_NAN
+        yield BROKEN, (blocks[:, 0] > _LARGEST_MXFP4_SCALE) & (blocks[:, 0] != _E8M0_NAN)
     elif name == "nvfp4":
         # ggml reads this NaN as zero, and ignores the sign that a scale must not have.
-        yield _BROKEN, (blocks[:, :4] >= _E4M3_NAN).any(axis=1)
+        yield BROKEN, (blocks[:, :4] >= _E4M3_NAN).any(axis=1)
 
 
 def _damage_in(tensor: StoredTensor, first: int, slab: NDArray[np.uint8]) -> Iterator[Damage]:
     kind = TYPES[tensor.stored_as]
     for problem, flags in _flags(kind.name, slab.reshape(-1, kind.block_bytes)):
         if count := int(np.count_nonzero(flags)):
-            index = index_in(tensor, first + int(flags.argmax()) * kind.block_size)
+            index = tensor.index_of(first + int(flags.argmax()) * kind.block_size)
             yield Damage(tensor.name, kind.name, problem, count, index)
 
 
 def find_damage(tensor: StoredTensor, advance: Callable[[int], None]) -> list[Damage]:
     """One entry for each kind of problem in the tensor. `advance` is told of each slab's size."""
-    found: dict[str, Damage] = {}
+    found: list[Damage] = []
     for first, slab in stored_slabs(tensor):
-        for damage in _damage_in(tensor, first, slab):
-            known = found.get(damage.problem, replace(damage, count=0))
-            found[damage.problem] = replace(known, count=known.count + damage.count)
+        found += _damage_in(tensor, first, slab)
         advance(slab.nbytes * tensor.size // tensor.nbytes)
-    return list(found.values())
+    return add_up(found)
 
 
 def refuse_non_finite(tensor: StoredTensor, first: int, slab: NDArray[np.uint8]) -> None:
     """Raises for a slab's first NaN or infinity. `first` is where it starts in the tensor."""
-    found = [damage for damage in _damage_in(tensor, first, slab) if damage.problem != _BROKEN]
+    found = [damage for damage in _damage_in(tensor, first, slab) if damage.problem != BROKEN]
     if not found:
         return
     damage = min(found, key=lambda damage: damage.first_index)
     if tensor.dtype is None:
-        what = f"{'a NaN' if damage.problem == _NAN else 'an infinite'} scale in the block"
+        what = f"{'a NaN' if damage.problem == NAN else 'an infinite'} scale in the block"
     else:
-        what = "NaN" if damage.problem == _NAN else "an infinity"
+        what = "NaN" if damage.problem == NAN else "an infinity"
     raise QuantizationError(f"tensor {tensor.name} holds {what} at {damage.first_index}")

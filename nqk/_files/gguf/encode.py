@@ -13,7 +13,7 @@ from nqk._api.error import squared_error
 from nqk._files.gguf.damage import refuse_non_finite
 from nqk._files.gguf.decode import decode
 from nqk._files.gguf.plan import Step
-from nqk._files.gguf.slabs import index_in, stored_slabs
+from nqk._files.gguf.slabs import stored_slabs
 from nqk._files.gguf.tensor_types import TYPES, TensorType
 from nqk._files.tally import Tally
 
@@ -82,5 +82,5 @@ def _refuse_too_large(step: Step, first: int, values: NDArray[Any]) -> NoReturn:
     position = int(np.abs(values).argmax())
     raise nqk.QuantizationError(
         f"tensor {step.tensor.name} holds {float(values.flat[position]):g} at"
-        f" {index_in(step.tensor, first + position)}, which is too large for {step.target.name}"
+        f" {step.tensor.index_of(first + position)}, which is too large for {step.target.name}"
     ) from None

@@ -35,7 +35,3 @@ def stored_slabs(
                 if file.readinto(slab.data) != slab.nbytes:
                     raise CheckpointError(f"{tensor.path} was truncated while it was being read")
                 yield start + done, slab
-
-
-def index_in(tensor: StoredTensor, position: int) -> list[int]:
-    return [int(i) for i in np.unravel_index(position, tensor.shape)]

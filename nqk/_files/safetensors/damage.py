@@ -1,11 +1,10 @@
 """Finds NaN, infinite and zero scales in a checkpoint that is quantized already."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
-from nqk._files.gguf.damage import Damage
+from nqk._files.damage import BROKEN, INFINITE, NAN, Damage, add_up
 from nqk._files.tensors import StoredTensor
 
 # As compressed-tensors names them, and then block float8, GPTQ and AWQ checkpoints.
@@ -25,14 +24,13 @@ def scale_tensors(tensors: list[StoredTensor]) -> list[StoredTensor]:
 
 
 def find_bad_scales(tensor: StoredTensor, advance: Callable[[int], None]) -> list[Damage]:
-    found: dict[str, Damage] = {}
+    found = []
     for start, run in tensor.runs() if tensor.size else ():
         with np.errstate(invalid="ignore"):
-            flags = {"NaN": np.isnan(run), "infinite": np.isinf(run), "broken": run == 0}
+            flags = {NAN: np.isnan(run), INFINITE: np.isinf(run), BROKEN: run == 0}
         for problem, is_bad in flags.items():
             if count := int(np.count_nonzero(is_bad)):
-                index = list(map(int, np.unravel_index(start + is_bad.argmax(), tensor.shape)))
-                first = found.get(problem, Damage(tensor.name, tensor.stored_as, problem, 0, index))
-                found[problem] = replace(first, count=first.count + count)
+                index = tensor.index_of(start + int(is_bad.argmax()))
+                found.append(Damage(tensor.name, tensor.stored_as, problem, count, index))
         advance(len(run))
-    return list(found.values())
+    return add_up(found)

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from nqk._files.errors import OptionError
 from nqk._files.safetensors.scheme import ROW, Scheme
+from nqk._files.safetensors.writer import TYPE_NAMES
 from nqk._files.tensors import StoredTensor
 
 LONGEST_ROW = 1 << 20  # Zero points are packed eight rows at a time, and those must fit a slab.
@@ -40,14 +41,12 @@ def is_block_layer(name: str) -> bool:
 def reason_to_keep(
     tensor: StoredTensor, scheme: Scheme, include: Sequence[str], exclude: Sequence[str]
 ) -> str | None:
-    if tensor.dtype is None:
-        return f"stored as {tensor.stored_as}, not as floats of 16 bits or more"
-    if tensor.size == 0:
-        return "empty"
+    if reason := tensor.reason_to_leave:
+        return reason
     if matches(tensor.name, exclude):
         return "matches --exclude"
     if scheme.is_cast:
-        return f"already {scheme.format}" if tensor.dtype.name == scheme.format else None
+        return f"already {scheme.format}" if tensor.stored_as == TYPE_NAMES[scheme.format] else None
     if reason := _unloadable(tensor):
         return reason
     if not is_block_layer(tensor.name) and not matches(tensor.name, include):

@@ -1,7 +1,7 @@
 """Converts one tensor a slab at a time, and names the weight at fault if it cannot."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import nqk
 from nqk._api.error import squared_error
 from nqk._calibration.outcome import Tensor
+from nqk._files.damage import is_non_finite, refuse_weight
 from nqk._files.safetensors import layout
 from nqk._files.safetensors.plan import PlannedTensor
 from nqk._files.safetensors.writer import Writer
@@ -58,7 +59,7 @@ def _copy(writer: Writer, tensor: StoredTensor) -> Iterator[Tally]:
         yield Tally(tensor.size)
         return
     for start, run in tensor.runs():
-        _refuse(tensor, start, run, np.isnan)  # An infinity may be meant, as in a mask.
+        refuse_weight(tensor, start, run, np.isnan)  # An infinity may be meant, as in a mask.
         writer.append(tensor.name, run)
         yield Tally(run.size)
 
@@ -68,10 +69,10 @@ def _cast(writer: Writer, tensor: StoredTensor, format: str) -> Iterator[Tally]:
         cast = nqk.cast(run, format)
         sums = squared_error(run, cast)
         if not all(map(math.isfinite, sums)):
-            _refuse(tensor, start, run, np.isnan)
+            refuse_weight(tensor, start, run, np.isnan)
             finite = np.isfinite(run)
             advice = f", which is too large for {format}; --exclude keeps a tensor as it is"
-            _refuse(tensor, start, np.where(finite & np.isinf(cast), run, 0), np.abs, advice)
+            refuse_weight(tensor, start, np.where(finite & np.isinf(cast), run, 0), np.abs, advice)
             sums = squared_error(run[finite], cast[finite])
         writer.append(tensor.name, cast)
         yield Tally(run.size, cast.nbytes, 0.0, *sums)
@@ -89,7 +90,7 @@ def _quantize(writer: Writer, planned: PlannedTensor, solved: "Tensor | None") -
                 stored = _rounded(planned, rows)
             sums = squared_error(rows, nqk.dequantize(stored))
         except nqk.QuantizationError:
-            _refuse(tensor, start, run, lambda values: ~np.isfinite(values))
+            refuse_weight(tensor, start, run, is_non_finite)
             raise nqk.QuantizationError(
                 f"tensor {tensor.name} is too large for {planned.scale_dtype} scales;"
                 " --exclude keeps a tensor as it is"
@@ -97,16 +98,3 @@ def _quantize(writer: Writer, planned: PlannedTensor, solved: "Tensor | None") -
         for name, piece in layout.pieces(tensor, planned.scheme, stored, is_first=not start):
             writer.append(name, piece)
         yield Tally(run.size, stored.nbytes, 0.0, *sums)
-
-
-def _refuse(
-    tensor: StoredTensor, start: int, run: Array, is_bad: Callable[[Array], Array], advice: str = ""
-) -> None:
-    with np.errstate(invalid="ignore"):
-        bad = is_bad(run).astype(bool, copy=False)
-    if bad.any():
-        position = int(bad.argmax())
-        value = float(run[position])
-        what = "NaN" if math.isnan(value) else "an infinity" if math.isinf(value) else f"{value:g}"
-        index = [int(i) for i in np.unravel_index(start + position, tensor.shape)]
-        raise nqk.QuantizationError(f"tensor {tensor.name} holds {what} at {index}{advice}")
