@@ -10,19 +10,21 @@ import torch
 import nqk
 from nqk._api.block_gptq import SOLVABLE
 from nqk._calibration.layers import Layer
-from nqk._calibration.outcome import Fitted, Target, Tensor
+from nqk._calibration.outcome import Fitted, Tensor
+from nqk._files.recipes import Recipe
+from nqk._formats import IntegerFormat
 
 _DAMP_GROWTH, _REFIT_TRIES = 10, 4
 
 
-def can_solve(target: Target) -> bool:
-    return target.format in SOLVABLE or target.format.startswith("int")
+def can_solve(target: Recipe) -> bool:
+    return target.format.name in SOLVABLE or isinstance(target.format, IntegerFormat)
 
 
-def plainly_rounded(values: torch.Tensor, target: Target) -> torch.Tensor:
+def plainly_rounded(values: torch.Tensor, target: Recipe) -> torch.Tensor:
     """What the file will restore for a tensor that is not calibrated."""
     with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
-        return _restored(nqk.quantize(values, target.format, **target.options()))
+        return _restored(target.quantize(values))
 
 
 def _restored(tensor: Tensor) -> torch.Tensor:
@@ -30,7 +32,7 @@ def _restored(tensor: Tensor) -> torch.Tensor:
 
 
 def fit_layer(
-    layer: Layer, target: Target, hessian: torch.Tensor, cross: torch.Tensor, damp: float
+    layer: Layer, target: Recipe, hessian: torch.Tensor, cross: torch.Tensor, damp: float
 ) -> tuple[torch.Tensor, Fitted | None]:
     """The matrix that the layer has from now on, and what to store unless it is only rounded."""
     matrix, stored = layer.matrix, layer.module.weight
@@ -41,11 +43,11 @@ def fit_layer(
     if not can_solve(target) or not hessian.diagonal().any():
         return plain, None
     wanted, damp = _refitted(matrix, hessian, cross, damp)
-    options = target.options(transposed=layer.is_transposed)
+    format, options = target.format.name, target.options(transposed=layer.is_transposed)
     # Raised damping is reported with the layer.
     with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
         result = nqk.gptq(
-            wanted, hessian, target.format, **options, damp=damp, act_order=True, search_scales=True
+            wanted, hessian, format, **options, damp=damp, act_order=True, search_scales=True
         )
     restored = _restored(result.tensor)
     errors = _output_error(wanted, restored, hessian), _output_error(matrix, plain, hessian)

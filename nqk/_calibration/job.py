@@ -13,7 +13,7 @@ from nqk._calibration.fit import can_solve, fit_layer, plainly_rounded
 from nqk._calibration.layers import Layer, find_wiring, layers_of
 from nqk._calibration.lockstep import Lockstep
 from nqk._calibration.model import StreamedModel
-from nqk._calibration.outcome import Calibration, Target, Tensor
+from nqk._calibration.outcome import Calibration, Tensor
 from nqk._calibration.sampling import batch_size, sample
 from nqk._calibration.settings import Settings, StageProgress
 from nqk._calibration.source import Source
@@ -22,6 +22,7 @@ from nqk._calibration.text import read_text
 from nqk._calibration.tokens import Tokens, spread_samples
 from nqk._calibration.torch_state import borrowed_torch
 from nqk._files.errors import CheckpointError, OptionError
+from nqk._files.recipes import Recipe
 from nqk._files.results import TensorResult
 
 _TOKENS_IN_A_BATCH = 512
@@ -39,7 +40,7 @@ class Job(Calibration):
     def __init__(
         self,
         open_source: Callable[[], Source],
-        targets: Mapping[str, Target],
+        targets: Mapping[str, Recipe],
         settings: Settings,
         destination: Path,
     ) -> None:

@@ -1,26 +1,12 @@
-"""What a calibration is to make of each tensor, and what it made. This file needs no torch."""
+"""What a calibration made of each tensor. This file needs no torch."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import nqk
 from nqk._files.results import TensorResult
 
 Tensor: TypeAlias = "nqk.AffineTensor | nqk.BlockTensor"
-
-
-@dataclass(frozen=True)
-class Target:
-    """The arguments of `nqk.quantize` for a matrix as the file holds it."""
-
-    format: str
-    block: int | None = None
-    symmetric: bool = False
-    scale_dtype: str | None = None
-
-    def options(self, *, transposed: bool = False) -> dict[str, Any]:
-        block = (self.block, 1) if transposed else self.block
-        return {"block": block, "symmetric": self.symmetric, "scale_dtype": self.scale_dtype}
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ from nqk._cli.options import add_shared_options, at_least, prepare_process, prin
 from nqk._cli.progress import staged_progress
 from nqk._files.errors import OptionError
 from nqk._files.gguf.presets import PRESETS
+from nqk._files.recipes import ROW
 from nqk._files.results import FileResult
 from nqk._files.safetensors.architectures import MODEL_TYPES
-from nqk._files.safetensors.scheme import CASTS, ROW
+from nqk._files.safetensors.scheme import CASTS
 
 
 def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:

@@ -16,7 +16,7 @@ from nqk._formats import (
 )
 
 DEFAULT_BLOCK = 32
-_ROW = -1
+ROW = -1
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Recipe:
     scale_dtype: str | None = None
 
     def __str__(self) -> str:
-        block = "row" if self.block == _ROW else self.block
+        block = "row" if self.block == ROW else self.block
         parts = (self.format.name, block, self.symmetric and "symmetric")
         return ":".join(str(part) for part in parts if part)
 
@@ -44,13 +44,15 @@ class Recipe:
     def encode(self, weights: NDArray[Any]) -> "NDArray[Any] | nqk.AffineTensor | nqk.BlockTensor":
         if isinstance(self.format, FloatFormat) and self.block is None:
             return nqk.cast(weights, self.format.name, saturate=True)
-        return nqk.quantize(
-            weights,
-            self.format.name,
-            block=self.block,
-            symmetric=self.symmetric,
-            scale_dtype=self.scale_dtype,
-        )
+        return self.quantize(weights)
+
+    def quantize(self, weights: Any) -> "nqk.AffineTensor | nqk.BlockTensor":
+        return nqk.quantize(weights, self.format.name, **self.options())
+
+    def options(self, *, transposed: bool = False) -> dict[str, Any]:
+        """For `nqk.quantize` and `nqk.gptq`, which may be given the stored matrix `transposed`."""
+        block = (self.block, 1) if transposed else self.block
+        return {"block": block, "symmetric": self.symmetric, "scale_dtype": self.scale_dtype}
 
 
 def parse_recipe(text: str, scale_dtype: str) -> Recipe:
@@ -68,7 +70,7 @@ def parse_recipe(text: str, scale_dtype: str) -> Recipe:
         case []:
             block = DEFAULT_BLOCK
         case ["row"]:
-            block = _ROW
+            block = ROW
         case [number] if number.isdecimal() and int(number) > 0:
             block = int(number)
         case _:

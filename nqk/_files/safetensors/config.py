@@ -7,8 +7,9 @@ from typing import Any
 
 from nqk._files.errors import CheckpointError
 from nqk._files.json_file import read_json
+from nqk._files.recipes import ROW
 from nqk._files.safetensors.architectures import MIXTURES, MODEL_TYPES, RESTORED_ON_LOADING
-from nqk._files.safetensors.scheme import CASTS, ROW, Scheme
+from nqk._files.safetensors.scheme import CASTS, Scheme
 from nqk._files.safetensors.selection import is_block_layer
 from nqk._files.tensors import StoredTensor
 

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import nqk
-from nqk._files.safetensors.scheme import ROW, Scheme
+from nqk._files.recipes import ROW
+from nqk._files.safetensors.scheme import Scheme
 from nqk._files.safetensors.writer import TYPE_NAMES, Entry
 from nqk._files.tensors import StoredTensor
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from nqk._files.errors import CheckpointError
+from nqk._files.recipes import Recipe
 from nqk._files.safetensors import layout
 from nqk._files.safetensors.config import Config, scale_dtype
 from nqk._files.safetensors.scheme import Scheme
@@ -23,6 +24,10 @@ class PlannedTensor:
     reason: str | None
     """Why it is copied, or None if it is to be converted."""
     scale_dtype: str
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.scheme.recipe(self.scale_dtype)
 
     def entries(self) -> Iterator[Entry]:
         tensor = self.source

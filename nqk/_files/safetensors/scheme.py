@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from nqk._errors import whole_number
 from nqk._files.errors import OptionError
+from nqk._files.recipes import ROW, Recipe
+from nqk._formats import FORMATS
 
-ROW = -1
 FLOAT8 = "float8_e4m3fn"
 CASTS = ("bfloat16", "float16", "float32")
 DEFAULT_BLOCKS = {"int4": 32, "int8": ROW, FLOAT8: ROW}
@@ -20,10 +21,13 @@ class Scheme:
 
     def __str__(self) -> str:
         """As `nqk report --format` spells it."""
+        return str(self.recipe())
+
+    def recipe(self, scale_dtype: str | None = None) -> Recipe:
+        row = FORMATS[self.format]
         if self.is_cast:
-            return self.format
-        suffix = ":symmetric" if self.symmetric and self.is_integer else ""
-        return f"{self.format}:{'row' if self.block == ROW else self.block}{suffix}"
+            return Recipe(row)
+        return Recipe(row, self.block, self.symmetric and self.is_integer, scale_dtype)
 
     @property
     def is_cast(self) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from nqk._files.errors import OptionError
-from nqk._files.safetensors.scheme import ROW, Scheme
+from nqk._files.recipes import ROW
+from nqk._files.safetensors.scheme import Scheme
 from nqk._files.safetensors.writer import TYPE_NAMES
 from nqk._files.tensors import StoredTensor
 

@@ -28,19 +28,6 @@ def _rows_of(solved: "nqk.AffineTensor", first: int, count: int) -> "nqk.AffineT
     return replace(solved, codes=codes, scale=scale, zero_point=zero_point)
 
 
-def _rounded(planned: PlannedTensor, rows: Array) -> "nqk.AffineTensor":
-    scheme = planned.scheme
-    stored = nqk.quantize(
-        rows,
-        scheme.format,
-        block=scheme.block,
-        symmetric=scheme.symmetric,
-        scale_dtype=planned.scale_dtype,
-    )
-    assert isinstance(stored, nqk.AffineTensor)
-    return stored
-
-
 def write_tensor(
     writer: Writer, planned: PlannedTensor, solved: "Tensor | None"
 ) -> Iterator[Tally]:
@@ -87,7 +74,9 @@ def _quantize(writer: Writer, planned: PlannedTensor, solved: "Tensor | None") -
             if isinstance(solved, nqk.AffineTensor):
                 stored = _rows_of(solved, start // columns, len(rows))
             else:
-                stored = _rounded(planned, rows)
+                rounded = planned.recipe.quantize(rows)
+                assert isinstance(rounded, nqk.AffineTensor)
+                stored = rounded
             sums = squared_error(rows, nqk.dequantize(stored))
         except nqk.QuantizationError:
             refuse_weight(tensor, start, run, is_non_finite)
