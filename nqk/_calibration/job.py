@@ -23,15 +23,11 @@ from nqk._calibration.tokens import Tokens, spread_samples
 from nqk._calibration.torch_state import borrowed_torch
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.recipes import Recipe
-from nqk._files.results import TensorResult
+from nqk._files.results import TensorResult, some_of
 
 _TOKENS_IN_A_BATCH = 512
 _ROWS_ROUNDED_AT_ONCE = 4096
 _TOKENS_FOR_A_COLUMN = 2
-
-
-def _some(names: list[str]) -> str:
-    return f"{names[0]} and {len(names) - 1:,} more" if names[1:] else names[0]
 
 
 class Job(Calibration):
@@ -77,7 +73,7 @@ class Job(Calibration):
     def _first_notes(self) -> Iterator[str]:
         yield from self._tokenizer.notes
         if rounded := sorted(self._targets.keys() - self._solvable):
-            yield f"Rounded plainly, without calibration: {_some(rounded)}."
+            yield f"Rounded plainly, without calibration: {some_of(rounded)}."
         tokens = self._settings.samples * self._settings.context
         widest = max(layer.matrix.shape[1] for layer in self._layers[0])
         if tokens < _TOKENS_FOR_A_COLUMN * widest:
@@ -109,7 +105,7 @@ class Job(Calibration):
                     error.add_note(f"the same command goes on from the work in {folder}")
                 raise
         if silent := sorted(self._solvable - self._figures.keys()):
-            self.notes.append(f"Rounded plainly, since the text gave no input: {_some(silent)}.")
+            self.notes.append(f"Rounded plainly, since the text gave no input: {some_of(silent)}.")
 
     def _sampled(self, progress: StageProgress) -> Tokens:
         settings = self._settings

@@ -1,6 +1,6 @@
 """What `quantize_file` tells its caller, whatever the kind of file."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from nqk._files.tally import Tally
@@ -54,6 +54,11 @@ class FileResult:
 
     def __repr__(self) -> str:
         return f"<FileResult: {self.destination!r}, {self.format}, {self.bytes:,} bytes>"
+
+
+def some_of(names: Sequence[str]) -> str:
+    """For a note: the first name, and a count of the rest."""
+    return f"{names[0]} and {len(names) - 1:,} more" if names[1:] else names[0]
 
 
 def summarize(

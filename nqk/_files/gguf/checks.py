@@ -8,6 +8,7 @@ from nqk._files.gguf.plan import Step
 from nqk._files.gguf.presets import Preset
 from nqk._files.gguf.roles import Role, role_of
 from nqk._files.gguf.tensor_types import DECODABLE, TYPES
+from nqk._files.results import some_of
 from nqk._formats import FORMATS, BlockFormat
 
 
@@ -71,6 +72,6 @@ def importance_notes(
     if starved:
         raise CheckpointError(f"{imatrix.path} lacks {starved[0]}, which {preset.name} needs")
     if bare:
-        others = f" and {len(bare) - 1:,} more" if bare[1:] else ""
-        return [f"The importance matrix has no entry for {bare[0].tensor.name}{others}."]
+        names = [step.tensor.name for step in bare]
+        return [f"The importance matrix has no entry for {some_of(names)}."]
     return [] if weighted else ["No tensor's type uses the importance matrix."]
