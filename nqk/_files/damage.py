@@ -34,7 +34,7 @@ def add_up(slabs: Iterable[Damage]) -> list[Damage]:
     return list(found.values())
 
 
-def is_non_finite(values: NDArray[Any]) -> NDArray[Any]:
+def is_non_finite(values: NDArray[Any]) -> Any:
     return ~np.isfinite(values)
 
 
