@@ -8,8 +8,8 @@ from typing import Any
 import transformers
 
 import nqk
+from nqk._calibration.folder_tokenizer import folder_tokenizer
 from nqk._calibration.source import Floats, Source, Weight
-from nqk._calibration.tokenizer import folder_tokenizer
 from nqk._files.errors import CheckpointError
 from nqk._files.safetensors.compressed import find_compressed
 from nqk._files.safetensors.config import CONFIG, read_any_config

@@ -14,7 +14,7 @@ from nqk._calibration.layers import Layer, find_wiring, layers_of
 from nqk._calibration.lockstep import Lockstep
 from nqk._calibration.model import StreamedModel
 from nqk._calibration.outcome import Calibration, Tensor
-from nqk._calibration.sampling import batch_size, sample
+from nqk._calibration.sampling import sample_text
 from nqk._calibration.settings import Settings, StageProgress
 from nqk._calibration.source import Source
 from nqk._calibration.store import Store
@@ -91,13 +91,14 @@ class Job(Calibration):
         return tokens
 
     def run(self) -> None:
-        progress, folder = self._settings.progress, self._store.folder
+        folder = self._store.folder
         with borrowed_torch():
             self._model.check_finite()
             self._store.create()
             try:
-                tokens = self._sampled(progress) if self._tokens is None else self._tokens
-                self._calibrate(tokens, progress)
+                if (tokens := self._tokens) is None:
+                    tokens = sample_text(self._model, self._tokenizer, self._settings, self._store)
+                self._calibrate(tokens, self._settings.progress)
             except BaseException as error:
                 if not any(folder.glob("*.npz")):
                     self._store.remove()
@@ -106,23 +107,6 @@ class Job(Calibration):
                 raise
         if silent := sorted(self._solvable - self._figures.keys()):
             self.notes.append(f"Rounded plainly, since the text gave no input: {some_of(silent)}.")
-
-    def _sampled(self, progress: StageProgress) -> Tokens:
-        settings = self._settings
-        tokens = (self._store.load("text") or {}).get("tokens", np.empty((0, settings.context)))
-        done, size = tokens.size, batch_size(self._model, settings.samples)
-
-        def advance(count: int) -> None:
-            nonlocal done
-            done += count
-            progress("Sampling text", done, settings.samples * settings.context)
-
-        while len(tokens) < settings.samples:
-            numbers = range(len(tokens), min(len(tokens) + size, settings.samples))
-            drawn = sample(self._model, self._tokenizer, settings, numbers, advance)
-            tokens = np.concatenate([tokens.astype(np.int64), drawn])
-            self._store.save("text", {"tokens": tokens})
-        return tokens
 
     def _embedded(self, tokens: Tokens) -> list[torch.Tensor]:
         """Each batch from the original table, then from the table as the file will hold it."""

@@ -11,6 +11,7 @@ import nqk
 from nqk._calibration.layers import layers_of
 from nqk._calibration.model import StreamedModel
 from nqk._calibration.settings import Settings
+from nqk._calibration.store import Store
 from nqk._calibration.tokenizer import Tokenizer
 from nqk._calibration.tokens import Tokens
 from nqk._files.errors import CheckpointError
@@ -38,7 +39,27 @@ class _ReservedLayer(DynamicLayer):  # type: ignore[misc]
         return self.keys, self.values
 
 
-def batch_size(model: StreamedModel, samples: int) -> int:
+def sample_text(
+    model: StreamedModel, tokenizer: Tokenizer, settings: Settings, store: Store
+) -> Tokens:
+    """Every sequence. Each batch is saved, and those of an earlier run are kept."""
+    tokens = (store.load("text") or {}).get("tokens", np.empty((0, settings.context)))
+    done, size = tokens.size, _batch_size(model, settings.samples)
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        settings.progress("Sampling text", done, settings.samples * settings.context)
+
+    while len(tokens) < settings.samples:
+        numbers = range(len(tokens), min(len(tokens) + size, settings.samples))
+        drawn = sample(model, tokenizer, settings, numbers, advance)
+        tokens = np.concatenate([tokens.astype(np.int64), drawn])
+        store.save("text", {"tokens": tokens})
+    return tokens
+
+
+def _batch_size(model: StreamedModel, samples: int) -> int:
     """As many sequences as keep the attention cache within what calibrating takes anyway."""
     config = model.network.config
     heads = config.num_attention_heads

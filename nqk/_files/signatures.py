@@ -4,12 +4,13 @@ from pathlib import Path
 
 from nqk._files.errors import CheckpointError
 
+LFS_POINTER = b"version https://git-lfs"
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 PICKLE_ADVICE = "nqk does not load pickles, which can run code; convert to safetensors"
 
 _PICKLE_PROTOCOLS = tuple(bytes([0x80, version]) for version in range(2, 6))
 _SIGNATURES: list[tuple[tuple[bytes, ...], str]] = [
-    ((b"version https://git-lfs",), "is a Git LFS pointer, not the data; run `git lfs pull`"),
+    ((LFS_POINTER,), "is a Git LFS pointer, not the data; run `git lfs pull`"),
     ((b"PK\x03\x04",), f"is a zip archive, such as a PyTorch pickle checkpoint; {PICKLE_ADVICE}"),
     (_PICKLE_PROTOCOLS, f"is a pickle checkpoint; {PICKLE_ADVICE}"),
     ((b"GGUF",), "is a GGUF file; nqk reads safetensors"),

@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from nqk._calibration.tokenizer import folder_tokenizer
+from nqk._calibration.folder_tokenizer import folder_tokenizer
 from nqk._files.errors import CheckpointError
 
 TOKENS = ["<s>", "</s>", *sorted(ByteLevel.alphabet())]

@@ -1,7 +1,5 @@
 """From a safetensors checkpoint to a cast or a compressed-tensors one."""
 
-import json
-import shutil
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -11,17 +9,16 @@ from nqk._calibration.outcome import Calibration
 from nqk._calibration.settings import Settings
 from nqk._calibration.start import calibrate_folder
 from nqk._files.checkpoint import locate, open_checkpoint
-from nqk._files.companions import is_companion
 from nqk._files.destination import check_destination
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.output import atomic_output
 from nqk._files.results import FileResult, Progress, TensorResult, summarize
 from nqk._files.safetensors import config as configs
-from nqk._files.safetensors.plan import PlannedTensor, Shard, plan_shards, plan_tensors
+from nqk._files.safetensors.folder import find_companions, start_folder
+from nqk._files.safetensors.plan import PlannedTensor, plan_shards, plan_tensors
 from nqk._files.safetensors.scheme import Scheme
 from nqk._files.safetensors_file import read_tensors
-from nqk._files.shards import INDEX_SUFFIX, check_whole, output_stem
-from nqk._files.signatures import refuse_lookalike
+from nqk._files.shards import check_whole
 from nqk._files.tally import Tally
 from nqk._files.tensors import StoredTensor
 
@@ -65,7 +62,7 @@ def quantize_safetensors(
     shards = plan_shards(planned, merge=not to_folder)
     # A lone file's neighbours are not its own, unless a config says that they are.
     has_companions = to_folder and (config is not None or place.is_dir())
-    companions = _companions(folder) if has_companions else []
+    companions = find_companions(folder) if has_companions else []
     sources = [place, *dict.fromkeys(tensor.path for tensor in tensors), *companions]
     sources += [calibration.text] if calibration and calibration.text else []
     check_destination(destination, sources, force=force, folder=to_folder)
@@ -86,7 +83,7 @@ def quantize_safetensors(
         with atomic_output(destination, sources, force=force, folder=to_folder) as partial:
             files = {partial: shards[0]}
             if to_folder:
-                files = _start_folder(partial, shards, companions, config)
+                files = start_folder(partial, shards, companions, config)
             tallies = write_shards(files, executor, progress, job)
         job.finish()
     notes += job.notes
@@ -117,15 +114,6 @@ def _unlisted_notes(tensors: Sequence[StoredTensor]) -> list[str]:
     return []
 
 
-def _companions(folder: Path) -> list[Path]:
-    paths = sorted(path for path in folder.iterdir() if is_companion(path.name) and path.is_file())
-    for path in paths:
-        with path.open("rb") as file:
-            if (head := file.read(64)).startswith(b"version https://git-lfs"):
-                refuse_lookalike(path, head)
-    return paths
-
-
 def _new_config(
     config: configs.Config, scheme: Scheme, planned: Sequence[PlannedTensor]
 ) -> configs.Config:
@@ -134,34 +122,6 @@ def _new_config(
     quantized = [tensor.source for tensor in planned if not tensor.reason]
     kept = [tensor.source for tensor in planned if tensor.reason]
     return configs.with_quantization(config, scheme, quantized, kept)
-
-
-def _start_folder(
-    folder: Path, shards: Sequence[Shard], companions: Sequence[Path], config: configs.Config | None
-) -> dict[Path, Shard]:
-    """Writes all but the shards, and gives each of those its path."""
-    for path in companions:
-        shutil.copyfile(path, folder / path.name)
-    if config is not None:
-        _write_json(folder / configs.CONFIG, config)
-    stem = output_stem(shards[0].tensors[0].source.path)
-    if len(shards) == 1:
-        return {folder / f"{stem}.safetensors": shards[0]}
-    files = {
-        folder / f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard
-        for number, shard in enumerate(shards, 1)
-    }
-    entries = [(entry, path) for path, shard in files.items() for entry in shard.entries()]
-    index = {
-        "metadata": {"total_size": sum(entry.nbytes for entry, _ in entries)},
-        "weight_map": dict(sorted((entry.name, path.name) for entry, path in entries)),
-    }
-    _write_json(folder / f"{stem}{INDEX_SUFFIX}", index)
-    return files
-
-
-def _write_json(path: Path, content: object) -> None:
-    path.write_bytes(f"{json.dumps(content, indent=2)}\n".encode())
 
 
 def _result(planned: PlannedTensor, tallies: Mapping[str, Tally]) -> TensorResult:
