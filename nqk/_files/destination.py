@@ -36,6 +36,11 @@ def check_destination(
     return target
 
 
+def is_spelled_as_folder(name: str) -> bool:
+    """A Path forgets the slash at its end."""
+    return name.endswith(("/", os.sep))
+
+
 def _same(one: Path, other: Path) -> bool:
     """By identity, which sees through hard links, bind mounts and letter case."""
     try:

@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from pathlib import Path
 
 from nqk._calibration.settings import StageProgress, choose_settings
+from nqk._files.destination import is_spelled_as_folder
 from nqk._files.errors import OptionError
 from nqk._files.gguf.header import is_gguf
 from nqk._files.results import FileResult, Progress
@@ -72,7 +73,7 @@ def quantize_file(
         _refuse_any(given, "safetensors", f"{source} is GGUF")
         if destination.lower().endswith(".safetensors"):
             raise OptionError(f"{destination}: a GGUF source is written as GGUF")
-        if destination.endswith(("/", os.sep)):
+        if is_spelled_as_folder(destination):
             raise OptionError(f"{destination}: GGUF is one file, so name a file, such as out.gguf")
         from nqk._files.gguf.quantize import quantize_gguf
 
@@ -106,7 +107,7 @@ def quantize_file(
     _refuse_any(given, "GGUF", f"{source} is not a GGUF file")
     return quantize_safetensors(
         source,
-        Path(destination),
+        destination,
         choose_scheme(format, block, symmetric),
         include=include,
         exclude=exclude,

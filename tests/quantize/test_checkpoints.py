@@ -110,6 +110,18 @@ def test_cast_of_shards_to_a_folder_or_one_file(llama, out):
     assert config_of(out) == CONFIG | {"torch_dtype": "float16"}
 
 
+@pytest.mark.parametrize("name", ["out.bin/", "out.safetensors/", "Qwen2.5-0.5B", "model.int4"])
+def test_folder_with_a_dot_in_its_name(llama, out, name):
+    nqk.quantize_file(llama, f"{out.parent}/{name}", "bfloat16")
+    assert contents(out.parent / name).keys() == contents(llama).keys()
+
+
+def test_folder_that_exists_needs_no_slash(llama, out):
+    (out := out.with_suffix(".bin")).mkdir()
+    nqk.quantize_file(llama, out, "bfloat16", force=True)
+    assert contents(out).keys() == contents(llama).keys()
+
+
 def test_dry_run_predicts_the_sizes_and_writes_nothing(quantize, llama, out):
     planned = quantize(llama, out, "--format=int4", "--dry-run", "--json").json()
     assert not contents(out.parent)

@@ -9,7 +9,7 @@ from nqk._calibration.outcome import Calibration
 from nqk._calibration.settings import Settings
 from nqk._calibration.start import calibrate_folder
 from nqk._files.checkpoint import locate, open_checkpoint
-from nqk._files.destination import check_destination
+from nqk._files.destination import check_destination, is_spelled_as_folder
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.output import atomic_output
 from nqk._files.results import FileResult, Progress, TensorResult, summarize
@@ -19,9 +19,16 @@ from nqk._files.safetensors.plan import PlannedTensor, plan_shards, plan_tensors
 from nqk._files.safetensors.scheme import Scheme
 from nqk._files.safetensors_file import read_tensors
 from nqk._files.shards import check_whole
+from nqk._files.signatures import PICKLE_SUFFIXES
 from nqk._files.tally import Tally
 from nqk._files.tensors import StoredTensor
 
+# Not every suffix, since folders have names such as Qwen2.5-0.5B and model.int4.
+_OTHER_FILES = (
+    *PICKLE_SUFFIXES,
+    *(".safetensor", ".sft", ".st", ".ggml", ".onnx", ".npy", ".npz", ".h5", ".hdf5", ".keras"),
+    *(".msgpack", ".pb", ".tflite", ".mlmodel", ".json", ".zip", ".tar", ".gz", ".tgz"),
+)
 _RESTORED_NOTE = (
     "Some quantized matrices are not plain linear layers, so config.json has transformers restore"
     " all weights as it loads them. Other loaders, and releases of transformers without that"
@@ -31,7 +38,7 @@ _RESTORED_NOTE = (
 
 def quantize_safetensors(
     source: str,
-    destination: Path,
+    output: str,
     scheme: Scheme,
     *,
     include: Sequence[str],
@@ -42,7 +49,7 @@ def quantize_safetensors(
     progress: Progress | None,
     calibration: Settings | None,
 ) -> FileResult:
-    to_folder = _is_folder(destination, scheme)
+    destination, to_folder = Path(output), _is_folder(output, scheme)
     if include and scheme.is_cast:
         raise OptionError(f"--include does not apply to {scheme}: a cast takes every float tensor")
     if calibration and not scheme.is_integer:
@@ -94,16 +101,21 @@ def quantize_safetensors(
     )
 
 
-def _is_folder(destination: Path, scheme: Scheme) -> bool:
-    suffix = destination.suffix.lower()
+def _is_folder(name: str, scheme: Scheme) -> bool:
+    if is_spelled_as_folder(name):
+        return True
+    suffix = Path(name).suffix.lower()
     if suffix == ".gguf":
         raise OptionError(
-            f"{destination}: GGUF is written only from GGUF; convert the model with llama.cpp first"
+            f"{name}: GGUF is written only from GGUF; convert the model with llama.cpp first"
         )
     if suffix == ".safetensors" and not scheme.is_cast:
         raise OptionError(
-            f"{destination}: {scheme.format} needs a config.json beside it, so name a folder"
+            f"{name}: {scheme.format} needs a config.json beside it, so name a folder"
         )
+    if suffix in _OTHER_FILES and not Path(name).is_dir():
+        advice = "end the name in .safetensors for one file, or" if scheme.is_cast else "end it"
+        raise OptionError(f"{name}: nqk writes no {suffix} file; {advice} in / for a folder")
     return suffix != ".safetensors"
 
 
