@@ -90,6 +90,27 @@ def test_an_unfit_importance_matrix(quantize, tmp_path, sums, cause):
         quantize({UP: experts()}, imatrix=imatrix)
 
 
+def test_an_importance_matrix_is_not_a_model(tmp_path):
+    source = models.save_imatrix(tmp_path / "in.gguf", models.importance_sums({UP: SHAPE}))
+    with pytest.raises(CheckpointError, match=r"in\.gguf is an importance matrix.*--imatrix"):
+        nqk.quantize_file(source, tmp_path / "out.gguf", "Q4_0")
+    assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture", "cause"),
+    [
+        (gguf.GGUFType.ADAPTER, "llama", "is an adapter"),
+        (gguf.GGUFType.MODEL, "controlvector", "is a control vector"),
+    ],
+)
+def test_other_files_that_are_not_models(tmp_path, kind, architecture, cause):
+    source = tmp_path / "in.gguf"
+    models.save(source, {"x": experts()}, lambda writer: writer.add_type(kind), architecture)
+    with pytest.raises(CheckpointError, match=cause):
+        nqk.quantize_file(source, tmp_path / "out.gguf", "Q4_0")
+
+
 def test_q2_k_s_needs_importance(quantize, tmp_path):
     tensors = {UP: models.weights((2, 256))}
     with pytest.raises(OptionError, match="pass --imatrix"):

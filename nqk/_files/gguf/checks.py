@@ -4,12 +4,29 @@ from collections.abc import Sequence
 
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.gguf.imatrix import Imatrix
+from nqk._files.gguf.metadata import first_string
+from nqk._files.gguf.model import Model
 from nqk._files.gguf.plan import Step
 from nqk._files.gguf.presets import Preset
 from nqk._files.gguf.roles import Role, role_of
 from nqk._files.gguf.tensor_types import DECODABLE, TYPES
 from nqk._files.results import some_of
 from nqk._formats import FORMATS, BlockFormat
+
+# By general.type or general.architecture. No preset would convert any of their tensors.
+_NOT_MODELS = {
+    "imatrix": "an importance matrix, not a model; name the model, and pass this with --imatrix",
+    "adapter": "an adapter, not a model; merge it into its model with llama-export-lora first",
+    "controlvector": "a control vector, not a model",
+}
+
+
+def check_is_model(model: Model) -> None:
+    for key in ("general.type", "general.architecture"):
+        if kind := _NOT_MODELS.get(first_string(model.metadata, key) or ""):
+            raise CheckpointError(f"{model.files[0]} is {kind}")
+    if not model.tensors:
+        raise CheckpointError(f"{model.files[0]} holds no tensors")
 
 
 def check_sources(steps: Sequence[Step], *, allow_requantize: bool) -> None:

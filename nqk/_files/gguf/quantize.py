@@ -11,8 +11,7 @@ from nqk._calibration.outcome import Calibration
 from nqk._calibration.settings import Settings
 from nqk._calibration.start import calibrate_gguf
 from nqk._files.destination import check_destination
-from nqk._files.errors import CheckpointError
-from nqk._files.gguf.checks import check_sources, importance_notes, weighted_names
+from nqk._files.gguf.checks import check_is_model, check_sources, importance_notes, weighted_names
 from nqk._files.gguf.imatrix import Imatrix, read_imatrix
 from nqk._files.gguf.metadata import Metadata, first_integer, uint32_value
 from nqk._files.gguf.model import Model, open_model
@@ -53,8 +52,7 @@ def quantize_gguf(
         None if output_tensor_type is None else find_writable(output_tensor_type),
     )
     model = open_model(source)
-    if not model.tensors:
-        raise CheckpointError(f"{source} holds no tensors")
+    check_is_model(model)
     sources = model.files if imatrix is None else [*model.files, imatrix]
     sources = [*sources, calibration.text] if calibration and calibration.text else sources
     check_destination(destination, sources, force=force)
