@@ -1,6 +1,5 @@
 """Numbers that a model should not hold, and where they lie, whatever the kind of file."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -50,7 +49,7 @@ def refuse_weight(
         bad = is_bad(run).astype(bool, copy=False)
     if bad.any():
         position = int(bad.argmax())
-        value = float(run.flat[position])
-        what = "NaN" if math.isnan(value) else "an infinity" if math.isinf(value) else f"{value:g}"
+        value = run.flat[position].item()
+        what = "NaN" if np.isnan(value) else "an infinity" if np.isinf(value) else f"{value:g}"
         index = tensor.index_of(start + position)
         raise QuantizationError(f"tensor {tensor.name} holds {what} at {index}{advice}") from None

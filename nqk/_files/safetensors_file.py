@@ -1,6 +1,7 @@
 """Lists the tensors of one safetensors file."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +20,23 @@ _FLOATS: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
+_OTHER_NUMBERS: dict[str, Any] = {
+    "I32": "<i4",
+    "I64": "<i8",
+    "C64": "<c8",
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
+
+
+def as_numbers(tensor: StoredTensor) -> StoredTensor:
+    """Also gives a dtype to every other type that has a NaN, and to packed codes and shapes."""
+    if tensor.stored_as not in _OTHER_NUMBERS:
+        return tensor
+    return replace(tensor, dtype=np.dtype(_OTHER_NUMBERS[tensor.stored_as]))
 
 
 def read_tensors(path: Path) -> list[StoredTensor]:

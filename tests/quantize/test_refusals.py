@@ -5,7 +5,7 @@ import pytest
 
 import nqk
 from tests.cli.support import SHARDS, matrix, run_process, save, write_index
-from tests.quantize.support import CONFIG, DOWN, NORM, contents, save_llama
+from tests.quantize.support import CONFIG, DOWN, NORM, contents, save_llama, stored
 
 
 @pytest.fixture
@@ -120,6 +120,19 @@ def test_bad_weight_is_named(refusal, tmp_path, name, value, format, cause):
     weight[3, 5] = value
     source = save_llama(tmp_path / "llama", **{name: weight})
     assert f"{name} holds {cause}" in refusal(source, "--format", format)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [*(f"float8_{n}" for n in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")), "complex64"],
+)
+def test_nan_is_found_in_every_type_that_is_copied(refusal, tmp_path, dtype):
+    weight = abs(matrix()).astype(dtype)
+    source = save(tmp_path / "in.safetensors", weight=weight)
+    nqk.quantize_file(source, copy := tmp_path / "copy.safetensors", "bfloat16")
+    assert stored(copy) == stored(source)
+    weight[3, 5] = np.nan
+    assert "weight holds NaN at [3, 5]" in refusal(save(source, weight=weight), "--format=bf16")
 
 
 def test_mutated_header_is_converted_or_refused(tmp_path, out):

@@ -1,20 +1,19 @@
 """Reads the matrices of a compressed-tensors checkpoint: the inverse of `layout`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 import nqk
 from nqk._files.errors import CheckpointError
 from nqk._files.safetensors.scheme import FLOAT8, Scheme
+from nqk._files.safetensors_file import as_numbers
 from nqk._files.tensors import StoredTensor
 
-_RAW_TYPES = {"I32": "<i4", "I64": "<i8", "F8_E4M3": ml_dtypes.float8_e4m3fn}
 _FORMATS = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): FLOAT8}
 _OTHER_CHANGES = ("input_activations", "output_activations", "kv_cache_scheme", "transform_config")
 _SUFFIXES = ("", "_scale", "_packed", "_shape", "_zero_point")
@@ -56,8 +55,7 @@ class CompressedMatrix:
 
 
 def _read_whole(tensor: StoredTensor) -> NDArray[Any]:
-    if tensor.dtype is None and tensor.stored_as in _RAW_TYPES:
-        tensor = replace(tensor, dtype=np.dtype(_RAW_TYPES[tensor.stored_as]))
+    tensor = as_numbers(tensor)
     if tensor.dtype is None or not tensor.size:
         raise CheckpointError(f"{tensor.path}: {tensor.name} is empty or of an unexpected type")
     return next(tensor.runs(tensor.size))[1].reshape(tensor.shape)

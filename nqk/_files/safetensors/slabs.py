@@ -15,6 +15,7 @@ from nqk._files.damage import is_non_finite, refuse_weight
 from nqk._files.safetensors import layout
 from nqk._files.safetensors.plan import PlannedTensor
 from nqk._files.safetensors.writer import Writer
+from nqk._files.safetensors_file import as_numbers
 from nqk._files.tally import Tally
 from nqk._files.tensors import SLAB_WEIGHTS, StoredTensor
 
@@ -33,7 +34,7 @@ def write_tensor(
 ) -> Iterator[Tally]:
     """Yields after each slab. `solved` is what a calibration made of the tensor."""
     if planned.reason:
-        return _copy(writer, planned.source)
+        return _copy(writer, as_numbers(planned.source))
     if planned.scheme.is_cast:
         return _cast(writer, planned.source, planned.scheme.format)
     return _quantize(writer, planned, solved)
