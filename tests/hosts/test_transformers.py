@@ -88,3 +88,10 @@ def test_cast_loads_in_its_new_type(source, tmp_path):
     nqk.quantize_file(source, tmp_path / "cast", "bfloat16")
     expected = outputs(auto, source, dtype=torch.bfloat16)
     assert torch.equal(outputs(auto, tmp_path / "cast"), expected)
+
+
+def test_what_a_cast_excludes_loads_as_it_was(source, tmp_path):
+    auto = save_tiny(source, "llama")
+    nqk.quantize_file(source, tmp_path / "cast", "float16", exclude="lm_head")
+    heads = (auto.from_pretrained(folder).lm_head.weight for folder in (source, tmp_path / "cast"))
+    torch.testing.assert_close(*heads, rtol=0, atol=0)

@@ -110,6 +110,25 @@ def test_cast_of_shards_to_a_folder_or_one_file(llama, out):
     assert config_of(out) == CONFIG | {"torch_dtype": "float16"}
 
 
+@pytest.mark.parametrize(
+    ("kept", "format", "is_changed"),
+    [
+        ("float32", "float16", False),
+        ("bfloat16", "float16", False),
+        ("float64", "float32", False),
+        ("float16", "float16", True),
+        ("bfloat16", "float32", True),
+        ("int64", "float16", True),
+    ],
+)
+def test_config_names_no_type_that_rounds_what_a_cast_kept(tmp_path, out, kept, format, is_changed):
+    config = CONFIG | {"torch_dtype": "bfloat16"}
+    source = save_llama(tmp_path / "llama", config, **{NORM: matrix()[0].astype(kept)})
+    notes = nqk.quantize_file(source, out, format, exclude="norm").notes
+    assert config_of(out)["torch_dtype"] == (format if is_changed else "bfloat16")
+    assert [NORM in note for note in notes] == ([] if is_changed else [True])
+
+
 @pytest.mark.parametrize("name", ["out.bin/", "out.safetensors/", "Qwen2.5-0.5B", "model.int4"])
 def test_folder_with_a_dot_in_its_name(llama, out, name):
     nqk.quantize_file(llama, f"{out.parent}/{name}", "bfloat16")

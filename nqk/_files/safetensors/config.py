@@ -17,6 +17,7 @@ Config = dict[str, Any]
 CONFIG = "config.json"
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
+_HELD_EXACTLY = {"bfloat16": ("bfloat16",), "float16": ("float16",), "float32": CASTS}
 _BASE_PREFIXES = ("model", "transformer", "bert", "roberta")
 _CAST_ADVICE = "a cast such as --format bfloat16 works on any checkpoint"
 
@@ -75,6 +76,12 @@ def must_restore(config: Config, quantized: Iterable[StoredTensor]) -> bool:
     return config["model_type"] in RESTORED_ON_LOADING or not all(
         is_block_layer(tensor.name) or tensor.name == own_head for tensor in quantized
     )
+
+
+def would_round(dtype: str, tensor: StoredTensor) -> bool:
+    """transformers loads floats in the config's type, whatever they are stored as."""
+    own = tensor.dtype
+    return own is not None and tensor.size > 0 and own.name not in _HELD_EXACTLY[dtype]
 
 
 def with_dtype(config: Config, dtype: str) -> Config:

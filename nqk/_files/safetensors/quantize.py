@@ -12,7 +12,7 @@ from nqk._files.checkpoint import locate, open_checkpoint
 from nqk._files.destination import check_destination, is_spelled_as_folder
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.output import atomic_output
-from nqk._files.results import FileResult, Progress, TensorResult, summarize
+from nqk._files.results import FileResult, Progress, TensorResult, some_of, summarize
 from nqk._files.safetensors import config as configs
 from nqk._files.safetensors.folder import find_companions, start_folder
 from nqk._files.safetensors.plan import PlannedTensor, plan_shards, plan_tensors
@@ -77,9 +77,8 @@ def quantize_safetensors(
     notes = _unlisted_notes(tensors)
     if config is not None:
         check_whole(place)
-        config = _new_config(config, scheme, planned)
-        if (config.get("quantization_config") or {}).get("dequantize"):
-            notes.append(_RESTORED_NOTE)
+        config, config_notes = _new_config(config, scheme, planned)
+        notes += config_notes
     tallies, job = {}, Calibration()
     if calibration:
         job = calibrate_folder(folder, planned, calibration, destination)
@@ -128,12 +127,21 @@ def _unlisted_notes(tensors: Sequence[StoredTensor]) -> list[str]:
 
 def _new_config(
     config: configs.Config, scheme: Scheme, planned: Sequence[PlannedTensor]
-) -> configs.Config:
-    if scheme.is_cast:
-        return configs.with_dtype(config, scheme.format)
+) -> tuple[configs.Config, list[str]]:
+    """With the notes on it."""
     quantized = [tensor.source for tensor in planned if not tensor.reason]
     kept = [tensor.source for tensor in planned if tensor.reason]
-    return configs.with_quantization(config, scheme, quantized, kept)
+    if not scheme.is_cast:
+        config = configs.with_quantization(config, scheme, quantized, kept)
+        return config, [_RESTORED_NOTE] if configs.must_restore(config, quantized) else []
+    changed = configs.with_dtype(config, scheme.format)
+    rounded = [tensor.name for tensor in kept if configs.would_round(scheme.format, tensor)]
+    if not rounded or changed == config:
+        return changed, []
+    return config, [
+        f"config.json keeps its dtype, since loading the model as {scheme.format} would round"
+        f" what --exclude kept: {some_of(rounded)}."
+    ]
 
 
 def _result(planned: PlannedTensor, tallies: Mapping[str, Tally]) -> TensorResult:
