@@ -1,5 +1,6 @@
 """TinyTorch's int8 quantization, for any tensor class or plain arrays. See docs/drop-ins.md."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,18 @@ def _values(tensor: Any) -> _Array:
 
 
 def _like(tensor: Any, values: _Array) -> Any:
-    return type(tensor)(values) if _is_wrapped(tensor) else values
+    if not _is_wrapped(tensor):
+        return values
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(tensor, torch.Tensor):
+        # Parameter() takes no array, and Tensor() reads a scalar as a length.
+        return torch.from_numpy(values).float()
+    try:
+        return type(tensor)(values)
+    except (TypeError, AttributeError) as error:
+        raise TypeError(
+            f"cannot make a {type(tensor).__name__} from an array; pass the tensor's .data"
+        ) from error
 
 
 def quantize_int8(tensor: Any) -> tuple[Any, float, int]:

@@ -64,6 +64,15 @@ def test_a_constant_comes_back(constant):
     assert_same(restored.data, tensor.data)
 
 
+def test_a_class_that_takes_no_array_is_named():
+    class Parameter(Tensor):
+        def __init__(self, name, data):
+            super().__init__(data)
+
+    with pytest.raises(TypeError, match=r"cannot make a Parameter .* pass the tensor's \.data"):
+        quantize_int8(Parameter("weight", [1, 2]))
+
+
 def test_plain_arrays_of_any_layout():
     x = np.arange(-6, 6).reshape(3, 4)
     codes = quantize_int8(x.astype(np.float32))[0]

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import nqk
+from nqk.compat.tinytorch import dequantize_int8, quantize_int8
 
 DTYPES = {
     "float64": np.float64,
@@ -99,6 +100,18 @@ def test_torch_dtypes_name_formats(dtype):
     theirs = torch.tensor(weight).to(getattr(torch, dtype))
     assert nqk.cast(weight, theirs.dtype).tobytes() == theirs.view(torch.uint8).numpy().tobytes()
     assert nqk.dequantize(tensor, dtype=theirs.dtype).dtype == DTYPES[dtype]
+
+
+@pytest.mark.parametrize("form", [torch.clone, torch.nn.Parameter])
+@pytest.mark.parametrize("values", [WEIGHT, 0.3], ids=["matrix", "scalar"])
+def test_tinytorch_answers_with_plain_tensors(values, form):
+    values = np.array(values, np.float32)
+    ours, expected = quantize_int8(form(torch.tensor(values))), quantize_int8(values)
+    assert ours[1:] == expected[1:]
+    restored = dequantize_int8(form(ours[0]), *ours[1:])
+    for tensor, array in ((ours[0], expected[0]), (restored, dequantize_int8(*expected))):
+        assert (type(tensor), tensor.dtype) == (torch.Tensor, torch.float32)
+        assert tensor.tolist() == array.tolist()
 
 
 def test_a_tensor_that_is_not_on_the_cpu_is_refused():
