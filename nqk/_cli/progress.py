@@ -27,8 +27,14 @@ def progress_bar(activity: str, done_before: int = 0) -> Iterator[Callable[[int,
     from rich.console import Console
     from rich.progress import Progress
 
+    class ConsoleWithCursor(Console):
+        """A process that is killed or suspended could not show a hidden cursor again."""
+
+        def show_cursor(self, show: bool = True) -> bool:
+            return False
+
     with Progress(
-        console=Console(stderr=True),
+        console=ConsoleWithCursor(stderr=True),
         transient=True,
         refresh_per_second=4,
         redirect_stdout=False,

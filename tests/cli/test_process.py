@@ -50,7 +50,7 @@ def test_output_that_cannot_spell_a_name(tmp_path):
     assert r"w\xe9ight" in outcome.out
 
 
-def on_a_terminal(*arguments, interrupt_at=None):
+def on_a_terminal(*arguments, interrupt_at=None, number=signal.SIGINT):
     """The exit status, the piped standard output, and what standard error showed."""
     screen, device = pty.openpty()
     with subprocess.Popen(
@@ -68,7 +68,7 @@ def on_a_terminal(*arguments, interrupt_at=None):
             while chunk := os.read(screen, 4096):
                 shown += chunk
                 if interrupt_at and interrupt_at in shown:
-                    process.send_signal(signal.SIGINT)
+                    process.send_signal(number)
                     interrupt_at = None
         os.close(screen)
         out = process.stdout.read()
@@ -88,7 +88,14 @@ def test_ctrl_c(model):
     assert (status, out) == (130, b"")
     assert shown.rstrip().endswith(b"nqk: interrupted")
     assert b"Traceback" not in shown
-    assert shown.rfind(SHOW_CURSOR) > shown.rfind(HIDE_CURSOR)
+    assert shown.rfind(SHOW_CURSOR) >= shown.rfind(HIDE_CURSOR)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_killed_bar_leaves_the_cursor_showing(model, number):
+    status, _, shown = on_a_terminal(model, interrupt_at=b"Preparing", number=number)
+    assert status == -number
+    assert shown.rfind(SHOW_CURSOR) >= shown.rfind(HIDE_CURSOR)
 
 
 SWALLOWED = """
