@@ -39,7 +39,7 @@ def open_source(model: str) -> Source:
     if is_gguf(Path(model)):
         return gguf_source(open_model(Path(model)))
     place = locate(model, companions=True)
-    return folder_source(place if place.is_dir() else place.parent, open_checkpoint(str(place)))
+    return folder_source(place.folder, open_checkpoint(str(place.path)))
 
 
 def compare(

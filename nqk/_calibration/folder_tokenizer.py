@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from nqk._calibration.tokenizer import Tokenizer
+from nqk._files.companions import is_vocabulary
 from nqk._files.errors import CheckpointError
 from nqk._files.safetensors.config import read_any_config
-
-_VOCABULARY_FILES = ("token*.model", "*.tiktoken", "*piece*.model", "tekken.json", "vocab.*")
 
 
 def folder_tokenizer(folder: Path) -> Tokenizer:
@@ -36,7 +35,7 @@ def _absent(folder: Path) -> CheckpointError:
 def _load(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
-    if not any(any(folder.glob(name)) for name in ("tokenizer.json", *_VOCABULARY_FILES)):
+    if not any(is_vocabulary(path.name) for path in folder.iterdir()):
         raise _absent(folder)
     try:
         return AutoTokenizer.from_pretrained(

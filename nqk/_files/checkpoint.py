@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from nqk._files.errors import CheckpointError
 from nqk._files.safetensors_file import read_tensors
@@ -13,9 +14,19 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".json", ".gguf", *PICKLE_SUFFIXES)
 
 
+class Place(NamedTuple):
+    path: Path
+    is_offline: bool = False
+    """The hub did not answer, so the folder holds only what earlier downloads asked for."""
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
+
+
 def open_checkpoint(model: str) -> list[StoredTensor]:
     """The tensors of a file, an index, a folder or a hub model. Only headers are read."""
-    path = locate(model)
+    path = locate(model).path
     tensors: dict[str, StoredTensor] = {}
     for file in _files_at(path):
         for tensor in _read(file):
@@ -26,14 +37,14 @@ def open_checkpoint(model: str) -> list[StoredTensor]:
     return list(tensors.values())
 
 
-def locate(model: str, *, companions: bool = False) -> Path:
+def locate(model: str, *, companions: bool = False) -> Place:
     """A hub model is downloaded first, with its config and tokenizer if `companions`."""
     check_findable(model)
     if Path(model).exists():
-        return Path(model)
+        return Place(Path(model))
     from nqk._files.hub import download  # The hub's client is slow to import.
 
-    return download(model, companions=companions)
+    return Place(*download(model, companions=companions))
 
 
 def check_findable(model: str) -> None:

@@ -9,6 +9,15 @@ _PATTERNS = (
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
     *("licen[cs]e*", "notice*", "use_policy*"),
 )
+_VOCABULARIES = (
+    *("tokenizer.json", "tekken.json", "vocab.*"),
+    *("token*.model", "*piece*.model", "*.tiktoken"),
+)
+
+
+def is_vocabulary(name: str) -> bool:
+    """Whether a tokenizer can be built from the file."""
+    return any(fnmatchcase(name, pattern) for pattern in _VOCABULARIES)
 
 
 def is_companion(name: str) -> bool:

@@ -12,10 +12,10 @@ from nqk._files.shards import INDEX_SUFFIX, choose_files, read_index
 _PATIENCE_SECONDS = 20
 
 
-def download(name: str, *, companions: bool = False) -> Path:
-    """The cache's folder for the model `name`. Without a network, an earlier download serves."""
+def download(name: str, *, companions: bool) -> tuple[Path, bool]:
+    """The cache's folder for the model `name`, and whether an earlier download had to serve."""
     try:
-        return _fetch(name, companions)
+        return _fetch(name, companions), False
     except CheckpointError:
         raise
     except HFValidationError:
@@ -31,11 +31,11 @@ def download(name: str, *, companions: bool = False) -> Path:
                 f"{name}: no such file or folder, and the hub has no such model for you"
                 f" (HTTP {status}); check the name, or run `hf auth login` if it is private"
             ) from None
-        return _cached(name, f"HTTP {status}")
+        return _cached(name, f"HTTP {status}"), True
     except Exception as error:  # The client's transport, and so its errors, vary by release.
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             raise  # The cache's disk is full or read-only.
-        return _cached(name, type(error).__name__)
+        return _cached(name, type(error).__name__), True
 
 
 def _fetch(name: str, companions: bool) -> Path:

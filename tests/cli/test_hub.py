@@ -95,6 +95,18 @@ def test_quantize_also_fetches_the_config_and_tokenizer(report_from, hub, tmp_pa
     assert contents(tmp_path / "out").keys() == hub.asked
 
 
+def test_offline_output_says_what_the_cache_lacked(report_from, hub, no_hub, tmp_path):
+    def notes(listener):
+        outcome = report_from(listener, NAME, tmp_path / "out", "--force", command="quantize")
+        return outcome.json()["notes"]
+
+    save_llama(hub.folder)
+    assert notes(hub.socket) == []
+    assert notes(no_hub)[0].endswith("only those in its cache: config.json, tokenizer.json.")
+    next((tmp_path / "cache").rglob("tokenizer.json")).unlink()
+    assert "its cache: config.json. It has no tokenizer" in notes(no_hub)[0]
+
+
 def test_no_network(report_from, no_hub):
     assert "cannot reach the model hub" in report_from(no_hub).refusal(status=3)
 

@@ -189,3 +189,8 @@ def test_tensor_that_the_index_omits_is_named(llama, out):
     (llama / INDEX).write_text(json.dumps(index))
     (note,) = nqk.quantize_file(llama, out, "int4").notes
     assert "does not list them: lm_head.weight" in note
+
+
+def test_companion_that_is_a_dead_link_is_named(llama, out):
+    (llama / "merges.txt").symlink_to(llama / "absent")
+    assert nqk.quantize_file(llama, out, "int4").notes == ("Left out, as dead links: merges.txt.",)

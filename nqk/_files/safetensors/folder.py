@@ -2,10 +2,11 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from nqk._files.companions import is_companion
+from nqk._files.checkpoint import Place
+from nqk._files.companions import is_companion, is_vocabulary
 from nqk._files.safetensors.config import CONFIG, Config
 from nqk._files.safetensors.plan import Shard
 from nqk._files.shards import INDEX_SUFFIX, output_stem
@@ -19,6 +20,21 @@ def find_companions(folder: Path) -> list[Path]:
             if (head := file.read(64)).startswith(LFS_POINTER):
                 refuse_lookalike(path, head)
     return paths
+
+
+def companion_notes(place: Place, companions: Sequence[Path]) -> Iterator[str]:
+    """Says what the output lacks, or may lack, of the model's other files."""
+    paths = sorted(place.folder.iterdir())
+    if dead := [path.name for path in paths if is_companion(path.name) and not path.exists()]:
+        yield f"Left out, as dead links: {', '.join(dead)}."
+    if place.is_offline:
+        names = [path.name for path in companions]
+        advice = " It has no tokenizer; if the model has one, run this again online."
+        yield (
+            "The hub did not answer, so of the model's other files the output has only those in"
+            f" its cache: {', '.join(names) or 'none'}."
+            f"{'' if any(map(is_vocabulary, names)) else advice}"
+        )
 
 
 def start_folder(

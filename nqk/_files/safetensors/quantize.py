@@ -14,7 +14,7 @@ from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.output import atomic_output
 from nqk._files.results import FileResult, Progress, TensorResult, some_of, summarize
 from nqk._files.safetensors import config as configs
-from nqk._files.safetensors.folder import find_companions, start_folder
+from nqk._files.safetensors.folder import companion_notes, find_companions, start_folder
 from nqk._files.safetensors.plan import PlannedTensor, plan_shards, plan_tensors
 from nqk._files.safetensors.scheme import Scheme
 from nqk._files.safetensors_file import read_tensors
@@ -57,9 +57,9 @@ def quantize_safetensors(
     if not Path(source).exists():  # Before a download, which may take hours.
         check_destination(destination, [], force=force, folder=to_folder)
     place = locate(source, companions=to_folder)
-    folder = place if place.is_dir() else place.parent
+    folder = place.folder
     # Workers have current folders of their own.
-    tensors = [replace(t, path=t.path.absolute()) for t in open_checkpoint(str(place))]
+    tensors = [replace(t, path=t.path.absolute()) for t in open_checkpoint(str(place.path))]
     if not tensors:
         raise CheckpointError(f"{source} holds no tensors")
     config = configs.read_config(folder) if to_folder else None
@@ -68,15 +68,16 @@ def quantize_safetensors(
     planned = plan_tensors(tensors, scheme, config or {}, include, exclude)
     shards = plan_shards(planned, merge=not to_folder)
     # A lone file's neighbours are not its own, unless a config says that they are.
-    has_companions = to_folder and (config is not None or place.is_dir())
+    has_companions = to_folder and (config is not None or place.path.is_dir())
     companions = find_companions(folder) if has_companions else []
-    sources = [place, *dict.fromkeys(tensor.path for tensor in tensors), *companions]
+    sources = [place.path, *dict.fromkeys(tensor.path for tensor in tensors), *companions]
     sources += [calibration.text] if calibration and calibration.text else []
     check_destination(destination, sources, force=force, folder=to_folder)
 
     notes = _unlisted_notes(tensors)
+    notes += companion_notes(place, companions) if has_companions else []
     if config is not None:
-        check_whole(place)
+        check_whole(place.path)
         config, config_notes = _new_config(config, scheme, planned)
         notes += config_notes
     tallies, job = {}, Calibration()
