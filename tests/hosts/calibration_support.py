@@ -7,6 +7,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from nqk._calibration.compare import compare
 from tests.cli.support import ROOT
 from tests.hosts.tiny_models import save_tiny
+from tests.support.gguf_models import describe_llama, save
 from tests.support.llama_cpp import perplexity_figures, run
 
 TEXT = ROOT / "benchmarks" / "sample_text.txt"
@@ -27,6 +28,17 @@ def save_checkpoint(folder, model_type, **settings):
         folder
     )
     return auto
+
+
+def save_variant(path, tensors, architecture, more):
+    """A GGUF file described as a small Llama, to which `more`, if given, adds metadata."""
+
+    def describe(writer):
+        describe_llama(writer)
+        if more:
+            more(writer)
+
+    return save(path, tensors, describe, architecture)
 
 
 def compared(original, quantized):

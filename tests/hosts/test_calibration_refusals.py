@@ -8,8 +8,8 @@ import pytest
 
 import nqk
 from tests.cli.support import run_here
-from tests.hosts.calibration_support import TEXT, save_checkpoint
-from tests.support.gguf_models import describe_llama, llama_shapes, save, save_llama, weights
+from tests.hosts.calibration_support import TEXT, save_checkpoint, save_variant
+from tests.support.gguf_models import llama_shapes, save_llama, weights
 
 
 @pytest.fixture
@@ -80,13 +80,8 @@ def yarn(writer):
     ],
 )
 def test_gguf_that_would_run_wrongly(tmp_path, refusal, architecture, more, extra, cause):
-    def describe(writer):
-        describe_llama(writer)
-        if more:
-            more(writer)
-
     tensors = {name: weights(shape) for name, shape in (llama_shapes() | extra).items()}
-    assert cause in refusal(save(tmp_path / "m.gguf", tensors, describe, architecture), "Q4_0")
+    assert cause in refusal(save_variant(tmp_path / "m.gguf", tensors, architecture, more), "Q4_0")
 
 
 @pytest.mark.parametrize("name", ["blk.1.ffn_up.weight", "output.weight"])

@@ -8,8 +8,15 @@ import transformers
 
 import nqk
 from tests.cli.support import run_here
-from tests.hosts.calibration_support import CHUNKS, HELD_OUT, compared, judged, save_checkpoint
-from tests.support.gguf_models import describe_llama, llama_shapes, save, weights
+from tests.hosts.calibration_support import (
+    CHUNKS,
+    HELD_OUT,
+    compared,
+    judged,
+    save_checkpoint,
+    save_variant,
+)
+from tests.support.gguf_models import llama_shapes, weights
 
 
 def in_each_block(**shapes):
@@ -43,12 +50,7 @@ def test_agrees_with_llama_perplexity(tmp_path, name):
     for key in extra:
         tensors[key] = tensors[key] - 1 if "bias" in key else tensors[key] ** 8
 
-    def describe(writer):
-        describe_llama(writer)
-        if more:
-            more(writer)
-
-    source = save(tmp_path / "model.gguf", tensors, describe, architecture)
+    source = save_variant(tmp_path / "model.gguf", tensors, architecture, more)
     nqk.quantize_file(source, quantized := tmp_path / "quantized.gguf", "Q4_0", pure=True)
     ours, theirs = compared(source, quantized), judged(source, quantized)
     assert ours.tokens == CHUNKS * 31
