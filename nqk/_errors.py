@@ -18,6 +18,11 @@ class QuantizationWarning(RuntimeWarning):
     __module__ = "nqk"
 
 
+def printable(text: str) -> str:
+    """`text` on one line, with control characters spelled out so that no terminal obeys them."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def whole_number(value: Any, name: str) -> int:
     try:
         return operator.index(value)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from nqk._calibration.settings import CONTEXT, SHORTEST_CONTEXT, require_extra
 from nqk._cli.options import add_shared_options, at_least, prepare_process, print_json
 from nqk._cli.progress import staged_progress
-from nqk._cli.text import counted, printable
+from nqk._cli.text import counted
+from nqk._errors import printable
 from nqk._files.errors import OptionError
 
 if TYPE_CHECKING:

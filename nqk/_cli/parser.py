@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import nqk
 from nqk._cli import compare, quantize, report, run, warmup
-from nqk._cli.text import printable
+from nqk._errors import printable
 
 _COMMANDS = (quantize, report, compare, run, warmup)
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from nqk._cli.layer_errors import layer_error_lines
-from nqk._cli.text import counted, printable, with_prefix
+from nqk._cli.text import counted, with_prefix
+from nqk._errors import printable
 from nqk._files.results import FileResult, TensorResult
 
 _WORST = 3

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from nqk._cli.text import printable
+from nqk._errors import printable
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.output import atomic_output
 

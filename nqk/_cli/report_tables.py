@@ -6,7 +6,8 @@ from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
-from nqk._cli.text import counted, printable, with_prefix
+from nqk._cli.text import counted, with_prefix
+from nqk._errors import printable
 from nqk._files.damage import Damage
 from nqk._files.gguf.tensor_types import TYPES
 from nqk._files.report import FormatResult, Report, SkippedTensor, StoredType

@@ -1,9 +1,4 @@
-"""Names and numbers as the terminal shows them."""
-
-
-def printable(text: str) -> str:
-    """`text` on one line, with control characters spelled out so that no terminal obeys them."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+"""Numbers as the terminal shows them."""
 
 
 def with_prefix(value: float, unit: str) -> str:

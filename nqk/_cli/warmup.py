@@ -9,7 +9,8 @@ import numpy as np
 
 import nqk
 from nqk._cli.progress import staged_progress
-from nqk._cli.text import counted, printable, with_prefix
+from nqk._cli.text import counted, with_prefix
+from nqk._errors import printable
 from nqk._formats import BlockFormat, Format, IntegerFormat, MinifloatFormat, find_format
 
 _DTYPES = ("bfloat16", "float16", "float32")

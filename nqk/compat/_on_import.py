@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from nqk._errors import printable
 from nqk.compat._patches import Hook, Host, MisfitError
 from nqk.compat._patching import HOST_NAMES, declaration, swap_in
 
@@ -16,7 +17,7 @@ def _patch_or_warn(host: Host, hook: Hook, module: ModuleType) -> None:
         swap_in([(host, hook, module)])
     except MisfitError as error:
         # Raising would make the host look absent to a script that guards its imports.
-        reason = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error))
+        reason = printable(str(error))
         print(f"nqk: warning: {reason}, so this one runs unpatched", file=sys.stderr)
 
 
