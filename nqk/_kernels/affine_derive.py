@@ -46,6 +46,17 @@ def _merge(extremes: tuple[Array, Array], at: int, low: Vector, high: Vector, co
 
 
 @subroutine
+def _scan_across(
+    x: Array, extremes: tuple[Array, Array], block: int, start: int, stop: int
+) -> None:
+    """Each element is in the next block. In a function of its own, the loop spills no register."""
+    for at in range(start, stop, LANES):
+        prefetch(x, at + READ_AHEAD)
+        values = load_floats(x, at, stop - at)
+        _merge(extremes, block + at - start, values, values, stop - at)
+
+
+@subroutine
 def _scan(
     x: Array, layout: Array, least: Array, greatest: Array, first_block: int, at: int, stop: int
 ) -> None:
@@ -58,13 +69,11 @@ def _scan(
     while at < stop:
         block, run_stop, row_stop = locate(layout, at, stop)
         block -= first_block
+        if width == 1:
+            _scan_across(x, (least, greatest), block, at, row_stop)
+            at = row_stop
         while at < row_stop:
-            if width == 1:
-                prefetch(x, at + READ_AHEAD)
-                low = high = load_floats(x, at, row_stop - at)
-                runs = min(LANES, row_stop - at)
-                at += runs
-            elif width == COMMON_RUN and run_stop - at == width and row_stop - at >= LANES * width:
+            if width == COMMON_RUN and run_stop - at == width and row_stop - at >= LANES * width:
                 for run in range(LANES):
                     first, second = load_32_in_any_order(x, at)
                     store(lows, run * LANES, minimum(first, second))

@@ -11,14 +11,15 @@ from nqk._runtime.instruction import Emitted, instruction, shuffled
 from nqk._runtime.memory import lanes_below, vector_pointer
 from nqk._runtime.vector import LANES, VectorType
 
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
 # Four rounds of pairing rows transpose 16 x 16 lanes, in shuffles that CPUs have as one step.
-_ROUNDS = [
-    [4 * quad + lane for quad in range(4) for lane in (0, 16, 1, 17)],
-    [4 * quad + lane for quad in range(4) for lane in (0, 1, 16, 17)],
-    [4 * quad + lane for quad in (0, 2, 4, 6) for lane in range(4)],
-    [4 * quad + lane for quad in (0, 2, 4, 6) for lane in range(4)],
-]
-_PARTNER_OFFSETS = [2, 2, 4, 4]
+# Each has the lanes of the first new row, and how far on those of the second lie.
+_LANE_PAIRS = [4 * quad + lane for quad in range(4) for lane in (0, 16, 1, 17)], 2
+_PAIR_PAIRS = [4 * quad + lane for quad in range(4) for lane in (0, 1, 16, 17)], 2
+_QUAD_PAIRS = [4 * quad + lane for quad in (0, 4, 2, 6) for lane in range(4)], 4
+_HALF_PAIRS = [4 * quad + lane for quad in (0, 1, 4, 5) for lane in range(4)], 8
+_ROUNDS = _LANE_PAIRS, _PAIR_PAIRS, _QUAD_PAIRS, _HALF_PAIRS
 
 
 @instruction
@@ -42,7 +43,7 @@ def first_lanes(_: Any) -> Emitted:
 
 @instruction
 def lane_count(vector: Any) -> Emitted:
-    return types.int64, lambda *_: ir.IntType(64)(vector.lanes)
+    return types.int64, lambda *_: _I64(vector.lanes)
 
 
 @instruction
@@ -55,7 +56,7 @@ def lane(vector: Any, _: Any) -> Emitted:
 def mask_bits(mask: Any) -> Emitted:
     """An integer with a bit for each lane, the first lane's lowest."""
     return types.int64, lambda _, builder, value: builder.zext(
-        builder.bitcast(value, ir.IntType(mask.lanes)), ir.IntType(64)
+        builder.bitcast(value, ir.IntType(mask.lanes)), _I64
     )
 
 
@@ -87,7 +88,7 @@ def _reduction(operation: Callable[..., Any]) -> Callable[..., Any]:
                 low = shuffled(builder, value, value, range(half))
                 high = shuffled(builder, value, value, range(half, 2 * half))
                 value = operation(builder, vector, low, high)
-            return builder.extract_element(value, ir.IntType(32)(0))
+            return builder.extract_element(value, _I32(0))
 
         return vector.element, generate
 
@@ -108,15 +109,14 @@ def _row_pointer(context: Any, builder: Any, array: Any, place: tuple[Any, ...],
 
 
 def _pair_up(builder: Any, first: Any, second: Any, step: int) -> tuple[Any, Any]:
-    partner = [index + _PARTNER_OFFSETS[step] for index in _ROUNDS[step]]
-    return shuffled(builder, first, second, _ROUNDS[step]), shuffled(
-        builder, first, second, partner
-    )
+    picks, offset = _ROUNDS[step]
+    others = [index + offset for index in picks]
+    return shuffled(builder, first, second, picks), shuffled(builder, first, second, others)
 
 
 @instruction
-def transpose(source: Any, _: Any, __: Any, target: Any, *___: Any) -> Emitted:
-    """`transpose(source, at, stride, target, at, stride)` copies a 16 x 16 tile, transposed.
+def transpose(source: Any, _: Any, __: Any, result: Any, *___: Any) -> Emitted:
+    """`transpose(source, at, stride, result, at, stride)` copies a 16 x 16 tile, transposed.
 
     An array of bytes is taken as 32-bit words, with its places still counted in bytes.
     """
@@ -130,7 +130,7 @@ def transpose(source: Any, _: Any, __: Any, target: Any, *___: Any) -> Emitted:
                 rows[i], rows[partner] = _pair_up(builder, rows[i], rows[partner], step)
         for column in range(LANES):  # in order, so that rows may overlap
             row = rows[column & 12 | (column & 1) << 1 | (column & 2) >> 1]  # two bits are swapped
-            builder.store(row, _row_pointer(context, builder, target, values[3:], column), align=1)
+            builder.store(row, _row_pointer(context, builder, result, values[3:], column), align=1)
 
     return types.none, generate
 
@@ -140,12 +140,13 @@ def _row_reduction(operation: Callable[..., Any]) -> Callable[..., Any]:
         vector = VectorType(tile.dtype)
 
         def generate(context: Any, builder: Any, value: Any) -> Any:
-            place = value, ir.IntType(64)(0), ir.IntType(64)(LANES)
+            place = value, _I64(0), _I64(LANES)
             pointers = (_row_pointer(context, builder, tile, place, i) for i in range(LANES))
             rows = [builder.load(pointer, align=1) for pointer in pointers]
-            for step in range(4):
-                pairs = zip(rows[::2], rows[1::2], strict=True)
+            pairs = zip(rows[:8], rows[8:], strict=True)
+            for step in (3, 0, 1, 2):  # halves first: in 256-bit registers that moves nothing
                 rows = [operation(builder, vector, *_pair_up(builder, *p, step)) for p in pairs]
+                pairs = zip(rows[::2], rows[1::2], strict=False)
             return rows[0]
 
         return vector, generate

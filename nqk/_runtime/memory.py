@@ -139,6 +139,9 @@ def _store(array: Any, vector: Any, put_whole: Callable[..., None]) -> Emitted |
 
 
 def _put(builder: Any, lanes: Any, pointer: Any, _: Any) -> None:
+    if target.HAS_ONLY_AVX2 and isinstance(lanes.type.element, ir.FloatType | ir.DoubleType):
+        # Else LLVM turns "select, then store back" into a masked store, which AMD runs slowly.
+        lanes = call(builder, f"llvm.arithmetic.fence.{mangled(lanes.type)}", lanes.type, lanes)
     builder.store(lanes, pointer, align=1)
 
 

@@ -19,7 +19,7 @@ from nqk._runtime.instruction import Emitted, register, repeated
 LANES = 16
 # Where there are registers to spare, four vectors side by side hide a long chain's latency.
 WIDE = 4 * LANES if target.HAS_AVX512 else LANES
-PAIR = min(WIDE, 2 * LANES)
+PAIR = 2 * LANES
 
 # Vectors exist only in compiled code, where Numba checks their types.
 Vector: TypeAlias = Any

@@ -10,6 +10,9 @@ from nqk._kernels import affine, cast, rounding
 from nqk._kernels.cholesky import factor_step
 from nqk._kernels.grids import IntegerGrid
 from nqk._runtime import target
+from nqk._runtime.arithmetic import minimum
+from nqk._runtime.jit import kernel
+from nqk._runtime.memory import load, store
 
 FLOATS, BYTES, WORDS = (np.ones(64, dtype) for dtype in (np.float32, np.uint8, np.uint16))
 TABLE = layout_of((64,), (32,)).table
@@ -23,8 +26,8 @@ FLOAT32_LOOPS = {
 }
 
 
-def compiled_afresh(kernel, *arguments):
-    fresh = numba.jit(**kernel.targetoptions)(kernel.py_func)  # cached code cannot be inspected
+def compiled_afresh(entry, *arguments):
+    fresh = numba.jit(**entry.targetoptions)(entry.py_func)  # cached code cannot be inspected
     signature = tuple(map(numba.typeof, (*arguments, 0, 0)))
     fresh.compile(signature)
     return fresh, signature
@@ -35,6 +38,16 @@ def compiled_afresh(kernel, *arguments):
 def test_casts_keep_their_streaming_stores(out):
     fresh, signature = compiled_afresh(cast.cast_nearest, source(FLOATS), None, out, None, False)
     assert "movnt" in fresh.inspect_asm(signature)
+
+
+@pytest.mark.skipif(not target.HAS_ONLY_AVX2, reason="masked stores are slow only there")
+def test_selecting_in_place_makes_no_masked_store():
+    @kernel
+    def keep_the_lesser(x, least, start, stop):
+        store(least, start, minimum(load(x, stop), load(least, start)))
+
+    fresh, signature = compiled_afresh(keep_the_lesser, FLOATS, FLOATS)
+    assert "maskmov" not in fresh.inspect_asm(signature)
 
 
 @pytest.mark.parametrize("name", FLOAT32_LOOPS)
