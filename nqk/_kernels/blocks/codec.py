@@ -14,11 +14,10 @@ from nqk._runtime.arithmetic import absolute, bitcast, convert, maximum, select,
 from nqk._runtime.bitfields import bit_mover
 from nqk._runtime.jit import inline, kernel, specialized
 from nqk._runtime.lanes import any_lane, greatest_lane, lane, lane_numbers, least_lane, transpose
-from nqk._runtime.memory import Array, gather, load, scratch, store, stream
+from nqk._runtime.memory import Array, gather, load, prefetch, scratch, store, stream
 from nqk._runtime.vector import LANES, Vector
 
 NO_FAULT = -1
-_AHEAD = 2048
 
 
 def needs_row_variances(format: str) -> bool:
@@ -32,7 +31,9 @@ def row_variances(x: Array, columns: int, variances: Array, start: int, stop: in
     for first in range(start, stop, LANES):
         starts, total = lane_items(first, stop) * columns, splat(0, np.float32)
         for column in range(0, columns, LANES):
-            load_tile(x, starts + column, LANES, 4 * LANES, tile)
+            for number in range(LANES):
+                prefetch(x, lane(starts, number) + column + 4 * LANES)
+            load_tile(x, starts + column, LANES, tile)
             total = sum_of_squares(tile, 0, LANES, total)
         store(variances, first, total / columns, stop - first)
 
@@ -57,7 +58,6 @@ def _tile_encoder(format: str, weighted: bool) -> Callable[..., tuple[Vector, Ve
     (weigh, fit), pack, size = method, bit_mover(recipe.layout), scheme.size
     has_scale = any(move.source_row == SCALE for move in recipe.layout)
     by_row = weighted and needs_row_variances(format)
-    ahead = 0 if scheme.scale_top else max(LANES * size, _AHEAD)  # K-quants fetch as they search
 
     def encode_batch(
         x: Array, importance: Array, variances: Array, data: Array, first: int, count: int
@@ -65,10 +65,10 @@ def _tile_encoder(format: str, weighted: bool) -> Callable[..., tuple[Vector, Ve
         tile, weights = scratch(TILE, np.float32), scratch(TILE, np.float32)
         fields, words = scratch(FIELDS, np.int32), scratch(WORDS, np.int32)
         starts, variance = lane_items(first, first + count) * size, splat(0, np.float32)
-        largest = load_tile(x, starts, size, ahead, tile)
+        largest = load_tile(x, starts, size, tile)
         if weighted:
             rows = convert(convert(starts, np.float64) / len(importance), np.int64)
-            load_tile(importance, starts - rows * len(importance), size, 0, weights)
+            load_tile(importance, starts - rows * len(importance), size, weights)
             if by_row:
                 variance = gather(variances, 0, rows)
         weigh(tile, weights, variance, scheme)

@@ -12,6 +12,7 @@ from nqk._kernels.blocks.fields import (
     set_row,
 )
 from nqk._kernels.blocks.statistics import extremes, largest_magnitude, reciprocal
+from nqk._kernels.blocks.tiles import fetch_row
 from nqk._runtime.arithmetic import absolute, convert, copysign, minimum, select, splat
 from nqk._runtime.jit import inline
 from nqk._runtime.memory import Array
@@ -46,6 +47,7 @@ def fit_range(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming:
     set_half(fields, MINIMUM, least)
     inverse, _ = finite_reciprocal(scale)
     for i in range(scheme.size):
+        fetch_row(upcoming, i)
         code = convert((row(x, i) - least) * inverse + 0.5, np.int32)
         set_row(fields, i, minimum(code, scheme.top))
 
@@ -57,6 +59,7 @@ def fit_magnitude(x: Array, weights: Array, fields: Array, scheme: Scheme, upcom
     set_half(fields, SCALE, scale)
     inverse, _ = finite_reciprocal(scale)
     for i in range(scheme.size):
+        fetch_row(upcoming, i)
         set_row(fields, i, steps_away_from_ties(row(x, i) * inverse) + scheme.zero)
 
 

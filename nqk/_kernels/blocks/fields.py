@@ -78,6 +78,12 @@ def nearest(values: Vector) -> Vector:
 
 
 @inline
+def nearest_integer(values: Vector) -> Vector:
+    """`nearest`, as int32."""
+    return (bitcast(values + _WHOLE, np.int32) & 0x7FFFFF) - 0x400000
+
+
+@inline
 def low_byte(whole: Vector) -> Vector:
     return convert(convert(whole, np.int32) & 255, np.float32)
 

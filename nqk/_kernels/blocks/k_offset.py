@@ -12,6 +12,7 @@ from nqk._kernels.blocks.fields import (
     Scheme,
     linear_steps,
     nearest,
+    nearest_integer,
     row,
     set_half,
     set_row,
@@ -65,7 +66,7 @@ def _recode(x: Array, fields: Array, i: int, gain: Vector, origin: Vector, schem
     scale, offset = linear_steps(fields, i, scheme)
     for at in range(i * scheme.sub, (i + 1) * scheme.sub):
         steps = select(scale == 0, gain * (row(x, at) - origin), (row(x, at) + offset) / scale)
-        set_row(fields, at, clip(nearest(steps), 0, scheme.top))
+        set_row(fields, at, clip(nearest_integer(steps), 0, scheme.top))
 
 
 def offset_fit(sweep: Sweep, *, is_searched: bool, is_clamped: bool = True) -> Callable[..., None]:

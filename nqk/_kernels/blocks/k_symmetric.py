@@ -11,6 +11,7 @@ from nqk._kernels.blocks.fields import (
     Scheme,
     linear_steps,
     nearest,
+    nearest_integer,
     row,
     set_half,
     set_row,
@@ -22,7 +23,7 @@ from nqk._kernels.blocks.symmetric_search import (
     symmetric_code,
 )
 from nqk._kernels.blocks.tiles import fetch
-from nqk._runtime.arithmetic import absolute, clip, convert, round_half_even, select, splat
+from nqk._runtime.arithmetic import absolute, bits_of, clip, convert, round_half_even, select, splat
 from nqk._runtime.jit import inline
 from nqk._runtime.lanes import any_lane, lane, mask_bits
 from nqk._runtime.memory import Array, gather, scratch, store
@@ -67,7 +68,7 @@ def _recode(x: Array, fields: Array, gains: Array, scheme: Scheme) -> bool:
         is_zero = scale == 0
         has_zero |= any_lane(is_zero)
         for at in range(i * _SUB, (i + 1) * _SUB):
-            code = clip(convert(nearest(row(x, at) / scale), fields) + scheme.zero, 0, scheme.top)
+            code = clip(nearest_integer(row(x, at) / scale) + scheme.zero, 0, scheme.top)
             if any_lane(is_zero):
                 own = symmetric_code(row(x, at), row(gains, i), scheme.zero)
                 code = select(is_zero, convert(own, fields), code)
@@ -86,13 +87,14 @@ def _first_fit(x: Array, first: int, gain: Vector, zero: int) -> tuple[Vector, V
         set_row(levels, j, level)
         of_product += value * value * value * level
         of_square += value * value * level * level
-    is_restless = gain != gain
+    moves = splat(0, np.uint32)  # not a mask, which AVX2 would squeeze into bytes at each step
     for j in range(_SUB):
         value, level = row(x, first + j), row(levels, j)
         product = of_product - value * value * value * level
         square = of_square - value * value * level * level
-        is_restless |= clip(nearest(value * square / product), -zero, zero - 1) != level
-    return select(of_square > 0, of_product / of_square, 0), is_restless & (gain != 0)
+        moves |= bits_of(clip(nearest(value * square / product), -zero, zero - 1) - level)
+    # Under a negative gain every product is negative, and ggml then moves nothing.
+    return select(of_square > 0, of_product / of_square, 0), (moves != 0) & (gain > 0)
 
 
 @inline
@@ -115,7 +117,7 @@ def _descend_listed(
 
 @inline
 def fit_q3(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array) -> None:
-    """Four sub-blocks in five never move a level, so only the others are gathered to descend."""
+    """Most sub-blocks never move a level, so only the others are gathered to descend."""
     scales, gains, levels = scratch(256, x), scratch(256, x), scratch(TILE, x)
     places, count = scratch(272, np.int32), 0
     for i in range(_COUNT):

@@ -1,13 +1,12 @@
 """MXFP4 and NVFP4: 4-bit floats under an 8-bit scale. Levels are doubled, and scales halved."""
 
-import bisect
-import itertools
 import math
 
 import numpy as np
 
 from nqk._kernels.blocks.fields import SUB_SCALES, Scheme, row, set_row
 from nqk._kernels.blocks.statistics import largest_magnitude
+from nqk._kernels.blocks.tiles import fetch_row
 from nqk._runtime.arithmetic import (
     absolute,
     bitcast,
@@ -27,9 +26,8 @@ NVFP4_LARGEST = 6 * 448
 NVFP4_SATURATES = 6 * 464
 
 _MAGNITUDES = (0, 1, 2, 3, 4, 6, 8, 12)
-_MIDPOINTS = [a + b for a, b in itertools.pairwise(_MAGNITUDES)]  # in half steps
-# Each entry's low bits are the code.
-_code_for_halves = table([2**23 + bisect.bisect_left(_MIDPOINTS, n) for n in range(32)])
+_TOP_IN_HALF_STEPS = 2 * _MAGNITUDES[-1]
+_BITS_OF_TWO = 0x40000000
 _LOG2_E = math.log2(math.e)
 _level = table([*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)])
 
@@ -44,8 +42,10 @@ def fp4_code(values: Vector, half_step: Vector, reach: Vector) -> Vector:
     """The nearest level to a magnitude of at most `reach` half steps. A tie takes the smaller."""
     # A quotient rounds to a whole number only from below, so the ceiling is exact.
     halves = ceil(minimum(absolute(values) / half_step, reach))
-    code = bitcast(_code_for_halves(convert(halves, np.int32)), np.int32) & 7
-    return select((values < 0) & (halves > 1), code | 8, code)
+    # With 0 and 2 moved to 2 and 3, the levels are the floats from 2 that have one mantissa bit.
+    bits = bitcast(maximum(halves, halves * 0.5 + 2), np.int32)
+    code = bits + ((1 << 21) - 1 - _BITS_OF_TWO) >> 22
+    return code | select(values < -half_step, splat(8, code), 0)
 
 
 @inline
@@ -69,7 +69,7 @@ def mxfp4_exponent(largest: Vector) -> Vector:
 
 @inline
 def mxfp4_reach(exponent: Vector) -> Vector:
-    return select(exponent == 253, 12, splat(31, np.float32))  # there, higher levels overflow
+    return select(exponent == 253, 12, splat(_TOP_IN_HALF_STEPS, np.float32))  # else it overflows
 
 
 @inline
@@ -91,7 +91,7 @@ def fit_nvfp4(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming:
         subnormal = convert(minimum(wanted * 512 + 0.5, 7), np.int32)
         code = select(wanted < 2**-6, subnormal, select(normal >= 0x78, 0x7E, normal))
         set_row(fields, SUB_SCALES + i, code)
-        reach = select(code == 0, 0, splat(31, x))
-        half_step = float8_steps(fields, i, scheme)[0] / 2
+        half_step = select(code == 0, np.inf, float8_steps(fields, i, scheme)[0] / 2)
         for at in range(i * scheme.sub, (i + 1) * scheme.sub):
-            set_row(fields, at, fp4_code(row(x, at), half_step, reach))
+            fetch_row(upcoming, at)
+            set_row(fields, at, fp4_code(row(x, at), half_step, _TOP_IN_HALF_STEPS))

@@ -16,11 +16,23 @@ from nqk._kernels.blocks.fields import (
     set_row,
 )
 from nqk._kernels.blocks.statistics import reciprocal, signed_peak
-from nqk._runtime.arithmetic import absolute, bits_of, clip, fma, maximum, minimum, select, splat
+from nqk._kernels.blocks.tiles import fetch
+from nqk._runtime.arithmetic import (
+    absolute,
+    bitcast,
+    bits_of,
+    clip,
+    copysign,
+    fma,
+    maximum,
+    minimum,
+    select,
+    splat,
+)
 from nqk._runtime.jit import inline
 from nqk._runtime.lookup import table
 from nqk._runtime.memory import Array, scratch
-from nqk._runtime.vector import Vector
+from nqk._runtime.vector import LANES, Vector
 
 _LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _SUB = 32
@@ -31,9 +43,19 @@ _MIDPOINTS = [(a + b) / 2 for a, b in itertools.pairwise(_LEVELS)]
 _CODES_BELOW = [min(bisect.bisect(_MIDPOINTS, (cell - 16.5) * _CELL - 1), 14) for cell in range(32)]
 _midpoint = table([_MIDPOINTS[code] for code in _CODES_BELOW])
 _code_below = table(_CODES_BELOW)
-_level_below = table([_LEVELS[code] for code in _CODES_BELOW])
-_level_above = table([_LEVELS[code + 1] for code in _CODES_BELOW])
 _level = table(_LEVELS)
+
+
+def _packed(high: float, low: float) -> float:
+    """The float32 whose halves are two bfloat16 numbers."""
+    first, second = np.array([high, low], np.float32).view(np.uint32)
+    return float((first | second >> 16).view(np.float32))
+
+
+# One lookup instead of three: each costs seven instructions without AVX-512.
+_midpoint_and_gap = table(
+    [_packed(_MIDPOINTS[c], _MIDPOINTS[c] - _LEVELS[c]) for c in _CODES_BELOW]
+)
 
 
 @inline
@@ -50,6 +72,14 @@ def nonlinear_code(steps: Vector) -> Vector:
 
 
 @inline
+def _nearest_level(steps: Vector) -> Vector:
+    """Within the reach. A tie takes the higher."""
+    entry = bits_of(_midpoint_and_gap(_cell(steps)))
+    midpoint = bitcast(entry & 0xFFFF0000, steps)
+    return midpoint + copysign(bitcast(entry << 16, steps), steps - midpoint)
+
+
+@inline
 def nonlinear_levels(codes: Vector, _: object) -> Vector:
     return _level(codes)
 
@@ -63,9 +93,7 @@ def _search(x: Array, weights: Array, first: int) -> Vector:
         gain = (candidate - _REACH) / peak if candidate else 1 / (peak / 127)
         of_product = of_square = splat(0, x)
         for i in range(first, first + _SUB):
-            steps = gain * row(x, i)
-            cell = _cell(steps)
-            level = select(steps < _midpoint(cell), _level_below(cell), _level_above(cell))
+            level = _nearest_level(gain * row(x, i))
             weighted = row(weights, i) * level
             of_product += weighted * row(x, i)
             of_square += weighted * level
@@ -85,6 +113,7 @@ def _encode(x: Array, fields: Array, first: int, scale: Vector) -> None:
 
 @inline
 def fit_nonlinear(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array) -> None:
+    fetch(upcoming, 0, _SUB * LANES)
     scale = _search(x, weights, 0)
     set_half(fields, SCALE, scale)
     _encode(x, fields, 0, scale)
@@ -96,6 +125,7 @@ def fit_nested_nonlinear(
 ) -> None:
     scales, count, zero = scratch(256, np.float32), scheme.size // _SUB, scheme.scale_zero
     for i in range(count):
+        fetch(upcoming, i * _SUB * LANES, _SUB * LANES)
         set_row(scales, i, _search(x, weights, i * _SUB))
     scale = -signed_peak(scales, 0, count) / zero
     set_half(fields, SCALE, scale)

@@ -14,6 +14,7 @@ from nqk._kernels.blocks.fields import (
     set_half,
     set_row,
 )
+from nqk._kernels.blocks.tiles import fetch
 from nqk._runtime.arithmetic import (
     absolute,
     bitcast,
@@ -27,7 +28,7 @@ from nqk._runtime.arithmetic import (
 from nqk._runtime.jit import inline
 from nqk._runtime.lanes import any_lane
 from nqk._runtime.memory import Array, scratch
-from nqk._runtime.vector import Vector
+from nqk._runtime.vector import LANES, Vector
 
 
 class Sweep(NamedTuple):
@@ -125,6 +126,7 @@ def search_offset(
 def fit_searched_range(
     x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array
 ) -> None:
+    fetch(upcoming, 0, scheme.size * LANES)
     scale, low, gain, origin = search_offset(x, weights, row(x, 0), scheme, WITH_IMPORTANCE)
     set_half(fields, SCALE, scale)
     set_half(fields, MINIMUM, low)

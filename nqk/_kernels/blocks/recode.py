@@ -46,7 +46,7 @@ def recoder(format: str) -> Callable[..., None]:
         for first in range(start, stop, LANES):
             load_blocks(data, block_bytes, first, words)
             unpack(words, fields)
-            load_tile(codes, lane_items(first, stop) * size, size, 0, tile)
+            load_tile(codes, lane_items(first, stop) * size, size, tile)
             for i in range(size):
                 set_row(fields, i, row(tile, i))
             pack(fields, words)

@@ -14,6 +14,7 @@ from nqk._kernels.blocks.fields import (
     set_row,
 )
 from nqk._kernels.blocks.statistics import signed_peak
+from nqk._kernels.blocks.tiles import fetch
 from nqk._runtime.arithmetic import (
     absolute,
     bitcast,
@@ -26,7 +27,7 @@ from nqk._runtime.arithmetic import (
 )
 from nqk._runtime.jit import inline
 from nqk._runtime.memory import Array, scratch
-from nqk._runtime.vector import Vector
+from nqk._runtime.vector import LANES, Vector
 
 _FIRST_PAST_THE_LOWEST_CODE = 14  # the candidate that is half a step beyond it
 
@@ -84,8 +85,12 @@ def search_symmetric(
             of_product, of_square = _sums(x, weights, products, first, count, tried, zero, False)
         else:
             of_product, of_square = _sums(x, weights, products, first, count, tried, zero, True)
-        wins = (of_square > 0) & (of_product * of_product > best * of_square) | (candidate == 0)
-        slope = select(of_square == 0, 0, of_product / of_square)
+        slope = of_product / of_square
+        if candidate == 0:
+            scale, gain = select(of_square == 0, 0, slope), tried
+            best = scale * of_product
+            continue
+        wins = (of_square > 0) & (of_product * of_product > best * of_square)
         scale, gain = select(wins, slope, scale), select(wins, tried, gain)
         best = select(wins, slope * of_product, best)
     is_negligible = absolute(peak) < NEGLIGIBLE
@@ -121,6 +126,7 @@ def search_positive(x: Array, weights: Array, levels: Array, count: int, top: in
 def fit_searched_peak(
     x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array
 ) -> None:
+    fetch(upcoming, 0, scheme.size * LANES)
     scale, gain = search_symmetric(x, weights, 0, scheme.size, scheme.zero)
     set_half(fields, SCALE, scale)
     for i in range(scheme.size):

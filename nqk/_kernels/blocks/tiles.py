@@ -6,7 +6,16 @@ from nqk._kernels.floats import to_working
 from nqk._runtime.arithmetic import bitcast, convert, maximum, minimum, splat
 from nqk._runtime.jit import inline
 from nqk._runtime.lanes import lane, lane_numbers, transpose
-from nqk._runtime.memory import Array, load, load_lanes, prefetch, scratch, store, stream
+from nqk._runtime.memory import (
+    READ_AHEAD,
+    Array,
+    load,
+    load_lanes,
+    prefetch,
+    scratch,
+    store,
+    stream,
+)
 from nqk._runtime.vector import LANES, Vector
 
 WORDS = 64 * LANES  # room for the longest block's 32-bit words, a row for each
@@ -20,16 +29,13 @@ def lane_items(first: int, stop: int) -> Vector:
 
 
 @inline
-def load_tile(x: Array, starts: Vector, size: int, ahead: int, tile: Array) -> Vector:
+def load_tile(x: Array, starts: Vector, size: int, tile: Array) -> Vector:
     """Read `size` elements from each lane's start. Returns each one's largest magnitude bits."""
     square, largest = scratch(256, np.float32), splat(0, np.int32)
     for column in range(0, size, LANES):
         for block in range(LANES):
-            at = lane(starts, block) + column
-            if ahead:
-                prefetch(x, at + ahead)
-            values = convert(to_working(load(x, at)), np.float32)
-            store(square, block * LANES, values)
+            values = to_working(load(x, lane(starts, block) + column))
+            store(square, block * LANES, convert(values, np.float32))
         transpose(square, 0, LANES, tile, column * LANES, LANES)
         for at in range(column * LANES, (column + LANES) * LANES, LANES):
             largest = maximum(bitcast(load(tile, at), np.int32) & 0x7FFFFFFF, largest)
@@ -40,6 +46,12 @@ def load_tile(x: Array, starts: Vector, size: int, ahead: int, tile: Array) -> V
 def fetch(x: Array, at: int, count: int) -> None:
     for line in range(0, count, 64 // x.itemsize):
         prefetch(x, at + line)
+
+
+@inline
+def fetch_row(upcoming: Array, number: int) -> None:
+    """For a quick fit to call once for each row. Spread so, fetches overlap with its arithmetic."""
+    prefetch(upcoming, READ_AHEAD + number * LANES)
 
 
 @inline
