@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal, TypeVar
 
@@ -31,15 +32,15 @@ class IntegerFormat(Format):
     bits: int
     signed: bool
 
-    @property
+    @cached_property
     def lowest(self) -> int:
         return -(1 << self.bits - 1) if self.signed else 0
 
-    @property
+    @cached_property
     def highest(self) -> int:
         return self.lowest + (1 << self.bits) - 1
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         """The type of an array that holds one code in each element."""
         return np.dtype(("i" if self.signed else "u") + ("1" if self.bits <= 8 else "2"))

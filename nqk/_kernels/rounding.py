@@ -12,8 +12,10 @@ from nqk._runtime.arithmetic import (
     convert,
     copysign,
     floor,
+    maximum,
     round_half_even,
     select,
+    splat,
     trunc,
 )
 from nqk._runtime.jit import inline, kernel
@@ -36,13 +38,15 @@ def _rounded(values: Vector, mode: int, seed: int, at: int) -> Vector:
         return ceil(values)
     whole = floor(absolute(values))
     fraction = absolute(values) - whole  # exact, where adding 0.5 is not
+    # Each mode has its own test: AVX2 would squeeze a mask that they shared into bytes, and back.
     if mode == HALF_AWAY:
-        away = fraction >= 0.5
-    elif mode == HALF_UP:
-        away = (fraction > 0.5) | ((fraction == 0.5) & (values > 0))
-    else:
-        threshold = select(fraction > 0, fraction * 2.0**32, 0)  # an infinity's fraction is NaN
-        away = random_words(seed, at, values) < convert(threshold, np.uint32)
+        return copysign(whole + floor(maximum(fraction + fraction, 0)), values)
+    if mode == HALF_UP:
+        tie = select(values > 0, splat(0.5, whole), 2)
+        step = select((fraction > 0.5) | (fraction == tie), splat(1, whole), 0)
+        return copysign(whole + step, values)
+    threshold = maximum(fraction * 2.0**32, 0)  # an infinity's fraction is NaN
+    away = random_words(seed, at, values) < convert(threshold, np.uint32)
     return copysign(select(away, whole + 1, whole), values)
 
 
