@@ -13,3 +13,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _guard_bytes_in_parity_tests(request):
+    if "parity" not in request.node.nodeid:
+        yield
+        return
+    from tests.support.guards import guarded_arrays  # imports Numba
+
+    with guarded_arrays():
+        yield

@@ -8,10 +8,9 @@ import pytest
 
 import nqk
 from tests import reference
+from tests.support.guards import GUARD_BYTES, POISON
 
 THREAD_COUNTS = (1, 2, 3)
-_GUARD_BYTES = 256
-_POISON = 0xA5
 
 
 @contextmanager
@@ -68,20 +67,14 @@ def _arrays_in(result):
         yield result
 
 
-def _poison_free_memory(expected):
-    """Free blocks of the result's sizes: the allocator is likely to hand them out next."""
-    blocks = [np.full(array.nbytes, _POISON, np.uint8) for array in _arrays_in(expected)]
-    blocks.clear()
-
-
 def _assert_fills_out(call, expected, source, label):
-    memory = np.full(expected.nbytes + 2 * _GUARD_BYTES, _POISON, np.uint8)
-    out = memory[_GUARD_BYTES:-_GUARD_BYTES].view(expected.dtype).reshape(expected.shape)
+    memory = np.full(expected.nbytes + 2 * GUARD_BYTES, POISON, np.uint8)
+    out = memory[GUARD_BYTES:-GUARD_BYTES].view(expected.dtype).reshape(expected.shape)
     bits_of(out)[...] = ~bits_of(expected)
     assert call(out=out) is out
     assert_same(out, expected, source, label)
-    guards = np.concatenate([memory[:_GUARD_BYTES], memory[-_GUARD_BYTES:]])
-    assert (guards == _POISON).all(), f"{label} wrote outside `out`"
+    guards = np.concatenate([memory[:GUARD_BYTES], memory[-GUARD_BYTES:]])
+    assert (guards == POISON).all(), f"{label} wrote outside `out`"
 
 
 _TAKES_OUT = {"round", "cast", "dequantize", "quantize_linear", "dequantize_linear"}
@@ -110,7 +103,6 @@ def assert_parity(name, *args, **options):
     for count in THREAD_COUNTS:
         label = f"{name} at {count} threads"
         with threads(count):
-            _poison_free_memory(expected)
             results.append(call())
             assert_same(results[-1], expected, inputs[0], label)
             if name in _TAKES_OUT:

@@ -1,11 +1,14 @@
 """The comparator must be able to fail."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
 import nqk
 from tests import reference
 from tests.support.compare import assert_parity, assert_same
+from tests.support.guards import POISON, guarded_arrays
 
 
 def test_names_the_first_failing_input():
@@ -31,3 +34,15 @@ def test_sees_an_output_that_was_never_written(monkeypatch):
     monkeypatch.setattr(nqk, "round", lazy_round)
     with pytest.raises(AssertionError, match="with out="):
         assert_parity("round", np.zeros(3))
+
+
+@pytest.mark.parametrize(("place", "side"), [(-1, "before"), (17, "past")])
+def test_guards_see_one_stray_byte(place, side):
+    with pytest.raises(AssertionError, match=f"wrote {side} an array of uint8"), guarded_arrays():
+        data = nqk.quantize(np.ones(32, np.float32), "mxfp4").data
+        ctypes.memset(data.ctypes.data + place, 0, 1)
+
+
+def test_guards_stand_around_this_parity_test_too():
+    data = nqk.quantize(np.ones(32, np.float32), "mxfp4").data
+    assert ctypes.string_at(data.ctypes.data + data.nbytes, 8) == bytes([POISON]) * 8
