@@ -4,7 +4,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 MODEL = $(DEMO_MODEL)
 # Further arguments for pytest or `nqk report`, such as ARGS="-k cast".
 ARGS =
-# What `make bench` saves, and `make bench-compare` reads.
+# What `make bench` saves, and `make bench-compare` and `make bench-publish` read.
 RUN_FILE = build/bench.json
 # Where llama.cpp is, or is to be installed.
 LLAMA_CPP ?= build/llama.cpp
@@ -17,8 +17,8 @@ INSTALLED := $(VENV)/.installed
 HOST_EXTRAS := $(VENV)/.modelopt $(VENV)/overlays/keras-3.15/.done $(VENV)/overlays/numpy-1.26/.done
 SANITIZERS := -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
-.PHONY: demo test test-slow test-hosts lint bench bench-compare llama-cpp
-.PHONY: test-sanitized test-oldest test-newest test-wheel
+.PHONY: demo test test-slow test-hosts lint bench bench-compare bench-publish llama-cpp
+.PHONY: test-sanitized test-oldest test-newest test-wheel test-generic test-avx2 test-bounds test-mutants
 
 # Status 3 means that the hub did not answer. Only the default model has a stand-in.
 demo: $(INSTALLED)
@@ -48,6 +48,19 @@ test-sanitized: $(INSTALLED)-test
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" \
 	$(RUN) -m pytest --capture=sys -m "not slow" @tests/selections/sanitized.txt $(ARGS)
 
+# The parity tests again, compiled for other CPUs or with bounds checks.
+setting-generic := NUMBA_CPU_NAME=generic NUMBA_CPU_FEATURES=
+setting-avx2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+f16c,+fma
+setting-bounds := NUMBA_BOUNDSCHECK=1
+test-generic test-avx2 test-bounds: test-%: $(INSTALLED)-test
+	@if [ $* = avx2 ] && ! $(RUN) -c 'from nqk._runtime.target import *; exit(not HAS_AVX2)'; \
+	then echo "This CPU has no AVX2, so there is nothing to run."; exit; fi; set -x; \
+	NQK_TEST_TARGET=$* $(setting-$*) \
+	$(RUN) -m pytest $(IN_PARALLEL) -m "not slow" @tests/selections/parity.txt $(ARGS)
+
+test-mutants: $(INSTALLED)-test
+	$(RUN) -m tests.mutants $(ARGS)
+
 test-oldest: build/oldest/.installed
 	build/oldest/bin/python -m pytest @tests/selections/core.txt $(ARGS)
 
@@ -66,6 +79,9 @@ bench: RUN_OPTION := --save
 bench-compare: RUN_OPTION := --against
 bench bench-compare: $(INSTALLED)-test $(INSTALLED)-hosts llama-cpp
 	$(RUN) -m pytest benchmarks --benchmark-columns=median,min,iqr,rounds $(RUN_OPTION)=$(RUN_FILE) $(ARGS)
+
+bench-publish: $(INSTALLED)-test $(INSTALLED)-hosts
+	$(RUN) -m benchmarks.publish $(RUN_FILE)
 
 llama-cpp: $(LLAMA_CPP)/bin/llama-quantize
 
