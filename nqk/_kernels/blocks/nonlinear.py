@@ -48,8 +48,8 @@ _level = table(_LEVELS)
 
 def _packed(high: float, low: float) -> float:
     """The float32 whose halves are two bfloat16 numbers."""
-    first, second = np.array([high, low], np.float32).view(np.uint32)
-    return float((first | second >> 16).view(np.float32))
+    first, second = np.array([high, low], np.float32).view(np.uint32).tolist()
+    return float(np.uint32(first | second >> 16).view(np.float32))
 
 
 # One lookup instead of three: each costs seven instructions without AVX-512.
