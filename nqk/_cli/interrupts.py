@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def prompt_interrupts() -> Iterator[None]:
-    """LLVM's callbacks swallow an interrupt, and an import may disguise it as another error."""
+    """A finalizer swallows an interrupt, and an import may disguise it as another error."""
     pressed = False
 
     def interrupt(*_: object) -> None:

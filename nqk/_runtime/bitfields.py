@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 
-from nqk._runtime.instruction import Emitted, instruction
+from nqk._runtime.instruction import I32, I64, Emitted, instruction
 from nqk._runtime.memory import vector_pointer
 from nqk._runtime.vector import LANES
 
@@ -34,10 +34,10 @@ def bit_mover(moves: Iterable[Move]) -> Callable[..., None]:
     def move_bits(source: Any, target: Any) -> Emitted:
         def generate(context: Any, builder: Any, source_value: Any, target_value: Any) -> None:
             def pointer(array: Any, value: Any, row: int) -> Any:
-                at = ir.IntType(64)(row * LANES)
+                at = I64(row * LANES)
                 return vector_pointer(context, builder, array, value, at, LANES)
 
-            constant = ir.VectorType(ir.IntType(32), LANES)
+            constant = ir.VectorType(I32, LANES)
             for row, fields in rows.items():
                 word = constant(0)
                 for move in fields:

@@ -32,10 +32,11 @@ def _roots() -> list[Path]:
         return [Path(chosen)]
     if config.CACHE_DIR:
         return [Path(config.CACHE_DIR, "nqk")]
-    roots = [sources.PACKAGE / "__pycache__"]
+    roots = []
     with contextlib.suppress(RuntimeError):  # no home folder
         roots.append(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nqk"))
-    return roots
+    # Last, since files left there keep an uninstalled nqk importable, as an empty package.
+    return [*roots, sources.PACKAGE / "__pycache__"]
 
 
 @cache
@@ -57,10 +58,14 @@ def _folders() -> list[Path]:
     return [root / f"kernels-{key}" for root in _roots()] if sources.are_as_imported() else []
 
 
+def _folders_for_saving() -> list[Path]:
+    return _folders() if sources.match_their_bytecode() else []
+
+
 def writable_folder() -> Path:
     """Where new kernels go. An `OSError` says why there is no such place."""
     refusals = []
-    for folder in _folders():
+    for folder in _folders_for_saving():
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryDirectory(dir=folder).cleanup()
@@ -98,12 +103,12 @@ class KernelCache:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def _paths(self, signature: object) -> list[Path]:
+    def _paths(self, signature: object, folders: list[Path]) -> list[Path]:
         digest = hashlib.sha256(f"{self._name}{signature}".encode()).hexdigest()[:16]
-        return [folder / f"{self._name}-{digest}.bin" for folder in _folders()]
+        return [folder / f"{self._name}-{digest}.bin" for folder in folders]
 
     def load_overload(self, signature: object, target_context: Any) -> Any:
-        for path in self._paths(signature):
+        for path in self._paths(signature, _folders()):
             try:
                 content = path.read_bytes()
             except OSError:
@@ -118,7 +123,7 @@ class KernelCache:
         if result.library.has_dynamic_globals:  # it holds addresses from this process
             return
         payload, failure = serialize.dumps(result._reduce()), None
-        for path in self._paths(signature):
+        for path in self._paths(signature, _folders_for_saving()):
             try:
                 _write_whole(path, hashlib.sha256(payload).digest() + payload)
                 return

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 
 from nqk._runtime import target
-from nqk._runtime.instruction import Emitted, call, instruction
+from nqk._runtime.instruction import I32, Emitted, call, instruction
 from nqk._runtime.jit import kernel
 
 _Arguments = ParamSpec("_Arguments")
@@ -30,11 +30,11 @@ def _exchange_control_register(_: Any) -> Emitted:
             before = call(builder, "llvm.aarch64.get.fpcr", mode.type)
             call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
             return before
-        slot = cgutils.alloca_once(builder, ir.IntType(32))
+        slot = cgutils.alloca_once(builder, I32)
         address = builder.bitcast(slot, ir.IntType(8).as_pointer())
         call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), address)
         before = builder.zext(builder.load(slot), mode.type)
-        builder.store(builder.trunc(mode, ir.IntType(32)), slot)
+        builder.store(builder.trunc(mode, I32), slot)
         call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), address)
         return before
 

@@ -15,6 +15,8 @@ from numba.core.typing import templates
 Emitted: TypeAlias = tuple[Any, Callable[..., Any]]
 Emitter: TypeAlias = Callable[..., Emitted | None]
 
+I32, I64 = ir.IntType(32), ir.IntType(64)
+
 
 def register(function: Any, emit: Emitter, *patterns: tuple[Any, ...]) -> None:
     """Compile calls of `function` by `emit`, which gets their types and may decline with None."""
@@ -65,12 +67,12 @@ def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
 
 def shuffled(builder: Any, first: Any, second: Any, indices: Sequence[int]) -> Any:
     """The lanes of `first` followed by `second`, picked by constant `indices`."""
-    mask = ir.Constant(ir.VectorType(ir.IntType(32), len(indices)), list(indices))
+    mask = ir.Constant(ir.VectorType(I32, len(indices)), list(indices))
     return builder.shuffle_vector(first, second, mask)
 
 
 def repeated(builder: Any, value: Any, lanes: int) -> Any:
     """A vector with `value` in every lane."""
     empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
-    first = builder.insert_element(empty, value, ir.IntType(32)(0))
+    first = builder.insert_element(empty, value, I32(0))
     return shuffled(builder, first, empty, [0] * lanes)

@@ -3,12 +3,13 @@
 import functools
 import hashlib
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import numba
 from numba import extending
 
 from nqk._runtime.cache import KernelCache
+from nqk._runtime.interrupts import interrupts_between_passes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -19,9 +20,16 @@ _HELPER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True, "no_rewrites": True}
 
 def kernel(function: _Function) -> _Function:
     """An entry point: called from Python, free of the GIL, and cached on disk."""
+    if numba.config.DISABLE_JIT:
+        return cast(_Function, _refuse_to_interpret)
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     dispatcher._cache = KernelCache(f"{function.__module__}.{function.__qualname__}")
+    dispatcher.compile = interrupts_between_passes()(dispatcher.compile)
     return cast(_Function, dispatcher)
+
+
+def _refuse_to_interpret(*_: object) -> NoReturn:
+    raise RuntimeError("nqk's kernels exist only as compiled code; unset NUMBA_DISABLE_JIT")
 
 
 def specialized(factory: _Function) -> _Function:

@@ -7,11 +7,9 @@ from llvmlite import ir
 from numba import types
 
 from nqk._runtime.arithmetic import element_of, greater, lesser
-from nqk._runtime.instruction import Emitted, instruction, shuffled
+from nqk._runtime.instruction import I32, I64, Emitted, instruction, shuffled
 from nqk._runtime.memory import lanes_below, vector_pointer
 from nqk._runtime.vector import LANES, VectorType
-
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 # Four rounds of pairing rows transpose 16 x 16 lanes, in shuffles that CPUs have as one step.
 # Each has the lanes of the first new row, and how far on those of the second lie.
@@ -43,7 +41,7 @@ def first_lanes(_: Any) -> Emitted:
 
 @instruction
 def lane_count(vector: Any) -> Emitted:
-    return types.int64, lambda *_: _I64(vector.lanes)
+    return types.int64, lambda *_: I64(vector.lanes)
 
 
 @instruction
@@ -56,7 +54,7 @@ def lane(vector: Any, _: Any) -> Emitted:
 def mask_bits(mask: Any) -> Emitted:
     """An integer with a bit for each lane, the first lane's lowest."""
     return types.int64, lambda _, builder, value: builder.zext(
-        builder.bitcast(value, ir.IntType(mask.lanes)), _I64
+        builder.bitcast(value, ir.IntType(mask.lanes)), I64
     )
 
 
@@ -88,7 +86,7 @@ def _reduction(operation: Callable[..., Any]) -> Callable[..., Any]:
                 low = shuffled(builder, value, value, range(half))
                 high = shuffled(builder, value, value, range(half, 2 * half))
                 value = operation(builder, vector, low, high)
-            return builder.extract_element(value, _I32(0))
+            return builder.extract_element(value, I32(0))
 
         return vector.element, generate
 
@@ -105,7 +103,7 @@ def _row_pointer(context: Any, builder: Any, array: Any, place: tuple[Any, ...],
     if array.dtype != types.uint8:
         return vector_pointer(context, builder, array, value, start, LANES)
     row_bytes = vector_pointer(context, builder, array, value, start, 4 * LANES)
-    return builder.bitcast(row_bytes, ir.VectorType(ir.IntType(32), LANES).as_pointer())
+    return builder.bitcast(row_bytes, ir.VectorType(I32, LANES).as_pointer())
 
 
 def _pair_up(builder: Any, first: Any, second: Any, step: int) -> tuple[Any, Any]:
@@ -140,7 +138,7 @@ def _row_reduction(operation: Callable[..., Any]) -> Callable[..., Any]:
         vector = VectorType(tile.dtype)
 
         def generate(context: Any, builder: Any, value: Any) -> Any:
-            place = value, _I64(0), _I64(LANES)
+            place = value, I64(0), I64(LANES)
             pointers = (_row_pointer(context, builder, tile, place, i) for i in range(LANES))
             rows = [builder.load(pointer, align=1) for pointer in pointers]
             pairs = zip(rows[:8], rows[8:], strict=True)

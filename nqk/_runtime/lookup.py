@@ -7,10 +7,8 @@ from llvmlite import ir
 from numba import types
 
 from nqk._runtime import target
-from nqk._runtime.instruction import Emitted, call, instruction, shuffled
+from nqk._runtime.instruction import I32, Emitted, call, instruction, shuffled
 from nqk._runtime.vector import LANES, VectorType
-
-_I32 = ir.IntType(32)
 
 
 def _floats(values: Sequence[float]) -> Any:
@@ -40,7 +38,7 @@ def _in_avx2(builder: Any, values: Sequence[float], index: Any) -> Any:
 
 def _lane_by_lane(builder: Any, values: Sequence[float], index: Any) -> Any:
     result, index = _floats([0] * LANES), builder.and_(index, index.type(len(values) - 1))
-    for lane in map(_I32, range(LANES)):
+    for lane in map(I32, range(LANES)):
         value = builder.extract_element(_floats(values), builder.extract_element(index, lane))
         result = builder.insert_element(result, value, lane)
     return result

@@ -11,14 +11,13 @@ from numba.np import arrayobj
 
 from nqk._runtime import target
 from nqk._runtime.arithmetic import element_of
-from nqk._runtime.instruction import Emitted, call, instruction, mangled, repeated
+from nqk._runtime.instruction import I32, I64, Emitted, call, instruction, mangled, repeated
 from nqk._runtime.vector import LANES, VectorType
 
 Array: TypeAlias = npt.NDArray[Any]
 
 READ_AHEAD = 1024  # elements between a streaming loop and what it prefetches
 
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
 _STREAMED_BYTES = 8 << 20
 
@@ -30,7 +29,7 @@ def _pointer(context: Any, builder: Any, array: Any, value: Any, at: Any, count:
             builder.icmp_signed("<", at, at.type(0)),
             builder.icmp_signed(">", builder.add(at, count), parts.nitems),
         )
-        with builder.if_then(builder.and_(outside, builder.icmp_signed(">", count, _I64(0)))):
+        with builder.if_then(builder.and_(outside, builder.icmp_signed(">", count, I64(0)))):
             context.call_conv.return_user_exc(builder, IndexError, ("vector out of bounds",))
     return builder.gep(parts.data, [at])
 
@@ -38,16 +37,16 @@ def _pointer(context: Any, builder: Any, array: Any, value: Any, at: Any, count:
 def vector_pointer(
     context: Any, builder: Any, array: Any, value: Any, at: Any, lanes: int, count: Any = None
 ) -> Any:
-    first = _pointer(context, builder, array, value, at, _I64(lanes) if count is None else count)
+    first = _pointer(context, builder, array, value, at, I64(lanes) if count is None else count)
     return builder.bitcast(
         first, ir.VectorType(context.get_data_type(array.dtype), lanes).as_pointer()
     )
 
 
 def lanes_below(builder: Any, count: Any, lanes: int) -> Any:
-    count = builder.select(builder.icmp_signed("<", count, _I64(0)), _I64(0), count)
-    numbers = ir.VectorType(_I32, lanes)(list(range(lanes)))
-    return builder.icmp_signed("<", numbers, repeated(builder, builder.trunc(count, _I32), lanes))
+    count = builder.select(builder.icmp_signed("<", count, I64(0)), I64(0), count)
+    numbers = ir.VectorType(I32, lanes)(list(range(lanes)))
+    return builder.icmp_signed("<", numbers, repeated(builder, builder.trunc(count, I32), lanes))
 
 
 def _hidden(builder: Any, integer: Any) -> Any:
@@ -68,7 +67,7 @@ def _load(array: Any, lanes: int) -> Emitted:
 
         if count is None:
             return whole()
-        fits = builder.icmp_signed(">=", count, _I64(lanes))
+        fits = builder.icmp_signed(">=", count, I64(lanes))
         with builder.if_else(fits, likely=True) as (full, partial):
             with full:
                 first = whole(), builder.block
@@ -77,7 +76,7 @@ def _load(array: Any, lanes: int) -> Emitted:
                 kind, mask = first[0].type, lanes_below(builder, count, lanes)
                 name = f"llvm.masked.load.{mangled(kind)}.p0"
                 second = (
-                    call(builder, name, kind, pointer, _I32(1), mask, kind(None)),
+                    call(builder, name, kind, pointer, I32(1), mask, kind(None)),
                     builder.block,
                 )
         merged = builder.phi(kind)
@@ -125,7 +124,7 @@ def _store(array: Any, vector: Any, put_whole: Callable[..., None]) -> Emitted |
         if count is None:
             put_whole(builder, lanes, vector_pointer(*place), size)
             return
-        fits = builder.icmp_signed(">=", count, _I64(vector.lanes))
+        fits = builder.icmp_signed(">=", count, I64(vector.lanes))
         with builder.if_else(fits, likely=True) as (full, partial):
             with full:
                 put_whole(builder, lanes, vector_pointer(*place), size)
@@ -133,7 +132,7 @@ def _store(array: Any, vector: Any, put_whole: Callable[..., None]) -> Emitted |
                 pointer = vector_pointer(*place, count)
                 mask = _mask(builder, count, vector.lanes)
                 name = f"llvm.masked.store.{mangled(lanes.type)}.p0"
-                call(builder, name, ir.VoidType(), lanes, pointer, _I32(1), mask)
+                call(builder, name, ir.VoidType(), lanes, pointer, I32(1), mask)
 
     return types.none, generate
 
@@ -160,16 +159,16 @@ def stream(array: Any, _: Any, vector: Any, *__: Any) -> Emitted | None:
     """
 
     def put(builder: Any, lanes: Any, pointer: Any, size: Any) -> None:
-        large = builder.icmp_signed(">=", size, _I64(8 * _STREAMED_BYTES // array.dtype.bitwidth))
-        offset = builder.and_(builder.ptrtoint(pointer, _I64), _I64(15))
-        aligned, plain = builder.icmp_signed("==", offset, _I64(0)), lanes
+        large = builder.icmp_signed(">=", size, I64(8 * _STREAMED_BYTES // array.dtype.bitwidth))
+        offset = builder.and_(builder.ptrtoint(pointer, I64), I64(15))
+        aligned, plain = builder.icmp_signed("==", offset, I64(0)), lanes
         with builder.if_else(builder.and_(large, aligned)) as (bypass, cached):
             with bypass:
                 if array.dtype == types.int16:  # LLVM drops the hint if it sees float16 here
                     zero = _hidden(builder, lanes.type.element(0))
                     lanes = builder.or_(lanes, repeated(builder, zero, vector.lanes))
                 written = builder.store(lanes, pointer, align=16)
-                written.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+                written.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
                 # An empty barrier stops LLVM from merging the two stores into a plain one.
                 builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
             with cached:
@@ -182,7 +181,7 @@ def stream(array: Any, _: Any, vector: Any, *__: Any) -> Emitted | None:
 def element(array: Any, _: Any) -> Emitted:
     """`array[at]`, without the test for a negative index."""
     return array.dtype, lambda context, builder, value, at: builder.load(
-        _pointer(context, builder, array, value, at, _I64(1)), align=1
+        _pointer(context, builder, array, value, at, I64(1)), align=1
     )
 
 
@@ -193,9 +192,9 @@ def gather(array: Any, _: Any, offsets: Any) -> Emitted:
 
     def generate(context: Any, builder: Any, value: Any, at: Any, places: Any) -> Any:
         result = context.get_value_type(vector)(ir.Undefined)
-        for index in map(_I32, range(vector.lanes)):
-            place = builder.add(at, builder.sext(builder.extract_element(places, index), _I64))
-            item = builder.load(_pointer(context, builder, array, value, place, _I64(1)), align=1)
+        for index in map(I32, range(vector.lanes)):
+            place = builder.add(at, builder.sext(builder.extract_element(places, index), I64))
+            item = builder.load(_pointer(context, builder, array, value, place, I64(1)), align=1)
             result = builder.insert_element(result, item, index)
         return result
 
@@ -208,7 +207,7 @@ def prefetch(array: Any, _: Any) -> Emitted:
 
     def generate(context: Any, builder: Any, value: Any, at: Any) -> None:
         pointer = builder.bitcast(_pointer(context, builder, array, value, at, None), _BYTES)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
     return types.none, generate
 
@@ -226,8 +225,8 @@ def scratch(size: Any, like: Any) -> Emitted | None:
             data = builder.alloca(ir.ArrayType(item, size.literal_value))
             data.align = 64
         parts = context.make_array(array)(context, builder)
-        step = _I64(context.get_abi_sizeof(item))
-        shape = [_I64(size.literal_value)]
+        step = I64(context.get_abi_sizeof(item))
+        shape = [I64(size.literal_value)]
         first = builder.bitcast(data, item.as_pointer())
         arrayobj.populate_array(parts, first, shape, [step], step, None)
         return parts._getvalue()

@@ -7,14 +7,13 @@ import sys
 import textwrap
 import threading
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import numpy as np
 
 import nqk
 from nqk._runtime.parallel import parallel_for
+from tests import ROOT
 
-ROOT = Path(__file__).parents[2]
 PATIENCE = 600
 """Seconds until a process counts as hung."""
 

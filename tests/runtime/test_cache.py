@@ -1,11 +1,13 @@
 """The kernel cache, in a copy of the package that a test may edit."""
 
+import os
 import shutil
 from contextlib import ExitStack
 
 import pytest
 
-from tests.runtime.support import ROOT, output_of, run_python, started
+from tests import ROOT
+from tests.runtime.support import output_of, run_python, started
 
 # What floor gives for 1.5, and whether that took a compilation.
 FLOOR = """
@@ -61,11 +63,13 @@ def test_importing_every_name_compiles_nothing(install):
     assert (install.run(program), install.kernels()) == ("[]", [])
 
 
-def test_a_read_only_install_uses_the_home_folder(install):
-    install.make_read_only()
+@pytest.mark.parametrize("has_a_home", [True, False])
+def test_kernels_go_into_the_package_only_without_a_home(install, has_a_home):
+    if not has_a_home:
+        install.home.touch()
     assert [install.run(FLOOR) for _ in range(2)] == ["1.0 compiled", "1.0 loaded"]
     [kernel] = install.kernels()
-    assert kernel.is_relative_to(install.home / ".cache" / "nqk")
+    assert kernel.is_relative_to(install.home / ".cache/nqk" if has_a_home else install.package)
 
 
 def test_with_nothing_writable_calls_work_and_warmup_says_why(install):
@@ -127,4 +131,16 @@ def test_an_edit_to_a_shared_helper_takes_effect(install, name):
 def test_a_process_that_outlives_an_edit_leaves_no_stale_kernel(install):
     edit = editing("_runtime/arithmetic.py")
     assert install.run("import nqk; nqk.round\n" + edit + FLOOR) == "1.0 compiled"
+    assert install.run(FLOOR) == "2.0 compiled"
+
+
+def test_an_edit_that_python_itself_misses_leaves_no_stale_kernel(install):
+    install.options["PYTHONDONTWRITEBYTECODE"] = None
+    assert [install.run(FLOOR) for _ in range(2)] == ["1.0 compiled", "1.0 loaded"]
+    helper = install.package / "_runtime/arithmetic.py"
+    before = helper.stat()
+    helper.write_text(helper.read_text().replace('_function("floor")', '_function("ceil" )'))
+    os.utime(helper, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert install.run(FLOOR) == "1.0 compiled"  # Python ran its old .pyc
+    os.utime(helper, (0, before.st_mtime + 10))
     assert install.run(FLOOR) == "2.0 compiled"

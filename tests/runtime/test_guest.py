@@ -175,3 +175,37 @@ def test_ctrl_c_during_a_long_gptq(python):
     assert still_works == "True"
     multiply_adds = int(panels) * 64 * 2048**2 // 2
     assert multiply_adds < 5e9  # well under a second of one core; the whole layer has 3.4e10
+
+
+@pytest.mark.parametrize("callback", ["_raw_object_cache_notify", "_raw_object_cache_getbuffer"])
+def test_ctrl_c_inside_llvm_stops_the_compiler_and_leaves_it_whole(python, tmp_path, callback):
+    program = f"""
+        import os, signal, sys
+        from nqk import round
+
+        def press(frame, *_):
+            if frame.f_code.co_name == {callback!r}:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.stderr = sys.stdout
+        sys.setprofile(press)
+        try:
+            round([1.5])
+        except KeyboardInterrupt:
+            print(os.listdir({str(tmp_path)!r}), round([1.5]))
+        print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    assert python(program, NQK_CACHE_DIR=tmp_path).splitlines() == ["[] [2.]", "True"]
+
+
+def test_a_host_that_turns_numba_off_is_told_so(python):
+    program = """
+        from nqk import *
+        try:
+            round([1.5])
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "unset NUMBA_DISABLE_JIT" in python(program, NUMBA_DISABLE_JIT=1)
