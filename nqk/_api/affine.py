@@ -5,20 +5,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from nqk._api.arrays import (
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    Array,
-    first_index,
-    refuse_non_finite,
-    source,
-    target,
-)
+from nqk._api.arrays import FLOAT16, FLOAT32, FLOAT64, Array, first_index, source, target
 from nqk._api.blocks import Layout, Shape, grid_shape, layout_of
 from nqk._api.encodings import CodeFormat, grid_of
 from nqk._api.parameters import check_scales, check_zero_points
 from nqk._api.results import AffineTensor, check_fields_fit, checked_group_index
+from nqk._api.values import refuse_non_finite
 from nqk._errors import QuantizationError
 from nqk._kernels.affine import decode_range, decode_regrouped, encode_range
 from nqk._kernels.affine_derive import derive_all, quantize_slabs, scan_range
@@ -86,8 +78,8 @@ def block_extremes(x: Array, layout: Layout) -> tuple[Array, Array]:
     """The least and greatest values of a few large blocks."""
 
     def scan(start: int, stop: int) -> tuple[Array, Array]:
-        least = np.full(layout.slabs * layout.slab_blocks, np.inf, _working_type(x))
-        greatest = -least
+        count, dtype = layout.slabs * layout.slab_blocks, _working_type(x)
+        least, greatest = np.full(count, np.inf, dtype), np.full(count, -np.inf, dtype)
         scan_range(source(x), layout.table, least, greatest, start, stop)
         return least, greatest
 

@@ -9,10 +9,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
-from nqk._errors import QuantizationError
 from nqk._formats import FORMATS, MinifloatFormat
-from nqk._kernels import measure
-from nqk._runtime.parallel import parallel_for
 
 Array = npt.NDArray[Any]
 
@@ -132,36 +129,9 @@ def first_index(array: Array, test: Callable[[Array], Array]) -> tuple[int, ...]
     return None
 
 
-def refuse_first(array: Array, test: Callable[[Array], Array], name: str, reason: str) -> None:
-    """Raise a `QuantizationError` for the first element where `test` holds, if there is one."""
-    index = first_index(array, test)
-    if index is not None:
-        with np.errstate(all="ignore"):
-            value = float(array[index])
-        spelled = "NaN" if math.isnan(value) else f"{value:g}".replace("inf", "infinity")
-        raise QuantizationError(f"{name} holds {spelled} at index {index}, {reason}")
-
-
-def refuse_non_finite(array: Array, name: str) -> None:
-    refuse_first(array, lambda piece: ~np.isfinite(piece), name, "which cannot be quantized")
-
-
 def aligned_floats(*shape: int) -> Array:
     """Zeroed float32 scratch that starts on a cache line, so that no vector straddles two."""
     size = math.prod(shape)
     room = np.zeros(size + 16, np.float32)
     start = -room.ctypes.data % 64 // 4
     return room[start : start + size].reshape(shape)
-
-
-def largest_magnitude(array: Array) -> float:
-    """A NaN counts as infinite."""
-    return max(parallel_for(measure.largest_magnitude, array.size, source(array)), default=0.0)
-
-
-def largest_finite_magnitude(array: Array, name: str) -> float:
-    """The largest magnitude, or an error for a NaN or an infinity."""
-    largest = largest_magnitude(array)
-    if largest == math.inf:
-        refuse_non_finite(array, name)
-    return largest

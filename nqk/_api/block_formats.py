@@ -5,16 +5,9 @@ from typing import NoReturn
 
 import numpy as np
 
-from nqk._api.arrays import (
-    FLOAT32,
-    Array,
-    first_index,
-    largest_magnitude,
-    refuse_non_finite,
-    source,
-    target,
-)
+from nqk._api.arrays import FLOAT32, Array, first_index, source, target
 from nqk._api.results import BlockTensor
+from nqk._api.values import largest_magnitude, refuse_non_finite
 from nqk._errors import QuantizationError, QuantizationWarning
 from nqk._formats import BlockFormat, find_format
 from nqk._kernels.blocks.codec import (

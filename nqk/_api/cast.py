@@ -5,21 +5,11 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nqk._api.arrays import (
-    FLOAT32,
-    MINIFLOATS,
-    Array,
-    as_array,
-    as_floats,
-    clean,
-    largest_magnitude,
-    refuse_first,
-    source,
-    target,
-)
+from nqk._api.arrays import FLOAT32, MINIFLOATS, Array, as_array, as_floats, clean, source, target
 from nqk._api.encodings import encoding_of, holds_nan
 from nqk._api.output import Output
 from nqk._api.rounding import mode_and_seed
+from nqk._api.values import largest_magnitude, refuse_first
 from nqk._formats import FloatFormat, find_format
 from nqk._kernels.cast import cast_directed, cast_nearest
 from nqk._kernels.rounding import HALF_EVEN

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nqk._api.arrays import FLOAT64, Array, aligned_floats, refuse_non_finite, source
+from nqk._api.arrays import FLOAT64, Array, aligned_floats, source
+from nqk._api.values import refuse_non_finite
 from nqk._errors import QuantizationError, QuantizationWarning
 from nqk._kernels.cholesky import arrange, factor_step, read_pivots
 from nqk._kernels.hessian import is_unsound

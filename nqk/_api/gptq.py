@@ -8,14 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nqk._api.affine import quantize_affine
-from nqk._api.arrays import (
-    FLOAT32,
-    FLOAT64,
-    Array,
-    as_floats,
-    largest_finite_magnitude,
-    refuse_first,
-)
+from nqk._api.arrays import FLOAT32, FLOAT64, Array, as_floats
 from nqk._api.block_formats import byte_shape
 from nqk._api.block_gptq import check_solvable, solve_blocks
 from nqk._api.blocks import Block, Shape, block_shape, grid_shape
@@ -27,6 +20,7 @@ from nqk._api.parameters import refuse_fixed_options, scale_type
 from nqk._api.quantize import quantize
 from nqk._api.results import AffineTensor, BlockTensor, GptqResult
 from nqk._api.solver import Groups, solve
+from nqk._api.values import largest_finite_magnitude, refuse_first
 from nqk._formats import BlockFormat, IntegerFormat, find_format
 from nqk._runtime.float_mode import in_standard_float_mode
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nqk._api.arrays import Array, aligned_floats, as_floats, largest_finite_magnitude, source
+from nqk._api.arrays import Array, aligned_floats, as_floats, source
+from nqk._api.values import largest_finite_magnitude
 from nqk._errors import QuantizationError, whole_number
 from nqk._kernels.hessian import add_samples, samples_to_panels
 from nqk._kernels.panels import TILE, WIDTH

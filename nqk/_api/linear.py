@@ -17,12 +17,12 @@ from nqk._api.arrays import (
     as_integers,
     clean,
     is_plain_python,
-    refuse_first,
 )
 from nqk._api.blocks import Shape, block_shape, grid_shape
 from nqk._api.encodings import CODE_FORMATS, CodeFormat, grid_of, holds_nan
 from nqk._api.output import Output
 from nqk._api.parameters import check_range, check_scales, check_zero_points
+from nqk._api.values import refuse_first
 from nqk._errors import whole_number
 from nqk._formats import IntegerFormat, MinifloatFormat, find_format
 from nqk._runtime.float_mode import in_standard_float_mode

@@ -13,9 +13,9 @@ from nqk._api.arrays import (
     as_array,
     as_floats,
     first_index,
-    refuse_first,
 )
 from nqk._api.encodings import CodeFormat
+from nqk._api.values import refuse_first
 from nqk._formats import BlockFormat, FloatFormat, IntegerFormat, find_format
 
 _INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F800000, FLOAT64: 0x7FF << 52}

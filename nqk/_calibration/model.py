@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import nqk
-from nqk._api.arrays import largest_finite_magnitude
+from nqk._api.values import largest_finite_magnitude
 from nqk._calibration.source import Source, Weight
 from nqk._files.errors import CheckpointError, OptionError
 

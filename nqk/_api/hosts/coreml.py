@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from nqk._api.affine import decode, derive_and_encode
-from nqk._api.arrays import FLOAT16, FLOAT32, FLOAT64, Array, clean, refuse_non_finite, target
+from nqk._api.arrays import FLOAT16, FLOAT32, FLOAT64, Array, clean, target
 from nqk._api.blocks import Shape, grid_shape
 from nqk._api.cast import cast
+from nqk._api.values import refuse_non_finite
 from nqk._kernels.grids import IntegerGrid
 from nqk._kernels.hosts.coreml import CoreMLGrid
 from nqk._runtime.float_mode import in_standard_float_mode

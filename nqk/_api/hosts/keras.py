@@ -5,19 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nqk._api.arrays import (
-    FLOAT32,
-    FLOAT64,
-    Array,
-    aligned_floats,
-    as_floats,
-    largest_finite_magnitude,
-    refuse_first,
-    source,
-    target,
-)
+from nqk._api.arrays import FLOAT32, FLOAT64, Array, aligned_floats, as_floats, source, target
 from nqk._api.blocks import Shape
 from nqk._api.factor import factor_hessian
+from nqk._api.values import largest_finite_magnitude, refuse_first
 from nqk._errors import QuantizationError, whole_number
 from nqk._kernels.gptq import load_panel, store_panel
 from nqk._kernels.hosts.keras import SPARE_LINES, invert_factor, solve_block
