@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import nqk
-from tests import reference
-from tests.reference.build import ROOT
+from tests import ROOT, reference
 from tests.support.cases import LARGE, from_bits, hessian_of, weights
 from tests.support.compare import THREAD_COUNTS, assert_same, bits_of, threads
 from tests.support.flush import flushed_subnormals

@@ -45,6 +45,20 @@ def test_quantize_and_pack(huge, block):
     assert_same(nqk.pack_bits(q.codes, 4)[-packed.size :].copy(), packed)
 
 
+@needs_gigabytes(8)
+@pytest.mark.parametrize(
+    ("format", "importance"),
+    [("q4_0", None), ("q5_1", None), ("q4_0", np.linspace(1, 2, COLUMNS))],
+    ids=["streamed", "on its side", "with importance"],
+)
+def test_block_formats(huge, format, importance):
+    q = nqk.quantize(huge, format, importance=importance)
+    expected = reference.quantize(TAIL, format, importance=importance)
+    assert_same(q.data[-6:].copy(), expected.data)
+    restored = nqk.dequantize(q, dtype="bfloat16")[-6:].copy()
+    assert_same(restored, reference.dequantize(expected, dtype="bfloat16"))
+
+
 @needs_gigabytes(6)
 def test_dequantize_linear():
     codes, scale = np.zeros(2**31 + 100, np.uint8), np.float16(0.3)

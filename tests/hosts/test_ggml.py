@@ -17,8 +17,10 @@ from tests.support.block_cases import (
     SEARCHED,
     WIDTH,
     bell,
+    beside_ties,
     each_format,
     edge_rows,
+    flat_but_for_a_peak,
     heavy_tailed,
     ignoring_clipping,
     importances,
@@ -72,7 +74,8 @@ def test_random_values(format, draw):
 
 @each_format
 def test_edges(format):
-    rows = defined_in_ggml(np.concatenate([edge_rows(), rows_of_every_magnitude()]), format)
+    kinds = edge_rows(), beside_ties(), flat_but_for_a_peak(), rows_of_every_magnitude()
+    rows = defined_in_ggml(np.concatenate(kinds), format)
     for name, importance in options_for(format, WIDTH).items():
         check(rows[storable(rows, format, importance)], format, importance, name)
 

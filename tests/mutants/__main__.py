@@ -8,9 +8,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests import ROOT
 from tests.mutants.table import MUTANTS, Mutant
 
-ROOT = Path(__file__).parents[2]
 _COPIED = ("nqk", "tests", "reference_c")
 # A mutant that does not compile, or that crashes a test's setup, has shown nothing.
 _SIGNS_OF_A_WRONG_RESULT = ("AssertionError", "DID NOT RAISE", "QuantizationError", "assert ")

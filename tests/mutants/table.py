@@ -102,9 +102,9 @@ MUTANTS = [
     *_block(
         "q4_k",
         ("tie", "blocks/offset_search", "error < best", "error <= best"),
-        ("clamp", "blocks/k_offset", "minimum(scale, 63)", "scale"),
         ("shift", "blocks/k_offset", "(level >> 6) << 4", "(level >> 7) << 4"),
     ),
+    *_block("q5_k", ("clamp", "blocks/k_offset", "minimum(scale, 63)", "scale")),
     *_block(
         "q3_k",
         ("tie", "blocks/descent", "of_square > of_product *", "of_square >= of_product *"),
@@ -139,7 +139,7 @@ MUTANTS = [
         ("shift", "cholesky", "2.0**-17", "2.0**-18"),
     ),
     *_parity(
-        "block gptq", "block_gptq", "q4_0",
+        "block gptq", "block_gptq", "q8_0",
         ("tie", "snap", "round_half_even((values + offset) / scale))",
          "round_half_even((values + offset) / scale + 1) - 1)"),
         ("clamp", "snap", "grid.lowest, grid.highest", "grid.lowest, grid.highest + 1"),

@@ -1,12 +1,9 @@
 """`make test-mutants` takes minutes, so the usual run only sees that its table is up to date."""
 
-from pathlib import Path
-
 import pytest
 
+from tests import ROOT
 from tests.mutants.table import MUTANTS
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.name)

@@ -6,6 +6,7 @@ import pytest
 
 import nqk
 from tests.reference.solver import gptq_onto_blocks
+from tests.support.block_cases import WIDTH, beside_ties
 from tests.support.cases import hessian_of, weights
 from tests.support.compare import THREAD_COUNTS, assert_same, threads
 
@@ -36,6 +37,13 @@ def test_bytes_equal_the_reference_and_decode_to_what_was_solved(format, act_ord
     decoded = gguf.dequantize(result.tensor.data, gguf.GGMLQuantizationType[format.upper()])
     assert_same(decoded, solved)
     assert np.count_nonzero(decoded[4:, 64:96]) > 17 * 32 / 4  # dead columns are not zeroed
+
+
+@pytest.mark.parametrize("format", ["q4_1", "q5_1", "q8_0"])
+def test_ties(format):
+    weight, hessian = beside_ties(), np.eye(WIDTH)
+    expected, _ = gptq_onto_blocks(weight, hessian, format)
+    assert_same(nqk.gptq(weight, hessian, format).tensor.data, expected.tensor.data)
 
 
 def test_rows_split_among_threads():

@@ -12,9 +12,12 @@ from tests.support.block_cases import (
     SEARCHED,
     WIDTH,
     bell,
+    beside_ties,
+    between_nonlinear_levels,
     each_format,
     each_searched_format,
     edge_rows,
+    flat_but_for_a_peak,
     heavy_tailed,
     ignoring_clipping,
     importances,
@@ -48,7 +51,9 @@ def test_enough_weights_for_every_thread(format, draw):
 
 
 @each_format
-@pytest.mark.parametrize("rows", [edge_rows, rows_of_every_magnitude])
+@pytest.mark.parametrize(
+    "rows", [edge_rows, beside_ties, flat_but_for_a_peak, rows_of_every_magnitude]
+)
 def test_edges(format, rows):
     for name, importance in options_for(format, WIDTH).items():
         fits = storable(rows(), format, importance)
@@ -57,6 +62,12 @@ def test_edges(format, rows):
         for row in rows()[~fits]:
             with pytest.raises(nqk.QuantizationError):
                 nqk.quantize(row, format, importance=importance)
+
+
+def test_iq4_nl_takes_the_higher_level_at_a_tie():
+    x, importance = between_nonlinear_levels()
+    restored = nqk.dequantize(check(x, "iq4_nl", importance))
+    assert_same(restored[0, 16:31].copy(), x[0, 1:16].copy())
 
 
 def test_mxfp4_just_under_every_power_of_two():

@@ -12,6 +12,7 @@ from tests.support.cases import (
     FLOATS,
     LARGE,
     MINIFLOATS,
+    SEED_OF_A_ZERO_WORD,
     any_floats,
     boundary_grid,
     random_bits,
@@ -52,6 +53,12 @@ def test_any_bits(x, target, rounding, saturate, seed):
 )
 def test_split_among_threads(source, target, rounding):
     assert_parity("cast", random_bits(LARGE, source), target, rounding=rounding, seed=2**63)
+
+
+@pytest.mark.parametrize(("value", "expected"), [(1, 1), (1 + 2**-23, 1 + 2**-7)])
+def test_the_least_random_word_moves_only_an_inexact_value(value, expected):
+    options = {"rounding": "stochastic", "seed": SEED_OF_A_ZERO_WORD}
+    assert assert_parity("cast", np.float32([value]), "bfloat16", **options) == [expected]
 
 
 @pytest.mark.slow

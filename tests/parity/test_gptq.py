@@ -137,6 +137,13 @@ def test_weights_at_the_end_of_float32():
     assert assert_parity("gptq", weight, np.eye(4), "int4", block=-1)
 
 
+def test_a_level_past_the_end_of_float32_is_held_there():
+    weight = np.float32([[np.finfo(np.float32).max, 1e38]])
+    options = {"block": -1, "symmetric": True, "scale_dtype": "bfloat16"}
+    result = assert_parity("gptq", weight, np.eye(2) + 1, "int4", **options)
+    assert 7 * float(result.tensor.scale[0, 0]) > float(weight.max())
+
+
 @pytest.mark.parametrize("block", [-1, 2])
 def test_a_target_that_overflows_is_refused(block):
     weight, hessian = np.float32([[1.6e38, 3.4e38, 3.4e38]]), np.eye(3) + 9

@@ -3,7 +3,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.cases import FLOATS, LARGE, MODES, any_floats, boundary_grid, seeds, weights
+from tests.support.cases import (
+    FLOATS,
+    LARGE,
+    MODES,
+    SEED_OF_A_ZERO_WORD,
+    any_floats,
+    boundary_grid,
+    seeds,
+    weights,
+)
 from tests.support.compare import assert_parity
 
 
@@ -27,3 +36,9 @@ def test_split_among_threads(dtype, mode):
 def test_every_short_length():
     for length in range(70):
         assert_parity("round", np.linspace(-9, 9, length, dtype=np.float32), "stochastic", seed=0)
+
+
+@pytest.mark.parametrize(("value", "expected"), [(0, 0), (3, 3), (2**-33, 0), (2**-32, 1)])
+def test_the_least_random_word_takes_the_least_chance_in_float32(value, expected):
+    result = assert_parity("round", np.float32([value]), "stochastic", seed=SEED_OF_A_ZERO_WORD)
+    assert result == [expected]

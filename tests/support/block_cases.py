@@ -80,6 +80,29 @@ def rows_of_every_magnitude():
     return _narrowed(rows)
 
 
+def beside_ties():
+    """Steps of exactly 1, and each half step as the float below it, itself and the float above."""
+    place, rows = np.arange(WIDTH), []
+    for low, high in ((0, 1), (0, 15), (0, 31), (-8, 7), (-16, 15), (-32, 31), (-127, 127)):
+        ties = np.float32(low + place % (high - low) + 0.5)
+        for values in (np.nextafter(ties, -np.inf), ties, np.nextafter(ties, np.inf)):
+            rows.append(np.select([place % 16 == 3, place % 16 == 4], [low, high], values))
+    return _narrowed(np.array([*rows, *np.negative(rows)]))
+
+
+def flat_but_for_a_peak():
+    """Where the peak has no importance, the fit is rounding noise, and some scales are negative."""
+    flat = (uniform((200, 1), "flat") + 0.5) * (1 + bell((200, WIDTH)).astype(float) / 4096)
+    return _narrowed(np.where(np.arange(WIDTH) % 32 == 7, -2, -flat))
+
+
+def between_nonlinear_levels():
+    """A row and its importance. IQ4's levels fix the scale at 1; their midpoints do not count."""
+    levels = np.float32([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+    block = np.concatenate([levels, (levels[1:] + levels[:-1]) / 2, levels[:1]])
+    return np.tile(block, (1, WIDTH // 32)), np.float32(np.arange(WIDTH) % 32 < 16)
+
+
 def under_powers_of_two():
     """A block of 32 for each of the 96 floats below every power of two, and for the power."""
     powers = np.ldexp(1.0, np.arange(-142, 128)).astype(np.float32).view(np.uint32)

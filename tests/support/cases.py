@@ -125,6 +125,8 @@ def hessian_of(columns, seed=0, samples=None):
     return (x.T @ x).astype(np.float32)
 
 
+# The generator's key is 0 under this seed, and so is the first element's random word.
+SEED_OF_A_ZERO_WORD = 2**64 - 0x9E3779B97F4A7C15
 seeds = st.integers(0, 2**64 - 1)
 shapes = hnp.array_shapes(min_dims=0, max_dims=4, min_side=1, max_side=6) | st.tuples(
     st.integers(1, 20), st.integers(1, 150)

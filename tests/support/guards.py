@@ -49,6 +49,10 @@ class _GuardedNumPy:
     def zeros(self, shape, dtype=float):
         return self.full(shape, 0, dtype)
 
+    def exact_floats(self, *shape):
+        """For `aligned_floats`, whose spare room would hide a stray store."""
+        return self.zeros(shape, np.float32)
+
     def _check(self, memory, shape, dtype):
         for side, guard in (("before", memory[:GUARD_BYTES]), ("past", memory[-GUARD_BYTES:])):
             if guard != _GUARD:
@@ -56,10 +60,9 @@ class _GuardedNumPy:
 
 
 @cache
-def _allocating_modules():
+def _api_modules():
     found = pkgutil.walk_packages(nqk._api.__path__, "nqk._api.")
-    modules = (importlib.import_module(module.name) for module in found)
-    return [module for module in modules if hasattr(module, "np")]
+    return [importlib.import_module(module.name) for module in found]
 
 
 @contextmanager
@@ -67,8 +70,10 @@ def guarded_arrays():
     """On leaving, fails if anything wrote just outside an array that nqk allocated meanwhile."""
     numpy = _GuardedNumPy()
     with ExitStack() as patches:
-        for module in _allocating_modules():
-            patches.enter_context(mock.patch.object(module, "np", numpy))
+        for module in _api_modules():
+            for name, guarded in (("np", numpy), ("aligned_floats", numpy.exact_floats)):
+                if hasattr(module, name):
+                    patches.enter_context(mock.patch.object(module, name, guarded))
         yield
     for check in numpy.checks:
         check()

@@ -46,3 +46,9 @@ def test_guards_see_one_stray_byte(place, side):
 def test_guards_stand_around_this_parity_test_too():
     data = nqk.quantize(np.ones(32, np.float32), "mxfp4").data
     assert ctypes.string_at(data.ctypes.data + data.nbytes, 8) == bytes([POISON]) * 8
+
+
+def test_guards_stand_right_behind_aligned_scratch():
+    with pytest.raises(AssertionError, match="wrote past an array of float32"), guarded_arrays():
+        tiles = nqk.Hessian(3)._tiles
+        ctypes.memset(tiles.ctypes.data + tiles.nbytes, 0, 1)
