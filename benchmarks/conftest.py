@@ -1,5 +1,6 @@
 """The suite's options, its closing table, and its comparison with a saved run."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -7,11 +8,13 @@ import torch
 
 import nqk
 from benchmarks.cases import CASES, MEMORY_CASES
-from benchmarks.ratios import Measurements, ratios, regressions, table
+from benchmarks.comparison import compare
+from benchmarks.ratios import Measurements, ratios, table
 from benchmarks.saved import SavedRun
+from benchmarks.timing import time_again
 
 _RUN, _BASELINE = pytest.StashKey[SavedRun](), pytest.StashKey[SavedRun]()
-_FAILURES = pytest.StashKey[list[str]]()
+_NOTES = pytest.StashKey[list[str]]()
 
 
 def pytest_addoption(parser):
@@ -32,8 +35,8 @@ def pytest_configure(config):
     if path := config.getoption("against"):
         try:
             baseline = config.stash[_BASELINE] = SavedRun.load(path)
-        except (OSError, ValueError, TypeError, KeyError) as error:
-            raise pytest.UsageError(f"{path} is no saved run ({error}); run `make bench`") from None
+        except ValueError as error:
+            raise pytest.UsageError(error) from None
         if baseline.setting != run.setting:
             raise pytest.UsageError(f"{path} is of {baseline.setting}, and this is {run.setting}")
 
@@ -47,15 +50,29 @@ def _rows(run):
     return list(ratios(run.measurements, CASES, MEMORY_CASES))
 
 
+def _would_lose_cases(run, path):
+    try:
+        saved = SavedRun.load(path)
+    except ValueError:
+        return False
+    return bool({row.case for row in _rows(saved)} - {row.case for row in _rows(run)})
+
+
 def pytest_sessionfinish(session):
     config, run = session.config, session.config.stash[_RUN]
     if session.exitstatus != pytest.ExitCode.OK:
         return
+    notes = config.stash[_NOTES] = []
     if (path := config.getoption("save")) and _rows(run):
-        run.save(path)
+        if _would_lose_cases(run, path):
+            notes.append(f"Not saved, since {path} has more cases. Name another file to save in.")
+        else:
+            run.save(path)
     if baseline := config.stash.get(_BASELINE, None):
-        config.stash[_FAILURES] = regressions(_rows(baseline), _rows(run))
-        if config.stash[_FAILURES]:
+        time = partial(time_again, side=run.side, rounds=config.getoption("rounds"))
+        comparison = compare(baseline.measurements, run.measurements, CASES, time)
+        notes += comparison.lines
+        if not comparison.has_passed:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
@@ -70,7 +87,7 @@ def pytest_terminal_summary(terminalreporter, config):
             terminalreporter.line("The goals were not set for that side.")
         for line in table(rows):
             terminalreporter.line(line)
-    if _FAILURES in config.stash:
-        terminalreporter.section(f"against {config.getoption('against')}")
-        for line in config.stash[_FAILURES] or ["No ratio has slipped."]:
+    if notes := config.stash.get(_NOTES, None):
+        terminalreporter.section("the saved run")
+        for line in notes:
             terminalreporter.line(line)

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 
 from benchmarks.case import Case, MemoryCase
 
-_SLIP = 1.2
-
 
 @dataclass
 class Measurements:
@@ -55,18 +53,6 @@ def ratios(run: Measurements, cases: list[Case], memory_cases: list[MemoryCase])
 def _pairs(figures: dict[str, float]) -> list[tuple[str, float, float]]:
     peers = [name for name in figures if name != "nqk" and "nqk" in figures]
     return [(peer, figures["nqk"], figures[peer]) for peer in peers]
-
-
-def regressions(before: list[Ratio], after: list[Ratio]) -> list[str]:
-    """A line for each timed ratio that is more than a fifth worse. Times themselves drift."""
-    saved = {(row.case, row.of): row.value for row in before if row.milliseconds}
-    if not (pairs := [(saved[key], row) for row in after if (key := (row.case, row.of)) in saved]):
-        return ["The two runs have no ratio in common."]
-    return [
-        f"{row.case}: {row.of} slipped from {old:.3g} to {row.value:.3g}"
-        for old, row in pairs
-        if (old / row.value if row.higher_is_better else row.value / old) > _SLIP
-    ]
 
 
 def table(rows: list[Ratio]) -> Iterator[str]:

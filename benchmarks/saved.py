@@ -9,6 +9,8 @@ from pathlib import Path
 
 import nqk
 from benchmarks.ratios import Measurements
+from nqk._runtime import target
+from tests.support import llama_cpp
 
 _PACKAGES = ("numba", "numpy", "torch", "onnxruntime", "gguf", "coremltools", "keras")
 
@@ -25,12 +27,16 @@ class SavedRun:
     @classmethod
     def here(cls, measurements: Measurements, side: int | None) -> "SavedRun":
         versions = {"nqk": nqk.__version__} | {name: version(name) for name in _PACKAGES}
+        versions["llama.cpp"] = llama_cpp.version()
         return cls(_hardware(), nqk.get_num_threads(), side, versions, measurements)
 
     @classmethod
     def load(cls, path: Path) -> "SavedRun":
-        fields = json.loads(path.read_bytes())
-        return cls(**fields | {"measurements": Measurements(**fields["measurements"])})
+        try:
+            fields = json.loads(path.read_bytes())
+            return cls(**fields | {"measurements": Measurements(**fields["measurements"])})
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise ValueError(f"{path} is no saved run ({error}); run `make bench`") from None
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,10 +50,9 @@ class SavedRun:
 
 
 def _hardware() -> str:
-    from llvmlite.binding import get_host_cpu_name
-
     name = platform.processor() or platform.machine()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next(line for line in lines if line.startswith("model name")).partition(": ")[2]
-    return f"{name} ({get_host_cpu_name()})"
+    vectors = ", AVX-512" if target.HAS_AVX512 else ", AVX2" if target.HAS_AVX2 else ""
+    return f"{name} ({target.CPU_NAME}{vectors})"

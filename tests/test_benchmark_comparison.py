@@ -3,12 +3,17 @@
 import pytest
 
 from benchmarks.case import Case, Work
-from benchmarks.ratios import Measurements, ratios, regressions
+from benchmarks.comparison import compare
+from benchmarks.ratios import Measurements
+
+WORK = Work(dict.fromkeys(["nqk", "copy", "ggml"]))
+CASES = [Case(name, WORK, faster={"ggml": 4}) for name in ("job", "other")]
+SAVED = {"nqk": 1, "copy": 1, "ggml": 10}
 
 
-def rows(case="job", **seconds):
-    work = Work(dict.fromkeys(["nqk", "copy", "ggml"]))
-    return list(ratios(Measurements({case: seconds}), [Case(case, work, faster={"ggml": 4})], []))
+def compared(seconds, again, case="job"):
+    before, after = Measurements({"job": SAVED}), Measurements({case: seconds})
+    return compare(before, after, CASES, lambda _, contender: again[contender])
 
 
 @pytest.mark.parametrize(
@@ -22,9 +27,13 @@ def rows(case="job", **seconds):
     ],
 )
 def test_a_fifth_worse_is_a_slip(seconds, expected):
-    assert regressions(rows(nqk=1, copy=1, ggml=10), rows(**seconds)) == expected
+    summary = f"Compared 2 of 2 saved ratios; {len(expected)} slipped."
+    assert compared(seconds, again=seconds) == ([*expected, summary], not expected)
+
+
+def test_a_slip_that_does_not_repeat_is_noise():
+    assert compared(SAVED | {"nqk": 2}, again=SAVED).has_passed
 
 
 def test_runs_with_nothing_in_common_do_not_pass():
-    (line,) = regressions(rows(nqk=1, copy=1), rows("other", nqk=1, copy=1))
-    assert "no ratio" in line
+    assert compared(SAVED, SAVED, "other") == (["Compared 0 of 2 saved ratios; 0 slipped."], False)

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.support.examples import ROOT, assert_runs, examples
+from tests import ROOT
+from tests.support.examples import assert_runs, examples
 
 
 @pytest.mark.parametrize("code", examples(needing_a_host=False))
@@ -14,6 +15,7 @@ def test_example(code, tmp_path):
 
 def test_make_targets_exist():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    named = set(re.findall(r"(?:^|`)make ([a-z-]+)", readme, re.MULTILINE))
-    targets = set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    named = set(re.findall(r"(?:^|`)make ([a-z0-9-]+)", readme, re.MULTILINE))
+    rules = re.findall(r"^([a-z0-9 -]+):(?!=)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    targets = set(" ".join(rules).split())
     assert {"demo", "test"} <= named <= targets

@@ -7,7 +7,7 @@ from importlib.util import resolve_name
 
 import pytest
 
-from tests.reference.build import ROOT
+from tests import ROOT
 
 # From the top down. The package's own __init__ offers the layers below it by name.
 LAYERS = [

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from nqk._calibration.text import TextError, read_text
-from tests.reference.build import ROOT
+from tests import ROOT
 
 PARTS = ['  Café "one"\n\tsecond\u2028line\x85\x0c 🙂', "Привет, мир 你好 \n"]
 TEXT = "\n\n".join(PARTS)

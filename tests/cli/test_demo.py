@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from tests.cli.support import ROOT, run_process
+from tests import ROOT
+from tests.cli.support import run_process
 
 
 @pytest.fixture

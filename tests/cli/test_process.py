@@ -10,7 +10,8 @@ from contextlib import suppress
 import pytest
 
 import nqk
-from tests.cli.support import COMMAND, ROOT, matrix, run_process, save
+from tests import ROOT
+from tests.cli.support import COMMAND, matrix, run_process, save
 
 SHOW_CURSOR, HIDE_CURSOR = b"\x1b[?25h", b"\x1b[?25l"
 

@@ -5,7 +5,7 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from nqk._calibration.compare import compare
-from tests.cli.support import ROOT
+from tests import ROOT
 from tests.hosts.tiny_models import save_tiny
 from tests.support.gguf_models import describe_llama, save
 from tests.support.llama_cpp import perplexity_figures, run

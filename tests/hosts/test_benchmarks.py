@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import nqk
+from benchmarks import start_up
 from benchmarks.case import Case, Work
 from benchmarks.cases import CASES, MEMORY_CASES
 from benchmarks.inputs import weights
@@ -83,6 +84,17 @@ def test_suite_ends_with_a_verdict_for_every_goal(monkeypatch, tmp_path):
     outcome = run_process(*arguments, "-kceil", f"--against={saved}", command=pytest_command)
     assert outcome.status == 1
     assert "round ceil: nqk/copy slipped" in outcome.out
+
+    outcome = run_process(*arguments, "-kceil", f"--save={saved}", command=pytest_command)
+    assert "Not saved" in outcome.out
+    assert SavedRun.load(saved) == run
+
+
+def test_start_up_gives_a_verdict_for_every_figure():
+    outcome = run_process("-m", "benchmarks.start_up", "--rounds=1", command=[sys.executable])
+    assert outcome.status == 0, outcome.err
+    verdicts = [line for line in outcome.out.splitlines() if line.endswith((" met", " MISSED"))]
+    assert len(verdicts) == len(start_up.FIRST_CALLS) + len(start_up.small_calls())
 
 
 def test_gptq_beats_plain_rounding_on_held_out_tokens_of_a_real_model():

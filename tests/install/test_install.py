@@ -10,8 +10,7 @@ import pytest
 
 import nqk
 from benchmarks.generate_checkpoint import generate
-
-ROOT = Path(__file__).parents[2]
+from tests import ROOT
 
 
 def run(*command, cwd):

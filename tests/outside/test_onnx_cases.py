@@ -10,8 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case import node as onnx_cases
 
 import nqk
-from tests import reference
-from tests.reference.build import ROOT
+from tests import ROOT, reference
 from tests.support.compare import assert_same
 
 # docs/numerics.md has the same list. Every other case must pass.

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import nqk
-from tests.cli.support import ROOT, matrix, run_process
+from tests import ROOT
+from tests.cli.support import matrix, run_process
 from tests.quantize.support import DOWN, contents, save_llama
 
 CLUSTER = """

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import nqk
-from tests.cli.support import ROOT, SHARDS, run_process
+from tests import ROOT
+from tests.cli.support import SHARDS, run_process
 from tests.quantize.support import contents
 
 # The real command, held still once it has written a slab.

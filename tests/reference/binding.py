@@ -3,7 +3,8 @@
 import ml_dtypes
 import numpy as np
 
-from tests.reference.build import ROOT, load
+from tests import ROOT
+from tests.reference.build import load
 
 ffi, lib = load(ROOT / "reference_c")
 

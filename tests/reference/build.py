@@ -10,7 +10,8 @@ from pathlib import Path
 
 import cffi
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests import ROOT
+
 FLAGS = ["-std=c11", "-O2", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-fPIC", "-shared"]
 
 

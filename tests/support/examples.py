@@ -5,14 +5,13 @@ import re
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import onnx
 import pytest
 
+from tests import ROOT
 from tests.support.onnx_models import layer_model
 
-ROOT = Path(__file__).parents[2]
 _FENCE = re.compile(r"^ *```py(?:thon)?\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 _PROMISE = re.compile(r"^print\(.*\)  # (.*)$", re.MULTILINE)
 _HOST = re.compile(r"^[^#\n]*\b(?:coremltools|keras|modelopt|torch|transformers)\b", re.MULTILINE)

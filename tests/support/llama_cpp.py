@@ -14,7 +14,8 @@ import cffi
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from tests.reference.build import ROOT, compile_library
+from tests import ROOT
+from tests.reference.build import compile_library
 
 _TRIES = 10
 
@@ -70,6 +71,12 @@ def perplexity_figures(model, *options):
     }
     found = {k: float(re.search(rf"{p}\s*:\s*(\S+)", output)[1]) for k, p in patterns.items()}
     return found | {"top_token_agreement": found["top_token_agreement"] / 100}
+
+
+def version():
+    """Such as "b9222", from the record that conda keeps: its builds do not know their own."""
+    records = _installed("").glob("conda-meta/llama.cpp-*.json")
+    return next((f"b{record.name.split('-')[1]}" for record in records), "of unknown version")
 
 
 def library_path():

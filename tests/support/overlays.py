@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.reference.build import ROOT
+from tests import ROOT
 
 
 def run_under(overlay, *arguments):
