@@ -1,6 +1,7 @@
 """The benchmarks run, and their peers do the same work as nqk. Nothing here judges a time."""
 
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from benchmarks import start_up
 from benchmarks.case import Case, Work
 from benchmarks.cases import CASES, MEMORY_CASES
 from benchmarks.inputs import weights
+from benchmarks.peers.threads import by_rows
 from benchmarks.ratios import Measurements, ratios
 from benchmarks.saved import SavedRun
 from tests.cli.support import run_process
-from tests.support.compare import assert_same
+from tests.support.compare import assert_same, threads
 
 SIDE = 256
 
@@ -54,6 +56,18 @@ def test_peers_do_the_same_work(case):
             assert np.count_nonzero(difference) < 0.02 * difference.size, name
         else:
             assert np.array_equal(values(theirs), values(ours)), name
+
+
+def test_a_large_copy_is_shared_among_threads():
+    callers = set()
+
+    def fill(out, x):
+        callers.add(threading.get_ident())
+        out[...] = x
+
+    with threads(2):
+        out = by_rows(fill, np.zeros((1024, 1024), np.float32), weights(1024))()
+    assert (len(callers), np.array_equal(out, weights(1024))) == (2, True)
 
 
 def test_verdicts():
