@@ -8,7 +8,6 @@ checksummed file for each compiled kernel, named by everything that went into it
 import contextlib
 import hashlib
 import os
-import pickle
 import sys
 import tempfile
 from functools import cache
@@ -17,9 +16,9 @@ from typing import Any
 
 import llvmlite
 import numba
-from numba.core import compiler, config, serialize
+from numba import config
 
-from nqk._runtime import sources, target
+from nqk._runtime import internals, sources, target
 
 _CHECKSUM_BYTES = 32
 
@@ -58,14 +57,10 @@ def _folders() -> list[Path]:
     return [root / f"kernels-{key}" for root in _roots()] if sources.are_as_imported() else []
 
 
-def _folders_for_saving() -> list[Path]:
-    return _folders() if sources.match_their_bytecode() else []
-
-
 def writable_folder() -> Path:
     """Where new kernels go. An `OSError` says why there is no such place."""
     refusals = []
-    for folder in _folders_for_saving():
+    for folder in _folders():
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryDirectory(dir=folder).cleanup()
@@ -115,15 +110,15 @@ class KernelCache:
                 continue
             checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
             if hashlib.sha256(payload).digest() == checksum:
-                return compiler.CompileResult._rebuild(target_context, *pickle.loads(payload))
+                return internals.from_bytes(payload, target_context)
         return None
 
     def save_overload(self, signature: object, result: Any) -> None:
         global _unsaved
-        if result.library.has_dynamic_globals:  # it holds addresses from this process
+        payload, failure = internals.to_bytes(result), None
+        if payload is None:
             return
-        payload, failure = serialize.dumps(result._reduce()), None
-        for path in self._paths(signature, _folders_for_saving()):
+        for path in self._paths(signature, _folders()):
             try:
                 _write_whole(path, hashlib.sha256(payload).digest() + payload)
                 return

@@ -9,7 +9,6 @@ from typing import Any, ParamSpec, TypeVar
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from nqk._runtime import target
 from nqk._runtime.instruction import I32, Emitted, call, instruction
@@ -30,7 +29,8 @@ def _exchange_control_register(_: Any) -> Emitted:
             before = call(builder, "llvm.aarch64.get.fpcr", mode.type)
             call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
             return before
-        slot = cgutils.alloca_once(builder, I32)
+        with builder.goto_entry_block():
+            slot = builder.alloca(I32)
         address = builder.bitcast(slot, ir.IntType(8).as_pointer())
         call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), address)
         before = builder.zext(builder.load(slot), mode.type)

@@ -4,41 +4,14 @@ Unlike Numba's overloads these compile nothing of their own, which keeps kernels
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
-from numba import extending, types
-from numba.core import cgutils
-from numba.core.typing import templates
 
-# The result's Numba type, and `generate(context, builder, *values)`, which returns its value.
-Emitted: TypeAlias = tuple[Any, Callable[..., Any]]
-Emitter: TypeAlias = Callable[..., Emitted | None]
+from nqk._runtime.internals import Emitted as Emitted
+from nqk._runtime.internals import Emitter, define_instruction
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
-
-
-def register(function: Any, emit: Emitter, *patterns: tuple[Any, ...]) -> None:
-    """Compile calls of `function` by `emit`, which gets their types and may decline with None."""
-
-    class Template(templates.AbstractTemplate):  # type: ignore[misc]
-        key = function
-        prefer_literal = True
-
-        def generic(self, arguments: tuple[Any, ...], _: object) -> Any:
-            emitted = emit(*arguments)
-            return emitted and emitted[0](*arguments)
-
-    def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
-        emitted = emit(*signature.args)
-        assert emitted is not None
-        value = emitted[1](context, builder, *values)
-        return context.get_dummy_value() if value is None else value
-
-    templates.infer(Template)
-    templates.infer_global(function, types.Function(Template))
-    for pattern in patterns:
-        extending.lower_builtin(function, *pattern)(lower)
 
 
 def instruction(emit: Emitter) -> Callable[..., Any]:
@@ -48,7 +21,7 @@ def instruction(emit: Emitter) -> Callable[..., Any]:
         raise TypeError(f"{emit.__name__} exists only in compiled code")
 
     function.__name__, function.__doc__ = emit.__name__, emit.__doc__
-    register(function, emit, (types.VarArg(types.Any),))
+    define_instruction(function, emit)
     return function
 
 
@@ -62,7 +35,8 @@ def mangled(llvm_type: Any) -> str:
 def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     """Call the LLVM intrinsic `name`."""
     signature = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, values)
 
 
 def shuffled(builder: Any, first: Any, second: Any, indices: Sequence[int]) -> Any:

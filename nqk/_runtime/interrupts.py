@@ -8,44 +8,31 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from functools import partial
 
-from numba.core import event
+_waiting: list[Callable[[], object]] = []
 
 
 def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-class _BeforeEachPass(event.Listener):  # type: ignore[misc]
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-
-    def on_start(self, _: object) -> None:
-        if _in_main_thread():
-            self._action()
-
-    def on_end(self, _: object) -> None:
-        pass
+def deliver() -> None:
+    """The compiler calls this wherever it is safe to stop."""
+    while _waiting and _in_main_thread():
+        _waiting.pop()()
 
 
 @contextmanager
-def interrupts_between_passes() -> Iterator[None]:
-    """The program's own SIGINT handler runs before Numba's next pass, or on leaving."""
+def deferred() -> Iterator[None]:
+    """The program's own SIGINT handler runs at the next `deliver`, or on leaving."""
     handler = signal.getsignal(signal.SIGINT)
     if not _in_main_thread() or not callable(handler):
         yield
         return
-    presses: list[tuple[int, FrameType | None]] = []
-
-    def deliver() -> None:
-        while presses:
-            handler(*presses.pop())
-
-    signal.signal(signal.SIGINT, lambda number, frame: presses.append((number, frame)))
+    signal.signal(signal.SIGINT, lambda *press: _waiting.append(partial(handler, *press)))
     try:
-        with event.install_listener("numba:run_pass", _BeforeEachPass(deliver)):
-            yield
+        yield
     finally:
         signal.signal(signal.SIGINT, handler)
         deliver()

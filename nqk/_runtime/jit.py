@@ -6,26 +6,30 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
 import numba
-from numba import extending
 
+from nqk._runtime import internals, interrupts
+from nqk._runtime import scalars as scalars
 from nqk._runtime.cache import KernelCache
-from nqk._runtime.interrupts import interrupts_between_passes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Without the allocator there is no reference counting, so threads share arrays at no cost.
 _OPTIONS = {"error_model": "numpy", "fastmath": False, "_nrt": False, "no_cfunc_wrapper": True}
-_HELPER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True, "no_rewrites": True}
 
 
 def kernel(function: _Function) -> _Function:
     """An entry point: called from Python, free of the GIL, and cached on disk."""
     if numba.config.DISABLE_JIT:
         return cast(_Function, _refuse_to_interpret)
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    dispatcher = uncached(function)
     dispatcher._cache = KernelCache(f"{function.__module__}.{function.__qualname__}")
-    dispatcher.compile = interrupts_between_passes()(dispatcher.compile)
+    dispatcher.compile = interrupts.deferred()(dispatcher.compile)
     return cast(_Function, dispatcher)
+
+
+def uncached(function: Callable[..., Any]) -> Any:
+    """A kernel that is always compiled, as it must be for its code to be inspected."""
+    return numba.njit(nogil=True, pipeline_class=internals.KernelCompiler, **_OPTIONS)(function)
 
 
 def _refuse_to_interpret(*_: object) -> NoReturn:
@@ -62,6 +66,5 @@ def by_type(choose: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _helper(name: _Function, choose: Callable[..., Any], *, force_inline: bool) -> _Function:
-    options = {**_HELPER_OPTIONS, "forceinline": force_inline}
-    extending.overload(name, jit_options=options, strict=False)(choose)
+    internals.define_helper(name, choose, force_inline=force_inline)
     return name

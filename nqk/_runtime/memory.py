@@ -6,12 +6,11 @@ from typing import Any, TypeAlias
 import numpy.typing as npt
 from llvmlite import ir
 from numba import types
-from numba.core import config
-from numba.np import arrayobj
 
 from nqk._runtime import target
 from nqk._runtime.arithmetic import element_of
 from nqk._runtime.instruction import I32, I64, Emitted, call, instruction, mangled, repeated
+from nqk._runtime.internals import array_parts, flat_array, raise_error
 from nqk._runtime.vector import LANES, VectorType
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -23,15 +22,15 @@ _STREAMED_BYTES = 8 << 20
 
 
 def _pointer(context: Any, builder: Any, array: Any, value: Any, at: Any, count: Any) -> Any:
-    parts = context.make_array(array)(context, builder, value)
-    if config.BOUNDSCHECK and count is not None:
+    first, size = array_parts(context, builder, array, value)
+    if target.CHECKS_BOUNDS and count is not None:
         outside = builder.or_(
             builder.icmp_signed("<", at, at.type(0)),
-            builder.icmp_signed(">", builder.add(at, count), parts.nitems),
+            builder.icmp_signed(">", builder.add(at, count), size),
         )
         with builder.if_then(builder.and_(outside, builder.icmp_signed(">", count, I64(0)))):
-            context.call_conv.return_user_exc(builder, IndexError, ("vector out of bounds",))
-    return builder.gep(parts.data, [at])
+            raise_error(context, builder, IndexError, "vector out of bounds")
+    return builder.gep(first, [at])
 
 
 def vector_pointer(
@@ -120,7 +119,7 @@ def _store(array: Any, vector: Any, put_whole: Callable[..., None]) -> Emitted |
         context: Any, builder: Any, value: Any, at: Any, lanes: Any, count: Any = None
     ) -> None:
         place = context, builder, array, value, at, vector.lanes
-        size = context.make_array(array)(context, builder, value).nitems
+        _, size = array_parts(context, builder, array, value)
         if count is None:
             put_whole(builder, lanes, vector_pointer(*place), size)
             return
@@ -224,11 +223,7 @@ def scratch(size: Any, like: Any) -> Emitted | None:
         with builder.goto_entry_block():
             data = builder.alloca(ir.ArrayType(item, size.literal_value))
             data.align = 64
-        parts = context.make_array(array)(context, builder)
-        step = I64(context.get_abi_sizeof(item))
-        shape = [I64(size.literal_value)]
         first = builder.bitcast(data, item.as_pointer())
-        arrayobj.populate_array(parts, first, shape, [step], step, None)
-        return parts._getvalue()
+        return flat_array(context, builder, array, first, I64(size.literal_value))
 
     return array, generate

@@ -1,7 +1,5 @@
 """The files that kernels are compiled from, and whether this process still matches them."""
 
-from functools import cache
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent
@@ -23,17 +21,3 @@ FILES = list(_AT_IMPORT)
 def are_as_imported() -> bool:
     """False after an edit or an upgrade, and in a frozen program, which has no files to check."""
     return bool(FILES) and _stamps() == _AT_IMPORT
-
-
-@cache
-def match_their_bytecode() -> bool:
-    """Python runs an old .pyc after an edit that keeps a file's size and its time, in seconds."""
-
-    def matches(path: Path) -> bool:
-        loader = SourceFileLoader(path.stem, str(path))
-        return loader.get_code(path.stem) == loader.source_to_code(path.read_bytes(), str(path))
-
-    try:
-        return all(map(matches, FILES))
-    except (OSError, SyntaxError, EOFError):  # an edit or an upgrade is under way
-        return False

@@ -1,13 +1,13 @@
 """The CPU that Numba compiles for. It chooses instructions and tile sizes, never results."""
 
 from llvmlite import binding
-from numba.core import codegen, config
+from numba import config
+
+from nqk._runtime import internals
 
 TRIPLE: str = binding.get_process_triple()
-CPU_NAME: str = binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
-FEATURES: str = (
-    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-)
+CPU_NAME, FEATURES = internals.cpu_name(), internals.cpu_features()
+CHECKS_BOUNDS = bool(config.BOUNDSCHECK)
 
 IS_X86 = TRIPLE.startswith("x86_64")
 IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))

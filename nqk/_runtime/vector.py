@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import extending, types
-from numba.core.datamodel import models
 
 from nqk._runtime import target
-from nqk._runtime.instruction import Emitted, register, repeated
+from nqk._runtime.instruction import Emitted, repeated
+from nqk._runtime.internals import converted, define_instruction
 
 LANES = 16
 # Where there are registers to spare, four vectors side by side hide a long chain's latency.
@@ -41,7 +41,7 @@ class VectorType(types.Type):  # type: ignore[misc]
 
 
 @extending.register_model(VectorType)
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, vector: VectorType) -> None:
         element = manager.lookup(vector.element).get_value_type()
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
@@ -61,7 +61,9 @@ def common_type(*operands: Any) -> VectorType | None:
 def as_vector(context: Any, builder: Any, value: Any, given: Any, vector: VectorType) -> Any:
     if isinstance(given, VectorType):
         return value
-    return repeated(builder, context.cast(builder, value, given, vector.element), vector.lanes)
+    return repeated(
+        builder, converted(context, builder, value, given, vector.element), vector.lanes
+    )
 
 
 def lanewise(operation: Callable[..., Any], *operands: Any, result: Any = None) -> Emitted | None:
@@ -89,9 +91,7 @@ def _define_binary(function: Any, operation: Callable[..., Any], result: Any = N
     def emit(*operands: Any) -> Emitted | None:
         return lanewise(operation, *operands, result=result)
 
-    scalars = (types.Number, types.Boolean)
-    patterns = [(VectorType, scalar) for scalar in scalars]
-    register(function, emit, (VectorType, VectorType), *patterns, *(p[::-1] for p in patterns))
+    define_instruction(function, emit)
 
 
 def _define_arithmetic(name: str, floats: str, signed: str, unsigned: str = "") -> None:
@@ -132,5 +132,5 @@ for _row in (
     _define_arithmetic(*_row)
 for _pair in (("lt", "<"), ("le", "<="), ("gt", ">"), ("ge", ">="), ("eq", "=="), ("ne", "!=")):
     _define_comparison(*_pair)
-register(operator.neg, lambda vector: lanewise(_negate, vector), (VectorType,))
-register(operator.invert, lambda vector: lanewise(_invert, vector), (VectorType,))
+define_instruction(operator.neg, lambda vector: lanewise(_negate, vector))
+define_instruction(operator.invert, lambda vector: lanewise(_invert, vector))

@@ -11,7 +11,7 @@ from nqk._kernels.cholesky import factor_step
 from nqk._kernels.grids import IntegerGrid
 from nqk._runtime import target
 from nqk._runtime.arithmetic import minimum
-from nqk._runtime.jit import kernel
+from nqk._runtime.jit import kernel, uncached
 from nqk._runtime.memory import load, store
 
 FLOATS, BYTES, WORDS = (np.ones(64, dtype) for dtype in (np.float32, np.uint8, np.uint16))
@@ -27,7 +27,7 @@ FLOAT32_LOOPS = {
 
 
 def compiled_afresh(entry, *arguments):
-    fresh = numba.jit(**entry.targetoptions)(entry.py_func)  # cached code cannot be inspected
+    fresh = uncached(entry.py_func)
     signature = tuple(map(numba.typeof, (*arguments, 0, 0)))
     fresh.compile(signature)
     return fresh, signature
