@@ -7,13 +7,15 @@ code in the process compiles as it would without nqk.
 """
 
 import functools
+import gc
 import inspect
 import operator
 import pickle
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from llvmlite import binding
+from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import (
     base,
@@ -26,7 +28,6 @@ from numba.core import (
     funcdesc,
     interpreter,
     lowering,
-    postproc,
     registry,
     rewrites,
     serialize,
@@ -35,7 +36,8 @@ from numba.core import (
     typed_passes,
     typing,
 )
-from numba.core.analysis import dead_branch_prune
+from numba.core import ir as numba_ir
+from numba.core.analysis import compute_cfg_from_blocks, dead_branch_prune
 from numba.core.ir_utils import build_definitions
 from numba.core.typing import templates
 
@@ -76,14 +78,36 @@ def array_parts(context: Any, builder: Any, array: Any, value: Any) -> tuple[Any
     )
 
 
+def structure(context: Any, builder: Any, numba_type: Any, *members: Any) -> Any:
+    value = context.get_value_type(numba_type)(None)
+    for place, member in enumerate(members):
+        value = builder.insert_value(value, member, place)
+    return value
+
+
 def flat_array(context: Any, builder: Any, array: Any, first: Any, size: Any) -> Any:
     """An array of `size` elements from the address `first`."""
-    from numba.np.arrayobj import populate_array
-
-    parts = context.make_array(array)(context, builder)
     step = size.type(context.get_abi_sizeof(context.get_data_type(array.dtype)))
-    populate_array(parts, first, [size], [step], step, None)
-    return parts._getvalue()
+    place = context.data_model_manager[array].get_field_position
+    value = builder.insert_value(context.get_value_type(array)(None), first, place("data"))
+    for field, number in (("nitems", size), ("itemsize", step)):
+        value = builder.insert_value(value, number, place(field))
+    for field, number in (("shape", size), ("strides", step)):
+        value = builder.insert_value(value, number, [place(field), 0])
+    return value
+
+
+def stack_slot(builder: Any, llvm_type: Any) -> Any:
+    with builder.goto_entry_block():
+        return builder.alloca(llvm_type)
+
+
+def forbid_unrolling(builder: Any, branch: Any) -> None:
+    """Keep the loop that `branch` closes as it is written."""
+    rule = builder.module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = builder.module.add_metadata([rule])
+    loop.operands = loop, rule  # LLVM wants a node that names itself
+    branch.set_metadata("llvm.loop", loop)
 
 
 def raise_error(context: Any, builder: Any, error: type[Exception], message: str) -> None:
@@ -215,11 +239,63 @@ class _TypingContext(typing.Context):  # type: ignore[misc]
         return self._wrapped[value]
 
     def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
-        if function in _resolvers or function is operator.getitem:
+        if inspect.isbuiltin(function):
             function = self.resolve_value_type(function)
         if isinstance(function, _Function):
             return function.get_call_type(self, arguments, keywords)
         return super().resolve_function_type(function, arguments, keywords)
+
+
+# Loops over a range, counted as Numba counts them but in far fewer instructions
+
+
+def _range(*bounds: Any) -> Emitted | None:
+    if set(map(types.unliteral, bounds)) != {types.int64}:
+        return None
+
+    def generate(context: Any, builder: Any, *values: Any) -> Any:
+        zero, one = values[0].type(0), values[0].type(1)
+        start, stop, step = (*values, one)[:3] if len(values) > 1 else (zero, *values, one)
+        if len(values) == 3 and not getattr(bounds[2], "literal_value", 0):
+            with builder.if_then(builder.icmp_signed("==", step, zero), likely=False):
+                raise_error(context, builder, ValueError, "range() arg 3 must not be zero")
+        return structure(context, builder, types.range_state64_type, start, stop, step)
+
+    return types.range_state64_type, generate
+
+
+def _start_loop(given: Any) -> Emitted | None:
+    def generate(context: Any, builder: Any, bounds: Any) -> Any:
+        start, stop, step = (builder.extract_value(bounds, place) for place in range(3))
+        span, zero = builder.sub(stop, start), step.type(0)
+        is_uneven = builder.icmp_signed("!=", builder.srem(span, step), zero)
+        count = builder.add(builder.sdiv(span, step), builder.zext(is_uneven, step.type))
+        is_empty = builder.xor(*(builder.icmp_signed(">", n, zero) for n in (span, step)))
+        index, left = stack_slot(builder, step.type), stack_slot(builder, step.type)
+        builder.store(start, index)
+        builder.store(builder.select(is_empty, zero, count), left)
+        return structure(context, builder, types.range_iter64_type, index, stop, step, left)
+
+    return (types.range_iter64_type, generate) if given == types.range_state64_type else None
+
+
+def _advance_loop(given: Any) -> Emitted | None:
+    pair = types.Pair(types.int64, types.boolean)
+
+    def generate(context: Any, builder: Any, loop: Any) -> Any:
+        index, step, left = (builder.extract_value(loop, place) for place in (0, 2, 3))
+        value, count = builder.load(index), builder.load(left)
+        builder.store(builder.add(value, step), index)
+        builder.store(builder.sub(count, count.type(1), flags=["nsw"]), left)
+        goes_on = builder.icmp_signed(">", count, count.type(0))
+        return structure(context, builder, pair, value, goes_on)
+
+    return (pair, generate) if given == types.range_iter64_type else None
+
+
+define_instruction(range, _range)
+define_instruction("getiter", _start_loop)
+define_instruction("iternext", _advance_loop)
 
 
 # Lowering: from typed Python to LLVM
@@ -249,8 +325,24 @@ class _TargetContext(cpu.CPUContext):  # type: ignore[misc]
     def post_lowering(self, module: Any, library: Any) -> None:
         """Nothing links to Numba's allocator."""
 
+    def get_arg_packer(self, arguments: Sequence[Any]) -> Any:
+        return _WholeArguments(self, arguments)
+
+    def pair_first(self, builder: Any, pair: Any, _: Any) -> Any:
+        return builder.extract_value(pair, 0)
+
+    def pair_second(self, builder: Any, pair: Any, _: Any) -> Any:
+        return builder.extract_value(pair, 1)
+
+    def make_tuple(self, builder: Any, kind: Any, values: Sequence[Any]) -> Any:
+        return structure(self, builder, kind, *values)
+
     def get_function(self, function: Any, signature: Any, _firstcall: bool = True) -> Any:
-        if not isinstance(function, types.Type) and function in _resolvers:
+        if isinstance(function, str) and function in _resolvers:  # a step of a loop
+            found = _resolvers[function][0](signature.args, {})
+            if found:
+                return lambda builder, values: found[1](self, builder, *values)
+        elif not isinstance(function, types.Type) and function in _resolvers:
             function = self.typing_context.resolve_value_type(function)
         if isinstance(function, _Function):
             if generate := function.generators.get(signature.args):
@@ -268,10 +360,61 @@ class _TargetContext(cpu.CPUContext):  # type: ignore[misc]
         return super().get_function(function, signature, _firstcall=False)
 
 
+class _WholeArguments:
+    """Passes each argument as one value, where Numba would pass an array as seven."""
+
+    def __init__(self, context: Any, arguments: Sequence[Any]) -> None:
+        self.argument_types = tuple(map(context.get_value_type, arguments))
+
+    def as_arguments(self, _: Any, values: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(values)
+
+    from_arguments = as_arguments
+
+    def assign_names(self, *_: Any) -> None:
+        pass
+
+
 class _Lower(lowering.Lower):  # type: ignore[misc]
-    def getvar(self, name: str) -> Any:
-        self._alloca_var(name, self.typeof(name))  # Numba counts on `del`s, which are left out
+    """Writes a third of the LLVM that Numba would, since nothing is reference counted."""
+
+    def lower_function_body(self) -> Any:
+        blocks, entry = self.func_ir.blocks, self.builder.basic_block
+        targets = [s.target.name for b in blocks.values() for s in b.find_insts(numba_ir.Assign)]
+        self._reassigned = {name for name, count in Counter(targets).items() if count > 1}
+        self._values: dict[str, Any] = {}
+        order = compute_cfg_from_blocks(blocks).topo_order()
+        self.blkmap = {label: self.function.append_basic_block(f"B{label}") for label in order}
+        for label in order:
+            self.builder.position_at_end(self.blkmap[label])
+            for statement in blocks[label].body:
+                self.loc = statement.loc
+                if isinstance(statement, numba_ir.Assign):
+                    name = statement.target.name
+                    self.storevar(self.lower_assign(self.typeof(name), statement), name)
+                else:
+                    self.lower_inst(statement)
+        return entry
+
+    def _slot(self, name: str) -> Any:
+        if name not in self.varmap:
+            self.varmap[name] = stack_slot(
+                self.builder, value_type(self.context, self.typeof(name))
+            )
+            with self.builder.goto_entry_block():
+                self.builder.store(self.varmap[name].allocated_type(None), self.varmap[name])
         return self.varmap[name]
+
+    def storevar(self, value: Any, name: str) -> None:
+        if name in self._reassigned:
+            self.builder.store(value, self._slot(name))
+        else:
+            self._values[name] = value
+
+    def loadvar(self, name: str) -> Any:
+        return (
+            self.builder.load(self._slot(name)) if name in self._reassigned else self._values[name]
+        )
 
     def lower_binop(self, result: Any, expression: Any, function: Any) -> Any:
         """Without Numba's three tries at a constant operand, which only a power can use."""
@@ -322,17 +465,21 @@ class _Lowered(NamedTuple):
     signature: Any
     description: Any
     library: _Library
+    name: str
+    kind: Any
     lower: Any
 
     def call(self, context: Any, builder: Any, *values: Any) -> Any:
         context.active_code_library.helpers |= {**self.library.helpers, self.library: None}
-        function = context.declare_function(builder.module, self.description)
-        result, arguments = self.signature.return_type, self.signature.args
-        status, value = context.call_conv.call_function(
-            builder, function, result, arguments, values
-        )
-        with builder.if_then(status.is_error, likely=False):
-            context.call_conv.return_status_propagate(builder, status)
+        name, model = self.name, context.data_model_manager[self.signature.return_type]
+        callee = builder.module.globals.get(name)
+        callee = callee or ir.Function(builder.module, self.kind, name)
+        # By Numba's convention the result and any error go through pointers, and 0 is success.
+        result = stack_slot(builder, model.get_return_type())
+        status = builder.call(callee, (result, builder.function.args[1], *values))
+        with builder.if_then(builder.icmp_signed("!=", status, status.type(0)), likely=False):
+            builder.ret(status)
+        value = model.from_return(builder, builder.load(result))
         return value
 
 
@@ -348,7 +495,6 @@ def _typed(function: Any, arguments: tuple[Any, ...], context: Any) -> Any:
     """Numba's passes from bytecode to typed code, without those for features that we never use."""
     identity = bytecode.FunctionIdentity.from_function(function)
     code = interpreter.Interpreter(identity).interpret(bytecode.ByteCode(identity))
-    postproc.PostProcessor(code).run()
     state = compiler.StateDict(func_ir=code, typemap=None, calltypes=None, metadata={})
     if len(code.blocks) > 1:
         dead_branch_prune(code, arguments)
@@ -358,7 +504,7 @@ def _typed(function: Any, arguments: tuple[Any, ...], context: Any) -> Any:
     state.typemap, state.return_type, state.calltypes, _ = typed_passes.type_inference_stage(
         context.typing_context, context, code, arguments, None
     )
-    typed_passes.PreLowerStripPhis().run_pass(state)
+    typed_passes.PreLowerStripPhis()._strip_phi_nodes(code)
     return state
 
 
@@ -376,7 +522,14 @@ def _lower(function: Any, arguments: tuple[Any, ...], context: Any, inline: bool
     with context.push_code_library(library):
         lower = _Lower(context, library, description, state.func_ir, metadata={})
         lower.lower()
-    return _Lowered(state.return_type(*arguments), description, library, lower)
+    return _Lowered(
+        state.return_type(*arguments),
+        description,
+        library,
+        lower.function.name,
+        lower.function.function_type,
+        lower,
+    )
 
 
 _compiling: list[Any] = []
@@ -398,6 +551,8 @@ class KernelCompiler:
     def compile_extra(self, function: Any) -> Any:
         context = compiler._make_subtarget(_contexts()[1], self._flags)
         _compiling.append(context)
+        collects = gc.isenabled()
+        gc.disable()  # Compiling makes a great many objects, and little garbage.
         try:
             with targetconfig.ConfigStack().enter(self._flags.copy()):
                 kernel = _lower(function, tuple(self._arguments), context, inline=False)
@@ -405,6 +560,8 @@ class KernelCompiler:
                     kernel.lower.create_cpython_wrapper(self._flags.release_gil)
         finally:
             _compiling.pop()
+            if collects:
+                gc.enable()
         library, description = kernel.library, kernel.description
         library.exported = (
             description.llvm_func_name,
