@@ -1,4 +1,5 @@
 /* The search behind `importance`: move the ends of a block's range to lower its weighted error. */
+#include <float.h>
 #include <math.h>
 
 #include "reference.h"
@@ -19,6 +20,8 @@ static double weighted_error(const ref_codes *codes, ref_grid grid, const double
     for (int64_t i = 0; i < count; i++) {
         int32_t code = ref_code_of(codes, grid, values[i], wide);
         double restored = ref_restore(codes->minifloat, grid, code, wide);
+        double largest = wide ? DBL_MAX : FLT_MAX; /* as dequantize clamps it */
+        restored = restored > largest ? largest : restored < -largest ? -largest : restored;
         double d = wide ? values[i] - restored : (float)values[i] - (float)restored;
         error = fma(weights[i] * d, d, error);
     }

@@ -1,32 +1,31 @@
 """Running the affine kernels over a whole tensor."""
 
 import functools
+import math
 from typing import Any, NoReturn
 
 import numpy as np
 
-from nqk._api.arrays import FLOAT16, FLOAT32, FLOAT64, Array, first_index, source, target
-from nqk._api.blocks import Layout, Shape, grid_shape, layout_of
+from nqk._api.arrays import FLOAT16, Array, first_index, source, target, working_type
+from nqk._api.blocks import Shape, grid_shape
 from nqk._api.encodings import CodeFormat, grid_of
+from nqk._api.layouts import Layout, layout_of, merged_axes
 from nqk._api.parameters import check_scales, check_zero_points
 from nqk._api.results import AffineTensor, check_fields_fit, checked_group_index
+from nqk._api.scale_search import LARGEST_SMALL_BLOCK, search_large, search_small
 from nqk._api.values import refuse_non_finite
 from nqk._errors import QuantizationError
-from nqk._kernels.affine import decode_range, decode_regrouped, encode_range
+from nqk._kernels.affine import decode_range, decode_regrouped, decode_tiles, encode_range
 from nqk._kernels.affine_derive import derive_all, quantize_slabs, scan_range
-from nqk._kernels.affine_search import search_blocks
 from nqk._kernels.grids import Grid
-from nqk._runtime.parallel import parallel_for
+from nqk._runtime.parallel import get_num_threads, parallel_for
 
 _BATCH_ELEMENTS = 4096  # what stays in the first cache between the scan and the encoding
 _LARGEST_SLAB = 1 << 19  # a larger one would leave the cache, and be too much for one thread
 _LEAST_SHARED_BLOCK = 1024  # from here on, every range can afford extremes for all the blocks
-_SEARCH_COST = 128
+_LEAST_STRIP = 1024  # neighbouring elements, for the memory to stream
+_SLABS_FOR_A_THREAD = 8
 _CACHE_LINE = 64
-
-
-def _working_type(x: Array) -> np.dtype[Any]:
-    return FLOAT64 if x.dtype == FLOAT64 else FLOAT32
 
 
 def encode(
@@ -36,8 +35,8 @@ def encode(
     if not x.size:
         return False
     arguments = source(x), source(scale), source(zero_point), target(codes)
-    table = layout_of(x.shape, block).table
-    return any(parallel_for(encode_range, x.size, *arguments, table, grid, multiple=_CACHE_LINE))
+    guide = layout_of(x.shape, block).guide
+    return any(parallel_for(encode_range, x.size, *arguments, guide, grid, multiple=_CACHE_LINE))
 
 
 def decode(
@@ -54,33 +53,63 @@ def decode(
     if not codes.size:
         return False
     arguments = source(codes), source(scale), source(zero_point), target(out)
-    table = layout_of(codes.shape, block).table
+    layout = layout_of(codes.shape, block)
+    kernel = decode_tiles if layout.pattern else decode_range
     return any(
-        parallel_for(decode_range, out.size, *arguments, table, grid, clamp, multiple=_CACHE_LINE)
+        parallel_for(kernel, out.size, *arguments, layout.guide, grid, clamp, multiple=_CACHE_LINE)
     )
 
 
 def _quantize_in_one_pass(
-    x: Array, scale: Array, zero_point: Array, codes: Array, layout: Layout, grid: Grid
+    x: Array,
+    scale: Array,
+    zero_point: Array,
+    codes: Array,
+    layout: Layout,
+    grid: Grid,
+    layers: int = 1,
 ) -> bool:
-    slab_size = x.size // layout.slabs
-    batch = min(max(_BATCH_ELEMENTS // slab_size, 1), layout.slabs)
-    arguments = source(x), target(scale), target(zero_point), target(codes), layout.table, grid
+    """`x` is `layers` tensors of this layout, which share their blocks."""
+    slab_size = x.size // layers // layout.slabs
+    wanted = layout.pattern.size if layout.pattern else max(_BATCH_ELEMENTS // layers, _LEAST_STRIP)
+    batch = min(max(wanted // slab_size, 1), layout.slabs)
+    arrays = source(x), target(scale), target(zero_point), target(codes)
 
     def run(start: int, stop: int) -> bool:
-        extremes = np.empty((2, batch * layout.slab_blocks), _working_type(x))
-        return quantize_slabs(*arguments, extremes, layout.slab_blocks, start, stop)
+        extremes = np.empty((2, batch * layout.slab_blocks), working_type(x))
+        return quantize_slabs(
+            *arrays, layout.guide, layout.table, grid, extremes,
+            layout.slab_blocks, layers, start, stop,
+        )  # fmt: skip
 
-    return any(parallel_for(run, layout.slabs, cost=slab_size, multiple=batch))
+    return any(parallel_for(run, layout.slabs, cost=slab_size * layers, multiple=batch))
+
+
+def _quantize_in_strips(
+    x: Array, scale: Array, zero_point: Array, codes: Array, block: Shape, grid: Grid
+) -> bool:
+    """For slabs that are too few and too large to share out: each is cut along its later axes."""
+    lengths, sizes = merged_axes(x.shape, block)
+    cut = next(axis for axis, size in enumerate(sizes) if size > 1)
+    layout, height = layout_of(lengths[cut + 1 :], sizes[cut + 1 :]), sizes[cut]
+    x, codes = (a.reshape(-1, lengths[cut], math.prod(lengths[cut + 1 :])) for a in (x, codes))
+    blocks, failed = layout.slabs * layout.slab_blocks, False
+    for slab, (outer, band) in enumerate(np.ndindex(len(x), -(-lengths[cut] // height))):
+        values, written = (a[outer, band * height : (band + 1) * height] for a in (x, codes))
+        scales = scale.reshape(-1, blocks)[slab]
+        # A host may have one fixed zero point for all.
+        zeros = zero_point if zero_point.size == 1 else zero_point.reshape(-1, blocks)[slab]
+        failed |= _quantize_in_one_pass(values, scales, zeros, written, layout, grid, len(values))
+    return failed
 
 
 def block_extremes(x: Array, layout: Layout) -> tuple[Array, Array]:
     """The least and greatest values of a few large blocks."""
 
     def scan(start: int, stop: int) -> tuple[Array, Array]:
-        count, dtype = layout.slabs * layout.slab_blocks, _working_type(x)
+        count, dtype = layout.slabs * layout.slab_blocks, working_type(x)
         least, greatest = np.full(count, np.inf, dtype), np.full(count, -np.inf, dtype)
-        scan_range(source(x), layout.table, least, greatest, start, stop)
+        scan_range(source(x), layout.guide, least, greatest, start, stop)
         return least, greatest
 
     # At most 16 ranges, so that their extremes stay small beside the codes.
@@ -89,13 +118,14 @@ def block_extremes(x: Array, layout: Layout) -> tuple[Array, Array]:
     return functools.reduce(np.minimum, lows), functools.reduce(np.maximum, highs)
 
 
-def _search(
-    x: Array, importance: Array, scale: Array, zero_point: Array, layout: Layout, grid: Grid
+def _derive_large_blocks(
+    x: Array, scale: Array, zero_point: Array, block: Shape, grid: Grid, importance: Array | None
 ) -> bool:
-    scale[...] = 1  # the search stops at an overflow, and the error looks for the first one
-    arguments = source(x), source(importance), target(scale), target(zero_point), layout.table, grid
-    cost = x.size // scale.size * _SEARCH_COST
-    return any(parallel_for(search_blocks, scale.size, *arguments, cost=cost))
+    extremes = block_extremes(x, layout_of(x.shape, block))
+    failed = derive_all(*extremes, target(scale), target(zero_point), grid)
+    if importance is not None and not failed:
+        search_large(x, importance, extremes, scale, zero_point, block, grid)
+    return failed
 
 
 def _refuse(x: Array, name: str, scale: Array, block: Shape) -> NoReturn:
@@ -122,10 +152,13 @@ def derive_and_encode(
     if not x.size:
         return False
     layout = layout_of(x.shape, block)
-    if importance is not None:
-        failed = _search(x, importance, scale, zero_point, layout, grid)
-    elif x.size > max(_LARGEST_SLAB * layout.slabs, _LEAST_SHARED_BLOCK * scale.size):
-        failed = derive_all(*block_extremes(x, layout), target(scale), target(zero_point), grid)
+    has_large_slabs = x.size > _LARGEST_SLAB * layout.slabs
+    if importance is not None and math.prod(block) <= LARGEST_SMALL_BLOCK:
+        failed = search_small(x, importance, scale, zero_point, block, grid)
+    elif importance is not None or (has_large_slabs and x.size > _LEAST_SHARED_BLOCK * scale.size):
+        failed = _derive_large_blocks(x, scale, zero_point, block, grid, importance)
+    elif has_large_slabs and layout.slabs < _SLABS_FOR_A_THREAD * get_num_threads():
+        return _quantize_in_strips(x, scale, zero_point, codes, block, grid)
     else:
         return _quantize_in_one_pass(x, scale, zero_point, codes, layout, grid)
     return failed or encode(x, scale, zero_point, codes, block, grid)

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
+from nqk._api.reorder import copy_bits
 from nqk._formats import FORMATS, MinifloatFormat
 
 Array = npt.NDArray[Any]
@@ -55,10 +56,9 @@ def as_array(value: object) -> Array:
 def clean(array: Array) -> Array:
     """`array` itself, or a copy if it is strided, unaligned or in the other byte order."""
     dtype = array.dtype
-    if not dtype.isnative:
-        return array.byteswap().view(dtype.newbyteorder("=")).copy(order="C")
-    if not (array.flags.c_contiguous and array.flags.aligned):
-        array = array.copy(order="C")
+    if not (dtype.isnative and array.flags.c_contiguous and array.flags.aligned):
+        array, given = np.empty(array.shape, dtype.newbyteorder("=")), array
+        copy_bits(array, given)
     return array if dtype.metadata is None else array.view(dtype.type)
 
 
@@ -103,6 +103,11 @@ def as_bytes(data: object) -> Array:
     if array.dtype != np.uint8:
         raise TypeError(f"data must be bytes or uint8, not {array.dtype}; use .view(np.uint8)")
     return array
+
+
+def working_type(floats: Array) -> np.dtype[Any]:
+    """The type that arithmetic on this array runs in."""
+    return FLOAT64 if floats.dtype == FLOAT64 else FLOAT32
 
 
 def target(array: Array) -> Array:

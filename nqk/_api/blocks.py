@@ -1,24 +1,14 @@
-"""Block shapes: what users pass, and the layout table that the kernels walk."""
+"""Block shapes: what users pass, and how many blocks that makes."""
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from nqk._api.arrays import Array
-
 Shape: TypeAlias = tuple[int, ...]
 Block: TypeAlias = int | Sequence[int] | None
-
-
-class Layout(NamedTuple):
-    table: Array
-    """See `nqk._kernels.layout`."""
-    slabs: int
-    slab_blocks: int
 
 
 def block_shape(block: Block, shape: Shape) -> Shape:
@@ -64,29 +54,3 @@ _remembered_block_shape = functools.lru_cache(maxsize=256)(_block_shape)
 def grid_shape(shape: Shape, block: Shape) -> Shape:
     """How many blocks lie along each axis. The last may be short."""
     return tuple(-(-n // size) for n, size in zip(shape, block, strict=True))
-
-
-def _merged_axes(shape: Shape, block: Shape) -> list[tuple[int, int]]:
-    """The fewest axes that give each element the same block. Longer rows make faster loops."""
-    axes = [(1, 1)]
-    for length, size in zip(shape, block, strict=True):
-        outer_length, outer_size = axes[-1]
-        if outer_size == 1 and length % size == 0:
-            axes[-1] = outer_length * length, size
-        elif size == length:
-            axes[-1] = outer_length * length, outer_size * size
-        elif outer_length == 1:
-            axes[-1] = length, size
-        else:
-            axes.append((length, size))
-    return axes
-
-
-@functools.lru_cache(maxsize=256)
-def layout_of(shape: Shape, block: Shape) -> Layout:
-    lengths, sizes = zip(*_merged_axes(shape, block), strict=True)
-    grid = grid_shape(lengths, sizes)
-    strides = [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
-    table = np.array(list(zip(lengths, sizes, strides, strict=True)), np.int64)
-    cut = next((axis for axis, size in enumerate(sizes) if size > 1), len(sizes) - 1)
-    return Layout(table, math.prod(grid[: cut + 1]), strides[cut])

@@ -31,6 +31,19 @@ class Factored(NamedTuple):
     damp: float
     shift: float
 
+    def warn(self, wanted_damp: float) -> None:
+        """Tell the caller of a public function where the factor is not what was asked for."""
+        if not self.is_live.any():
+            message = "the Hessian is all zero, so the weights are only rounded to nearest"
+        elif self.damp != wanted_damp:
+            message = (
+                f"the Hessian is singular with damp={wanted_damp:g},"
+                f" so damping was raised to {self.damp:g}"
+            )
+        else:
+            return
+        warnings.warn(message, QuantizationWarning, stacklevel=_CALLER_OF_GPTQ)
+
     def importance(self) -> Array:
         """What an error in each column costs once the later columns have made up for it."""
         pivots = np.empty(len(self.order), np.float32)
@@ -68,9 +81,6 @@ def factor_hessian(hessian: Array, damp: float, act_order: bool) -> Factored:
     is_live = diagonal != 0
     for column in np.flatnonzero(~is_live):
         is_live[column] = (hessian[column] != 0).any() or (hessian[:, column] != 0).any()
-    if not is_live.any():
-        message = "the Hessian is all zero, so the weights are only rounded to nearest"
-        warnings.warn(message, QuantizationWarning, stacklevel=_CALLER_OF_GPTQ)
     order = np.argsort(-diagonal, kind="stable") if act_order else np.arange(size)
     unit = 2.0 ** -min(max(math.frexp(np.abs(diagonal).max())[1], -1000), 1000)
 
@@ -89,7 +99,4 @@ def factor_hessian(hessian: Array, damp: float, act_order: bool) -> Factored:
             break
     else:
         raise QuantizationError(f"the Hessian is not positive definite, even with damp={tried:g}")
-    if tried != damp:
-        message = f"the Hessian is singular with damp={damp:g}, so damping was raised to {tried:g}"
-        warnings.warn(message, QuantizationWarning, stacklevel=_CALLER_OF_GPTQ)
     return Factored(panels, order, is_live[order], unit, tried, float(shift))

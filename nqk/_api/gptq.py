@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,13 +42,16 @@ def _checked_weight(weight: ArrayLike) -> Array:
     return values
 
 
-def _checked_hessian(hessian: Hessian | ArrayLike, shape: Shape) -> Array:
-    matrix = hessian.matrix if isinstance(hessian, Hessian) else as_floats(hessian, "hessian")
-    if matrix.shape != (needed := (shape[1], shape[1])):
-        raise ValueError(
-            f"the Hessian has shape {matrix.shape}; a weight of shape {shape} needs {needed}"
-        )
-    return matrix
+def _factoring(hessian: Hessian | ArrayLike, shape: Shape) -> Callable[[float, bool], Factored]:
+    """A function from the damping and `act_order` to the factor."""
+    if isinstance(hessian, Hessian):
+        given, factor = (hessian.columns, hessian.columns), hessian._factored
+    else:
+        matrix = as_floats(hessian, "hessian")
+        given, factor = matrix.shape, partial(factor_hessian, matrix)
+    if given != (needed := (shape[1], shape[1])):
+        raise ValueError(f"the Hessian has shape {given}; a weight of shape {shape} needs {needed}")
+    return factor
 
 
 def _unsolved(
@@ -127,10 +131,11 @@ def gptq(
         solver = _block_solver(values, row, *options)
     else:
         solver = _affine_solver(values, row, *options, act_order, static_groups, search_scales)
-    matrix = _checked_hessian(hessian, values.shape)
+    factor = _factoring(hessian, values.shape)
     if not values.shape[1]:
         empty = quantize(values, format, block=block, symmetric=symmetric, scale_dtype=scale_dtype)
         return GptqResult(empty, 0.0, damp, 0)
-    factored = factor_hessian(matrix, float(damp), act_order)
-    del matrix
+    factored = factor(float(damp), bool(act_order))
+    del factor  # with any copy of the matrix
+    factored.warn(float(damp))
     return GptqResult(*solver(factored), factored.damp, int(np.count_nonzero(~factored.is_live)))

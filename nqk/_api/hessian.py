@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nqk._api.arrays import Array, aligned_floats, as_floats, source
+from nqk._api.arrays import FLOAT32, Array, aligned_floats, as_floats, source
+from nqk._api.factor import Factored, factor_hessian
 from nqk._api.values import largest_finite_magnitude
 from nqk._errors import QuantizationError, whole_number
 from nqk._kernels.hessian import add_samples, samples_to_panels
@@ -14,7 +15,7 @@ from nqk._kernels.panels import TILE, WIDTH
 from nqk._runtime.float_mode import in_standard_float_mode
 from nqk._runtime.parallel import parallel_for
 
-_SAMPLES_IN_A_BATCH = 512
+_FEW_SAMPLES, _SAMPLES_IN_A_BATCH = 128, 512
 _LARGEST_SUM = 1e38
 
 
@@ -31,11 +32,16 @@ class Hessian:
         if self._columns < 1:
             raise ValueError(f"columns must be at least 1, not {columns}")
         self._samples = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._panels = -(-self._columns // WIDTH)
         # Only the tiles on and below the diagonal are kept.
         self._places = np.column_stack(np.tril_indices(self._panels)).astype(np.int64)
         self._tiles = aligned_floats(len(self._places), WIDTH, WIDTH)
+        # A pass over the tiles costs as much as many samples do, so a few wait for company.
+        self._waiting, self._waiting_count = np.empty((_FEW_SAMPLES, self._columns), FLOAT32), 0
+        self._bound = 0.0
+        """No entry of the sum is larger, once the waiting samples are in it."""
+        self._last_factor: tuple[tuple[float, bool], Factored] | None = None
 
     @property
     def columns(self) -> int:
@@ -47,10 +53,12 @@ class Hessian:
         return self._samples
 
     @property
+    @in_standard_float_mode
     def matrix(self) -> Array:
         """The sum so far, as a new float32 array."""
         matrix = np.empty((self._columns, self._columns), np.float32)
         with self._lock:
+            self._add_waiting()
             for tile, (top, left) in zip(self._tiles, (self._places * WIDTH).tolist(), strict=True):
                 part = tile[: self._columns - top, : self._columns - left]
                 matrix[top : top + WIDTH, left : left + WIDTH] = part
@@ -70,21 +78,47 @@ class Hessian:
             values.reshape(-1, self._columns),
         )
         with self._lock:
-            so_far = float(self._tiles.diagonal(axis1=1, axis2=2).max())
-            if so_far + largest * largest * len(rows) > _LARGEST_SUM:
+            growth = largest * largest * len(rows)
+            if self._bound + growth > _LARGEST_SUM / 2:  # the bound leaves roundings out
+                self._add_waiting()
+                self._bound = float(self._tiles.diagonal(axis1=1, axis2=2).max())
+            if self._bound + growth > _LARGEST_SUM:
                 raise QuantizationError(
                     f"activations as large as {largest:g} would overflow the float32 Hessian"
                 )
+            self._bound, self._last_factor = self._bound + growth, None
+            if self._waiting_count + len(rows) > _FEW_SAMPLES:
+                self._add_waiting()
+            if len(rows) < _FEW_SAMPLES:
+                with np.errstate(under="ignore"):
+                    self._waiting[self._waiting_count :][: len(rows)] = rows
+                self._waiting_count += len(rows)
+                self._samples += len(rows)
+                return
             panels = aligned_floats(self._panels * min(len(rows), _SAMPLES_IN_A_BATCH) * WIDTH)
             for start in range(0, len(rows), _SAMPLES_IN_A_BATCH):
-                self._add_batch(rows[start : start + _SAMPLES_IN_A_BATCH], panels)
+                batch = rows[start : start + _SAMPLES_IN_A_BATCH]
+                self._add_batch(batch, panels)
+                self._samples += len(batch)
+
+    def _add_waiting(self) -> None:
+        count, self._waiting_count = self._waiting_count, 0
+        if count:
+            self._add_batch(self._waiting[:count], aligned_floats(self._panels * count * WIDTH))
 
     def _add_batch(self, rows: Array, panels: Array) -> None:
         count, columns = rows.shape
         parallel_for(samples_to_panels, count, source(rows), columns, panels, cost=columns)
         arguments = panels, count, self._tiles.reshape(-1), self._places
         parallel_for(add_samples, len(self._places), *arguments, cost=count * TILE // 16)
-        self._samples += count
+
+    def _factored(self, damp: float, act_order: bool) -> Factored:
+        """The last factor is kept, for layers that read the same input."""
+        with self._lock:
+            if self._last_factor is None or self._last_factor[0] != (damp, act_order):
+                self._last_factor = None  # frees its memory first
+                self._last_factor = (damp, act_order), factor_hessian(self.matrix, damp, act_order)
+            return self._last_factor[1]
 
     def __getstate__(self) -> dict[str, Any]:
         return {"matrix": self.matrix, "samples": self._samples}
@@ -92,7 +126,7 @@ class Hessian:
     def __setstate__(self, state: dict[str, Any]) -> None:
         matrix = state["matrix"]
         Hessian.__init__(self, len(matrix))
-        self._samples = state["samples"]
+        self._samples, self._bound = state["samples"], float(matrix.diagonal().max())
         for tile, (top, left) in zip(self._tiles, (self._places * WIDTH).tolist(), strict=True):
             part = matrix[top : top + WIDTH, left : left + WIDTH]
             tile[: part.shape[0], : part.shape[1]] = part

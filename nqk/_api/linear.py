@@ -17,6 +17,7 @@ from nqk._api.arrays import (
     as_integers,
     clean,
     is_plain_python,
+    working_type,
 )
 from nqk._api.blocks import Shape, block_shape, grid_shape
 from nqk._api.encodings import CODE_FORMATS, CodeFormat, grid_of, holds_nan
@@ -130,7 +131,7 @@ def quantize_linear(
         x = np.asarray(x, FLOAT32)
     values, zero_point = as_floats(x, "x"), _as_array_once(zero_point)
     row = find_format(_default_format(zero_point) if format is None else format, CODE_FORMATS)
-    scales = _scales(as_floats(scale, "scale"), FLOAT64 if values.dtype == FLOAT64 else FLOAT32)
+    scales = _scales(as_floats(scale, "scale"), working_type(values))
     block = _block_of(values.shape, scales, axis, block_size)
     zeros = _zero_points(zero_point, scales, row, row.dtype)
     grid = grid_of(row, saturate=saturate, adds_zero=zero_point is not None and row.bits < 8)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nqk._api.arrays import Array, as_array, is_plain_python
+from nqk._api.reorder import copy_bits
 
 _OVERLAP_EFFORT: Any = 1 << 16
 
@@ -87,8 +88,6 @@ class Output:
 
     def deliver(self) -> Array:
         if self._destination is not None:
-            bits = f"u{self.buffer.itemsize}"  # a copy of floats might quiet a NaN
-            order = self._destination.dtype.byteorder
-            self._destination.view(np.dtype(bits).newbyteorder(order))[...] = self.buffer.view(bits)
+            copy_bits(self._destination, self.buffer)
         result: Array = self.buffer if self._out is None else self._out
         return result

@@ -17,10 +17,12 @@ from nqk._api.arrays import (
 from nqk._api.encodings import CodeFormat
 from nqk._api.values import refuse_first
 from nqk._formats import BlockFormat, FloatFormat, IntegerFormat, find_format
+from nqk._runtime.parallel import parallel_for
 
 _INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F800000, FLOAT64: 0x7FF << 52}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (2, 4, 8)}
 _FEW = 32
+_PIECE = 1 << 17  # still in the cache when it is read for its maximum
 
 
 def refuse_fixed_options(
@@ -47,9 +49,17 @@ def scale_type(scale_dtype: object) -> np.dtype[Any]:
 
 
 def _all_within(integers: Array, low: int, high: int) -> bool:
-    if integers.size > _FEW:
-        return low <= int(integers.min()) and int(integers.max()) <= high
-    few: list[int] = integers.ravel().tolist()  # NumPy's reductions take microseconds to start
+    flat = integers.reshape(-1)
+
+    def are_within(start: int, stop: int) -> bool:
+        pieces = (flat[at : min(at + _PIECE, stop)] for at in range(start, stop, _PIECE))
+        return all(low <= int(piece.min()) and int(piece.max()) <= high for piece in pieces)
+
+    if flat.size > _PIECE * 4:
+        return all(parallel_for(are_within, flat.size))
+    if flat.size > _FEW:
+        return are_within(0, flat.size)
+    few: list[int] = flat.tolist()  # NumPy's reductions take microseconds to start
     return not few or (low <= min(few) and max(few) <= high)
 
 

@@ -3,6 +3,8 @@
 Zero points are one for each block, or a single one for all. For minifloats they are 0.
 """
 
+import numpy as np
+
 from nqk._kernels.floats import (
     held_within,
     largest_of,
@@ -13,10 +15,11 @@ from nqk._kernels.floats import (
     working_type,
 )
 from nqk._kernels.grids import Grid, code_for, least_steps, level_of
-from nqk._kernels.layout import COMMON_RUN, locate, run_length
-from nqk._runtime.arithmetic import absolute, convert, splat
+from nqk._kernels.layout import COMMON_RUN, Pattern, by_layout, locate, locate_tile, run_length
+from nqk._runtime.arithmetic import absolute, convert, select, splat
 from nqk._runtime.jit import inline, kernel, subroutine
 from nqk._runtime.lanes import any_lane, first_lanes
+from nqk._runtime.lookup import permute
 from nqk._runtime.memory import Array, element, gather, load, prefetch, stream
 from nqk._runtime.vector import LANES, Vector
 
@@ -42,6 +45,25 @@ def _lane_parameters(
 
 
 @inline
+def _tile_parameters(
+    pattern: Pattern, scales: Array, zero_points: Array, first: int, place: int, like: Vector
+) -> tuple[Vector, Vector]:
+    """For the 16 elements from `place` in a tile whose first block is `first`."""
+    blocks = convert(load(pattern.blocks, place), np.int32)
+    low, high = element(pattern.least, place), element(pattern.greatest, place) - (LANES - 1)
+    count = len(scales) - first
+    scale, zero_point = _lane_parameters(scales, zero_points, first + low, count - low, like)
+    scale, zero_point = permute(scale, blocks - low), permute(zero_point, blocks - low)
+    if high > low:
+        far_scale, far_zero = _lane_parameters(
+            scales, zero_points, first + high, count - high, like
+        )
+        scale = select(blocks < high, scale, permute(far_scale, blocks - high))
+        zero_point = select(blocks < high, zero_point, permute(far_zero, blocks - high))
+    return scale, zero_point
+
+
+@inline
 def _encode_vector(
     x: Array, codes: Array, at: int, count: int, parameters: tuple[Vector, Vector], grid: Grid
 ) -> Vector:
@@ -52,12 +74,12 @@ def _encode_vector(
 
 
 @subroutine
-def encode(
+def _encode_runs(
+    layout: Array,
     x: Array,
     scales: Array,
     zero_points: Array,
     codes: Array,
-    layout: Array,
     grid: Grid,
     ahead: int,
     at: int,
@@ -97,18 +119,46 @@ def encode(
     return bool(any_lane(is_nan))
 
 
+@subroutine
+def _encode_tiles(
+    pattern: Pattern,
+    x: Array,
+    scales: Array,
+    zero_points: Array,
+    codes: Array,
+    grid: Grid,
+    ahead: int,
+    at: int,
+    stop: int,
+) -> bool:
+    like = working_type(x)
+    is_nan = like != like
+    while at < stop:
+        first, start, end = locate_tile(pattern, at, stop)
+        while at < end:
+            each = _tile_parameters(pattern, scales, zero_points, first, at - start, like)
+            prefetch(x, at + ahead)
+            is_nan |= _encode_vector(x, codes, at, end - at, each, grid)
+            at += LANES
+        at = end
+    return bool(any_lane(is_nan))
+
+
+encode = by_layout(_encode_runs, _encode_tiles)
+
+
 @kernel
 def encode_range(
     x: Array,
     scales: Array,
     zero_points: Array,
     codes: Array,
-    layout: Array,
+    layout: Array | Pattern,
     grid: Grid,
     start: int,
     stop: int,
 ) -> bool:
-    return encode(x, scales, zero_points, codes, layout, grid, 0, start, stop)
+    return bool(encode(layout, x, scales, zero_points, codes, grid, 0, start, stop))
 
 
 @inline
@@ -160,6 +210,30 @@ def decode_range(
                 is_lost |= _decode_vector(codes, out, at, run_stop - at, shared, grid, clamp)
                 at += LANES
             at, run_stop, block = run_stop, min(run_stop + width, row_stop), block + 1
+    return is_lost
+
+
+@kernel
+def decode_tiles(
+    codes: Array,
+    scales: Array,
+    zero_points: Array,
+    out: Array,
+    pattern: Pattern,
+    grid: Grid,
+    clamp: bool,
+    at: int,
+    stop: int,
+) -> bool:
+    """`decode_range` for a pattern."""
+    like, is_lost = working_type(out), False
+    while at < stop:
+        first, start, end = locate_tile(pattern, at, stop)
+        while at < end:
+            each = _tile_parameters(pattern, scales, zero_points, first, at - start, like)
+            is_lost |= _decode_vector(codes, out, at, end - at, each, grid, clamp)
+            at += LANES
+        at = end
     return is_lost
 
 

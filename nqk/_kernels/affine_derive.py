@@ -8,7 +8,16 @@ from nqk._kernels.affine import encode
 from nqk._kernels.affine_scale import parameters
 from nqk._kernels.floats import load_32_in_any_order, load_floats, store_floats, working_type
 from nqk._kernels.grids import Grid
-from nqk._kernels.layout import COMMON_RUN, locate, run_length, slab_start
+from nqk._kernels.layout import (
+    COMMON_RUN,
+    LARGEST_TILE,
+    Pattern,
+    by_layout,
+    locate,
+    locate_tile,
+    run_length,
+    slab_start,
+)
 from nqk._runtime.arithmetic import convert, maximum, minimum, select, splat
 from nqk._runtime.jit import by_type, inline, kernel, subroutine
 from nqk._runtime.lanes import (
@@ -17,7 +26,7 @@ from nqk._runtime.lanes import (
     greatest_of_rows,
     least_of_rows,
 )
-from nqk._runtime.memory import READ_AHEAD, Array, load, prefetch, scratch, store
+from nqk._runtime.memory import READ_AHEAD, Array, element, gather, load, prefetch, scratch, store
 from nqk._runtime.vector import LANES, Vector
 
 
@@ -57,8 +66,8 @@ def _scan_across(
 
 
 @subroutine
-def _scan(
-    x: Array, layout: Array, least: Array, greatest: Array, first_block: int, at: int, stop: int
+def _scan_runs(
+    layout: Array, x: Array, least: Array, greatest: Array, first_block: int, at: int, stop: int
 ) -> None:
     """Widen the extremes of the blocks from `first_block` to hold the elements `at` to `stop`."""
     width = run_length(layout)
@@ -93,15 +102,47 @@ def _scan(
             block += runs
 
 
+@subroutine
+def _scan_tiles(
+    pattern: Pattern, x: Array, least: Array, greatest: Array, first_block: int, at: int, stop: int
+) -> None:
+    tile, shares = scratch(LARGEST_TILE, least), scratch(48, least)
+    blocks = element(pattern.reached, pattern.size - 1)
+    while at < stop:
+        block, start, at = locate_tile(pattern, at, stop)
+        for place in range(0, pattern.size, LANES):
+            count = at - start - place
+            prefetch(x, start + place + READ_AHEAD)
+            values = load_floats(x, start + place, count)
+            store(tile, place, select(first_lanes(count), values, np.nan))
+        reached = element(pattern.reached, at - start - 1)
+        for first in range(0, reached, LANES):
+            low = splat(np.inf, least)
+            high = -low
+            for row in range(first * pattern.depth, (first + LANES) * pattern.depth, LANES):
+                values = gather(tile, 0, load(pattern.members, row))
+                low, high = minimum(values, low), maximum(values, high)
+            if 2 * blocks <= LANES:
+                store(shares, 0, low)
+                store(shares, LANES, high)
+                for share in range(blocks, LANES - blocks + 1, blocks):
+                    low = minimum(load(shares, share), low)
+                    high = maximum(load(shares, LANES + share), high)
+            _merge((least, greatest), block - first_block + first, low, high, reached - first)
+
+
+_scan = by_layout(_scan_runs, _scan_tiles)
+
+
 @kernel
 def scan_range(
-    x: Array, layout: Array, least: Array, greatest: Array, start: int, stop: int
+    x: Array, layout: Array | Pattern, least: Array, greatest: Array, start: int, stop: int
 ) -> None:
-    _scan(x, layout, least, greatest, 0, start, stop)
+    _scan(layout, x, least, greatest, 0, start, stop)
 
 
 @subroutine
-def _derive_ours(
+def derive(
     least: Array,
     greatest: Array,
     scales: Array,
@@ -117,7 +158,7 @@ def _derive_ours(
         low, high = load(least, block - start, count), load(greatest, block - start, count)
         scale, zero_point, too_large = parameters(low, high, grid, scales)
         # An overflow is stored as infinity, so that the caller can say where it was.
-        store_floats(scales, block, convert(select(too_large, np.inf, scale), np.float32), count)
+        store_floats(scales, block, select(too_large, np.inf, scale), count)
         zero_point = select(too_large, 0, zero_point)
         store(zero_points, block, convert(convert(zero_point, np.int32), zero_points), count)
         overflowed |= any_lane(too_large)
@@ -128,8 +169,8 @@ def _derive_ours(
 def _derive(
     least: Any, greatest: Any, scales: Any, zero_points: Any, grid: Any, start: Any, stop: Any
 ) -> Any:
-    derive = getattr(grid.instance_class, "derive", _derive_ours)  # see hosts/
-    return lambda least, greatest, scales, zero_points, grid, start, stop: derive(
+    chosen = getattr(grid.instance_class, "derive", derive)  # see hosts/
+    return lambda least, greatest, scales, zero_points, grid, start, stop: chosen(
         least, greatest, scales, zero_points, grid, start, stop
     )
 
@@ -147,27 +188,35 @@ def quantize_slabs(
     scales: Array,
     zero_points: Array,
     codes: Array,
-    layout: Array,
+    layout: Array | Pattern,
+    table: Array,
     grid: Grid,
     extremes: Array,
     slab_blocks: int,
+    layers: int,
     start: int,
     stop: int,
 ) -> bool:
     """Scan, derive and encode as many slabs at a time as `extremes` has room for.
 
-    They are still in the cache when they are read again. True after a NaN or an overflow.
+    They are still in the cache when they are read again. `x` is `layers` tensors of this layout,
+    which share their blocks. True after a NaN or an overflow.
     """
     least, greatest = extremes[0], extremes[1]
     batch, failed = len(least) // slab_blocks, False
-    end = slab_start(layout, start)
+    end, layer_size = slab_start(table, start), len(x) // layers
     for slab in range(start, stop, batch):
         last = min(slab + batch, stop)
-        at, end = end, slab_start(layout, last)
-        for block in range(len(least)):
-            least[block], greatest[block] = np.inf, -np.inf
+        at, end = end, slab_start(table, last)
+        for block in range(0, len(least), LANES):
+            store(least, block, splat(np.inf, least), len(least) - block)
+            store(greatest, block, splat(-np.inf, least), len(least) - block)
         first_block, last_block = slab * slab_blocks, last * slab_blocks
-        _scan(x, layout, least, greatest, first_block, at, end)
+        for skip in range(0, len(x), layer_size):
+            _scan(layout, x[skip:], least, greatest, first_block, at, end)
         failed |= _derive(least, greatest, scales, zero_points, grid, first_block, last_block)
-        failed |= encode(x, scales, zero_points, codes, layout, grid, end - at, at, end)
+        for skip in range(0, len(x), layer_size):
+            failed |= encode(
+                layout, x[skip:], scales, zero_points, codes[skip:], grid, end - at, at, end
+            )
     return failed

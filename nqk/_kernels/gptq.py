@@ -98,8 +98,8 @@ def _fit_group(
     for row in range(0, WIDTH, LANES):
         low, high = load(extremes, row), load(extremes, WIDTH + row)
         scale, zero_point, too_large = parameters(low, high, grid, scale_type)
-        store(scales, group * WIDTH + row, convert(scale, np.float32))
-        store(zero_points, group * WIDTH + row, convert(zero_point, np.float32))
+        store(scales, group * WIDTH + row, scale)
+        store(zero_points, group * WIDTH + row, zero_point)
         overflowed |= any_lane(too_large)
     return overflowed
 

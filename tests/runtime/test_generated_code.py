@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from nqk._api.arrays import source
-from nqk._api.blocks import layout_of
+from nqk._api.layouts import layout_of
 from nqk._kernels import affine, cast, rounding
 from nqk._kernels.cholesky import factor_step
 from nqk._kernels.grids import IntegerGrid

@@ -75,6 +75,7 @@ def _feedback(matrix: Array, is_inverse: bool, order: Array | None, positions: A
     if is_inverse:
         return _panels_of(matrix, positions)
     factored = factor_hessian(matrix if order is None else matrix.take(order, axis=1), 0.0, False)
+    factored.warn(0.0)
     inverse, cost = _empty_panels(*matrix.shape), matrix.size
     parallel_for(invert_factor, len(inverse), factored.panels, len(inverse), inverse, cost=cost)
     return inverse

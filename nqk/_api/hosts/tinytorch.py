@@ -6,7 +6,7 @@ import numpy as np
 
 from nqk._api.affine import block_extremes
 from nqk._api.arrays import FLOAT32, FLOAT64, FLOATS, Array, clean, source, target
-from nqk._api.blocks import layout_of
+from nqk._api.layouts import layout_of
 from nqk._api.values import largest_magnitude, refuse_first
 from nqk._kernels.hosts.tinytorch import HIGHEST, LOWEST, decode_range, encode_range
 from nqk._runtime.float_mode import in_standard_float_mode

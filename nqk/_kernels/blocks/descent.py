@@ -7,7 +7,7 @@ search `j` is row `i * searches + j`.
 import numpy as np
 
 from nqk._kernels.blocks.fields import low_byte, nearest, row, set_row
-from nqk._runtime.arithmetic import clip, select, splat
+from nqk._runtime.arithmetic import clip, fma, maximum, select, splat
 from nqk._runtime.jit import inline
 from nqk._runtime.lanes import any_lane
 from nqk._runtime.memory import Array, element, scratch
@@ -18,17 +18,28 @@ _SQUARES = 16  # in `sums`, where the rows of weighted squares follow those of p
 
 
 @inline
-def _kept(level: Vector, lowest: float) -> Vector:
-    """With no lowest level, ggml keeps a negative one as a byte."""
-    return level if lowest > -np.inf else low_byte(level)
+def may_move(
+    value: Vector,
+    weight: Vector,
+    level: Vector,
+    of_product: Vector,
+    of_square: Vector,
+    lowest: float,
+    highest: int,
+) -> Vector:
+    """False where `level` is surely the best for the other elements' scale. It needs no division.
+
+    The margin is far more than roundings can add, for levels of up to 4 bits.
+    """
+    pull = fma(value, of_square, -level * of_product)
+    pull = maximum(select(level < highest, pull, 0), select(level > lowest, -pull, 0))
+    return ~(fma(weight * value, level, pull + pull) < of_product * (1 - 2**-13))
 
 
 @inline
-def _sums_without(
-    sums: Array, search: int, value: Vector, weight: Vector, level: Vector
-) -> tuple[Vector, Vector]:
-    product, square = row(sums, search), row(sums, _SQUARES + search)
-    return product - weight * value * level, square - weight * level * level
+def _kept(level: Vector, lowest: float) -> Vector:
+    """With no lowest level, ggml keeps a negative one as a byte."""
+    return level if lowest > -np.inf else low_byte(level)
 
 
 @inline
@@ -39,16 +50,17 @@ def _try_move(
     sums: Array,
     search: int,
     at: int,
-    moved: Vector,
     lowest: float,
+    highest: int,
 ) -> bool:
     value, weight, level = row(x, at), row(weights, at), row(levels, at)
-    product, square = _sums_without(sums, search, value, weight, level)
-    may_move = (moved != level) & (product > 0) & ((square > 0) | (lowest > -np.inf))
-    product, square = product + weight * value * moved, square + weight * moved * moved
     of_product, of_square = row(sums, search), row(sums, _SQUARES + search)
+    product, square = of_product - weight * value * level, of_square - weight * level * level
+    moved = clip(nearest(value * square / product), lowest, highest)
+    is_allowed = (moved != level) & (product > 0) & ((square > 0) | (lowest > -np.inf))
+    product, square = product + weight * value * moved, square + weight * moved * moved
     is_better = product * product * of_square > of_product * of_product * square
-    moves = may_move & (square > 0) & is_better
+    moves = is_allowed & (square > 0) & is_better
     set_row(levels, at, select(moves, _kept(moved, lowest), level))
     set_row(sums, search, select(moves, product, of_product))
     set_row(sums, _SQUARES + search, select(moves, square, of_square))
@@ -67,7 +79,7 @@ def descend(
     highest: int,
 ) -> None:
     """Fill `levels` from `gains`, improve them, and put each search's scale in its gain's place."""
-    sums, wanted = scratch(512, x), scratch(256, x)
+    sums = scratch(512, x)
     active, hopeful = scratch(16, np.int64), scratch(16, np.int64)
     for search in range(searches):
         of_product = of_square = splat(0, x)
@@ -92,19 +104,16 @@ def descend(
             found = 0
             for place in range(running):
                 search = element(active, place)
-                value, level = row(x, first + search), row(levels, first + search)
-                weight = row(weights, first + search)
-                product, square = _sums_without(sums, search, value, weight, level)
-                moved = clip(nearest(value * square / product), lowest, highest)
-                set_row(wanted, search, moved)
+                at, own = first + search, (row(sums, search), row(sums, _SQUARES + search))
+                wishes = may_move(
+                    row(x, at), row(weights, at), row(levels, at), *own, lowest, highest
+                )
                 hopeful[np.uint64(found)] = search
-                found += any_lane(moved != level)
+                found += any_lane(wishes) | (lowest == -np.inf)
             for place in range(found):
                 search = element(hopeful, place)
-                at, moved = first + search, row(wanted, search)
-                has_moved |= (
-                    _try_move(x, weights, levels, sums, search, at, moved, lowest) << search
-                )
+                moved = _try_move(x, weights, levels, sums, search, first + search, lowest, highest)
+                has_moved |= moved << search
     for search in range(searches):
         of_product, of_square = row(sums, search), row(sums, _SQUARES + search)
         has_fit = (of_square > 0) & (row(gains, search) != 0)

@@ -1,13 +1,16 @@
 """The fields of a block, before they are packed, and the values that they stand for."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from nqk._kernels.floats import to_stored, to_working
+from nqk._runtime import target
 from nqk._runtime.arithmetic import bitcast, bits_of, convert, splat
 from nqk._runtime.jit import inline
 from nqk._runtime.lanes import lane_count
+from nqk._runtime.lookup import table
 from nqk._runtime.memory import Array, load, load_like, scratch, store
 from nqk._runtime.vector import LANES, Vector
 
@@ -81,6 +84,16 @@ def nearest(values: Vector) -> Vector:
 def nearest_integer(values: Vector) -> Vector:
     """`nearest`, as int32."""
     return (bitcast(values + _WHOLE, np.int32) & 0x7FFFFF) - 0x400000
+
+
+def by_nearest(entry: Callable[[int], float], lowest: int, highest: int) -> Callable[..., Vector]:
+    """A function from values to `entry(nearest(value))`, for results from `lowest` to `highest`.
+
+    It is an addition and a look-up, which is quick where the table fits one instruction.
+    """
+    size = max(1 << (highest - lowest).bit_length(), 8 if target.HAS_ONLY_AVX2 else LANES)
+    look_up = table([entry((i - lowest) % size + lowest) for i in range(size)])
+    return inline(lambda values: look_up(bits_of(values + _WHOLE)))
 
 
 @inline

@@ -21,11 +21,14 @@ from nqk._kernels.blocks.fields import (
 from nqk._kernels.blocks.offset_search import Sweep, search_offset
 from nqk._kernels.blocks.statistics import sum_of_rows
 from nqk._kernels.blocks.symmetric_search import search_positive
-from nqk._kernels.blocks.tiles import fetch
+from nqk._kernels.division import quotient
 from nqk._runtime.arithmetic import clip, convert, maximum, minimum, select, splat
 from nqk._runtime.jit import inline
+from nqk._runtime.lanes import any_lane
 from nqk._runtime.memory import Array, load_lanes, scratch, store
-from nqk._runtime.vector import LANES, PAIR, Vector
+from nqk._runtime.vector import LANES, PAIR, WIDE, Vector
+
+_SEARCHES = max(PAIR, WIDE)  # run side by side
 
 
 @inline
@@ -64,8 +67,11 @@ def _settle(fields: Array, scheme: Scheme, is_clamped: bool) -> None:
 def _recode(x: Array, fields: Array, i: int, gain: Vector, origin: Vector, scheme: Scheme) -> None:
     """Take the codes from the scale as stored. Under a scale of 0 the search's own stay."""
     scale, offset = linear_steps(fields, i, scheme)
+    inverse, has_zero = 1 / scale, any_lane(scale == 0)
     for at in range(i * scheme.sub, (i + 1) * scheme.sub):
-        steps = select(scale == 0, gain * (row(x, at) - origin), (row(x, at) + offset) / scale)
+        steps = quotient(row(x, at) + offset, scale, inverse)
+        if has_zero:
+            steps = select(scale == 0, gain * (row(x, at) - origin), steps)
         set_row(fields, at, clip(nearest_integer(steps), 0, scheme.top))
 
 
@@ -77,13 +83,14 @@ def offset_fit(sweep: Sweep, *, is_searched: bool, is_clamped: bool = True) -> C
         count = scheme.size // scheme.sub
         found, totals, levels = scratch(512, x), scratch(256, x), scratch(256, x)
         gains, origins = scratch(256, x), scratch(256, x)
-        values, weighing = scratch(1024, x), scratch(1024, x)
-        like = load_lanes(PAIR, x, 0)
-        for i in range(0, count, PAIR // LANES):
-            fetch(upcoming, i * scheme.sub * LANES, scheme.sub * PAIR)
+        values, weighing = scratch(2048, x), scratch(2048, x)
+        like = load_lanes(_SEARCHES, x, 0)
+        for i in range(0, count, _SEARCHES // LANES):
             side_by_side(x, i, scheme.sub, like, values)
             side_by_side(weights, i, scheme.sub, like, weighing)
-            scale, low, gain, origin = search_offset(values, weighing, like, scheme, sweep)
+            scale, low, gain, origin = search_offset(
+                values, weighing, like, scheme, sweep, upcoming, i * scheme.sub * LANES
+            )
             store(found, i * LANES, scale)
             store(found, (16 + i) * LANES, -low)
             store(gains, i * LANES, gain)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nqk._kernels.blocks.descent import descend
+from nqk._kernels.blocks.descent import descend, may_move
 from nqk._kernels.blocks.fields import (
     NEGLIGIBLE,
     SCALE,
@@ -19,11 +19,13 @@ from nqk._kernels.blocks.fields import (
 from nqk._kernels.blocks.statistics import signed_peak, sum_of_rows
 from nqk._kernels.blocks.symmetric_search import (
     first_gain,
+    nearest_level,
     search_symmetric,
     symmetric_code,
 )
 from nqk._kernels.blocks.tiles import fetch
-from nqk._runtime.arithmetic import absolute, bits_of, clip, convert, round_half_even, select, splat
+from nqk._kernels.division import quotient
+from nqk._runtime.arithmetic import absolute, clip, convert, select, splat
 from nqk._runtime.jit import inline
 from nqk._runtime.lanes import any_lane, lane, mask_bits
 from nqk._runtime.memory import Array, gather, scratch, store
@@ -65,10 +67,11 @@ def _recode(x: Array, fields: Array, gains: Array, scheme: Scheme) -> bool:
     has_zero = False
     for i in range(_COUNT):
         scale, _ = linear_steps(fields, i, scheme)
-        is_zero = scale == 0
+        inverse, is_zero = 1 / scale, scale == 0
         has_zero |= any_lane(is_zero)
         for at in range(i * _SUB, (i + 1) * _SUB):
-            code = clip(nearest_integer(row(x, at) / scale) + scheme.zero, 0, scheme.top)
+            steps = quotient(row(x, at), scale, inverse)
+            code = clip(nearest_integer(steps) + scheme.zero, 0, scheme.top)
             if any_lane(is_zero):
                 own = symmetric_code(row(x, at), row(gains, i), scheme.zero)
                 code = select(is_zero, convert(own, fields), code)
@@ -77,24 +80,24 @@ def _recode(x: Array, fields: Array, gains: Array, scheme: Scheme) -> bool:
 
 
 @inline
-def _first_fit(x: Array, first: int, gain: Vector, zero: int) -> tuple[Vector, Vector]:
-    """The scale that fits `gain`'s levels, and the lanes in which a level might move."""
+def _first_fit(x: Array, first: int, gain: Vector, zero: int) -> tuple[Vector, int]:
+    """The scale that fits `gain`'s levels, and a bit for each lane in which a level might move."""
     levels = scratch(256, x)
     of_product = of_square = splat(0, x)
     for j in range(_SUB):
         value = row(x, first + j)
-        level = clip(round_half_even(gain * value), -zero, zero - 1)
+        level = nearest_level(gain * value, zero, False)
         set_row(levels, j, level)
         of_product += value * value * value * level
         of_square += value * value * level * level
-    moves = splat(0, np.uint32)  # not a mask, which AVX2 would squeeze into bytes at each step
+    moves = 0  # bits, since AVX2 would squeeze a mask into bytes at each step
     for j in range(_SUB):
         value, level = row(x, first + j), row(levels, j)
-        product = of_product - value * value * value * level
-        square = of_square - value * value * level * level
-        moves |= bits_of(clip(nearest(value * square / product), -zero, zero - 1) - level)
+        moves |= mask_bits(
+            may_move(value, value * value, level, of_product, of_square, -zero, zero - 1)
+        )
     # Under a negative gain every product is negative, and ggml then moves nothing.
-    return select(of_square > 0, of_product / of_square, 0), (moves != 0) & (gain > 0)
+    return select(of_square > 0, of_product / of_square, 0), moves & mask_bits(gain > 0)
 
 
 @inline
@@ -123,12 +126,12 @@ def fit_q3(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Ar
     for i in range(_COUNT):
         fetch(upcoming, i * _SUB * LANES, _SUB * LANES)
         gain = first_gain(signed_peak(x, i * _SUB, _SUB), scheme.zero)
-        scale, is_restless = _first_fit(x, i * _SUB, gain, scheme.zero)
+        scale, restless = _first_fit(x, i * _SUB, gain, scheme.zero)
         set_row(gains, i, gain)
         set_row(scales, i, scale)
         for block in range(LANES):
             places[np.uint64(count)] = i * LANES + block
-            count += mask_bits(is_restless) >> block & 1
+            count += restless >> block & 1
     store(places, count, splat(places[0], places))  # fills the last search
     searches = (count + LANES - 1) // LANES
     _descend_listed(x, places, searches, gains, scales, levels, scheme.zero)

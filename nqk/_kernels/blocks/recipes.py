@@ -60,7 +60,7 @@ RECIPES = {
         Scheme(256, 16, top=3, scale_top=15, has_minimum=True),
         layouts.Q2_K,
         (weigh.by_magnitude, offset_fit(Sweep(-0.5, 0.1, 16, squared=False), is_searched=False)),
-        (weigh.with_variance, offset_fit(WITH_IMPORTANCE, is_searched=True)),
+        (weigh.with_variance, offset_fit(WITH_IMPORTANCE._replace(skips=True), is_searched=True)),
     ),
     "q3_k": Recipe(
         Scheme(256, 16, top=7, zero=4, scale_top=63, scale_zero=32),

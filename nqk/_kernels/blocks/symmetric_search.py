@@ -7,6 +7,7 @@ from nqk._kernels.blocks.fields import (
     NEGLIGIBLE,
     SCALE,
     Scheme,
+    by_nearest,
     low_byte,
     nearest,
     row,
@@ -15,6 +16,7 @@ from nqk._kernels.blocks.fields import (
 )
 from nqk._kernels.blocks.statistics import signed_peak
 from nqk._kernels.blocks.tiles import fetch
+from nqk._runtime import target
 from nqk._runtime.arithmetic import (
     absolute,
     bitcast,
@@ -30,6 +32,20 @@ from nqk._runtime.memory import Array, scratch
 from nqk._runtime.vector import LANES, Vector
 
 _FIRST_PAST_THE_LOWEST_CODE = 14  # the candidate that is half a step beyond it
+_three_bits = by_nearest(lambda level: min(max(level, -4), 3), -5, 5)
+_four_bits = by_nearest(lambda level: min(max(level, -8), 7), -9, 9)
+
+
+@inline
+def nearest_level(steps: Vector, zero: int, clamp_below: bool) -> Vector:
+    """From `-zero` to `zero - 1`, for steps that lie under one past `zero`."""
+    if target.HAS_AVX512 and (zero == 4 or zero == 8):
+        return _three_bits(steps) if zero == 4 else _four_bits(steps)
+    # Clamping the bits, as integers, leaves the float units free.
+    bits = bits_of(round_half_even(steps))
+    bits = minimum(bits, bits_of(splat(-zero, steps))) if clamp_below else bits
+    highest = bitcast(splat(zero - 1, steps), np.int32)
+    return bitcast(minimum(bitcast(bits, np.int32), highest), steps)
 
 
 @inline
@@ -45,12 +61,8 @@ def _sums(
 ) -> tuple[Vector, Vector]:
     """The weighted sums of value times level, and of the level's square."""
     of_product = of_square = splat(0, x)
-    lowest, highest = bits_of(splat(-zero, x)), bitcast(splat(zero - 1, x), np.int32)
     for i in range(count):
-        # Clamping the bits, as integers, leaves the float units free.
-        bits = bits_of(round_half_even(gain * row(x, first + i)))
-        bits = minimum(bits, lowest) if clamp_below else bits
-        level = bitcast(minimum(bitcast(bits, np.int32), highest), x)
+        level = nearest_level(gain * row(x, first + i), zero, clamp_below)
         of_product += row(products, i) * level
         of_square += row(weights, first + i) * level * level
     return of_product, of_square

@@ -1,0 +1,123 @@
+"""Copying an array into another memory order or byte order, on every thread."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from nqk._kernels.reorder import copy_boxes
+from nqk._runtime.memory import Array
+from nqk._runtime.parallel import parallel_for
+from nqk._runtime.vector import LANES
+
+_FEW = 1 << 16  # elements, which NumPy has copied before anything else is set up
+_LONG_ROW = 64  # NumPy copies rows of this length at full speed
+_SOURCE_RUN, _RESULT_RUN = 256, 16
+
+
+class _Axis(NamedTuple):
+    length: int
+    source_step: int
+    result_step: int
+
+
+def copy_bits(result: Array, source: Array) -> None:
+    """`result[...] = source` for arrays of one type, in either byte order. A NaN keeps its bits."""
+    if source.itemsize not in (1, 2, 4, 8) or source.dtype.hasobject:
+        result[...] = source
+        return
+    result, source = _as_integers(result), _as_integers(source)
+    if source.size <= _FEW:
+        result[...] = source
+        return
+    axes = _axes(result, source)
+    is_along_rows = axes[-1] is min(axes, key=_distance) and axes[-1].length >= _LONG_ROW
+    if is_along_rows or not (source.flags.aligned and result.flags.aligned):
+        _copy_with_numpy(result, source)
+    elif source.dtype == result.dtype:
+        _copy_in_boxes(result, source, axes)
+    else:
+        swapped = result.view(source.dtype)
+        _copy_in_boxes(swapped, source, axes)
+        _copy_with_numpy(result, swapped)
+
+
+def _as_integers(array: Array) -> Array:
+    return array.view(np.dtype(f"i{array.itemsize}").newbyteorder(array.dtype.byteorder))
+
+
+def _distance(axis: _Axis) -> float:
+    """Between neighbours in the source. A broadcast axis has none."""
+    return abs(axis.source_step) or math.inf
+
+
+def _axes(result: Array, source: Array) -> list[_Axis]:
+    """As few as there can be, in the result's order, with steps in elements."""
+    steps = ([stride // array.itemsize for stride in array.strides] for array in (source, result))
+    given = [axis for axis in map(_Axis, source.shape, *steps) if axis.length > 1]
+    axes: list[_Axis] = []
+    for length, read, written in sorted(given, key=lambda axis: -abs(axis.result_step)):
+        if axes and axes[-1][1:] == (length * read, length * written):
+            length *= axes.pop().length
+        axes.append(_Axis(length, read, written))
+    return axes
+
+
+def _copy_with_numpy(result: Array, source: Array) -> None:
+    """Threads share the outermost axis that is long enough."""
+    order = sorted(range(result.ndim), key=lambda axis: -abs(result.strides[axis]))
+    axis = max(order, key=lambda axis: min(result.shape[axis], _LONG_ROW))
+    result, source = result.swapaxes(0, axis), source.swapaxes(0, axis)
+
+    def copy(start: int, stop: int) -> None:
+        result[start:stop] = source[start:stop]
+
+    parallel_for(copy, len(source), cost=source.size // len(source))
+
+
+def _box(axes: list[_Axis]) -> list[int]:
+    """A box's sides, so that it holds runs of neighbours in each of the two arrays."""
+    sides = [1] * len(axes)
+    in_result = range(len(axes) - 1, -1, -1)
+    in_source = sorted(in_result, key=lambda number: _distance(axes[number]))
+    for order, wanted in ((in_source, _SOURCE_RUN), (in_result, _RESULT_RUN)):
+        for number in order:
+            sides[number] = max(sides[number], min(axes[number].length, wanted))
+            wanted //= min(sides[number], wanted)
+    for number in in_result:
+        growth = max(_SOURCE_RUN * _RESULT_RUN // math.prod(sides), 1)
+        sides[number] = min(axes[number].length, sides[number] * growth)
+    return sides
+
+
+def _flat(array: Array) -> tuple[Array, int]:
+    """All the memory that an array spans, and the place of its first element in that."""
+    reaches = [
+        (n - 1) * s // array.itemsize for n, s in zip(array.shape, array.strides, strict=True)
+    ]
+    rising = array[tuple(slice(None, None, -1 if reach < 0 else 1) for reach in reaches)]
+    flat = as_strided(rising, (sum(map(abs, reaches)) + 1,), (array.itemsize,))
+    return flat.view(f"i{array.itemsize}"), -sum(min(reach, 0) for reach in reaches)
+
+
+def _copy_in_boxes(result: Array, source: Array, axes: list[_Axis]) -> None:
+    down, across = min(axes, key=_distance), axes[-1]
+    sides = _box(axes)
+    in_squares = (
+        down is not across
+        and down.source_step == across.result_step == 1
+        and min(sides[axes.index(down)], sides[-1]) >= LANES
+    )
+    (read, source_first), (written, result_first) = _flat(source), _flat(result)
+    read.setflags(write=False)
+    places = np.array([[source_first, result_first]])
+    for axis, side in zip(axes, sides, strict=True):
+        unit = LANES if in_squares and (axis is down or axis is across) else 1
+        indices = np.minimum(np.arange(0, side, unit), side - unit)
+        places = (places[:, None] + np.outer(indices, axis[1:])).reshape(-1, 2)
+    table = np.array([(a.length, side, *a[1:]) for a, side in zip(axes, sides, strict=True)])
+    strides = (across.source_step, down.result_step) if in_squares else (0, 0)
+    boxes = math.prod(-(-axis.length // side) for axis, side in zip(axes, sides, strict=True))
+    arguments = read, written, table, *places.T.copy(), *strides
+    parallel_for(copy_boxes, boxes, *arguments, cost=2 * math.prod(sides))

@@ -1,0 +1,115 @@
+"""Every kind of block layout and memory order takes its own path to the same bytes."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nqk
+from nqk._api import reorder
+from nqk._api.layouts import layout_of
+from tests.support.cases import random_bits, seeds, weights
+from tests.support.compare import assert_parity, assert_same, threads
+
+
+def round_trip(x, format, block):
+    assert_parity("dequantize", assert_parity("quantize", x, format, block=block), dtype=x.dtype)
+
+
+TILED = [
+    *(((140, 4099), (1, width)) for width in (2, 3, 20, 100, 300, 511)),
+    ((570_000,), (24,)),
+    ((115_000, 5), (1, 2)),
+    ((190_000, 3), (190_000, 1)),
+    ((190_000, 3), (32, 1)),
+    ((190_000, 3), (1500, 2)),
+    ((28_000, 20), (28_000, 1)),
+    ((2300, 255), (7, 1)),
+    ((64, 1000, 3, 3), (1, 32, 1, 1)),
+    ((64, 1000, 3, 3), (64, 1, 3, 3)),
+    ((3, 200, 40, 2, 13), (2, 3, 1, 2, 1)),
+]
+
+
+@pytest.mark.parametrize(("shape", "block"), TILED, ids=str)
+def test_short_runs_and_rows_over_many_tiles(shape, block):
+    assert layout_of(shape, block).pattern
+    round_trip(weights(shape), "uint4", block)
+
+
+@pytest.mark.parametrize(
+    ("shape", "block"),
+    [((3, 200_003), (3, 1)), ((2, 5, 140_001), (1, 4, 20)), ((40, 300, 50), (40, 7, 3))],
+    ids=str,
+)
+def test_a_few_huge_slabs_of_small_blocks(shape, block):
+    round_trip(weights(shape), "uint4", block)
+
+
+@given(data=st.data())
+def test_any_layout_of_several_tiles(data):
+    shape = data.draw(st.lists(st.integers(1, 40), min_size=1, max_size=3))
+    shape.insert(data.draw(st.integers(0, len(shape))), 20_000 // int(np.prod(shape)) + 1)
+    block = [data.draw(st.integers(1, 4) | st.integers(1, length)) for length in shape]
+    round_trip(weights(shape), "uint4", block)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_other_types_in_tiles(dtype):
+    round_trip(weights((900, 21), dtype), "uint4", (5, 1))
+
+
+def test_given_scales_with_one_zero_point_for_all():
+    x, scale = weights((3000, 3)), np.float32([0.01, 0.002, 0.03])
+    assert_parity("dequantize_linear", assert_parity("quantize_linear", x, scale, 7), scale, 7)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize(("shape", "block"), [((3000, 3), (-1, 1)), ((3, 200_003), (3, 1))])
+def test_a_last_element_that_is_not_finite_is_found(shape, block, bad):
+    x = weights(shape)
+    x[-1, -1] = bad
+    with pytest.raises(nqk.QuantizationError, match=rf"index \({shape[0] - 1}, {shape[1] - 1}\)"):
+        nqk.quantize(x, "uint4", block=block)
+
+
+def test_a_bad_scale_among_many_is_found():
+    scale = np.ones(600_000, np.float32)
+    scale[-1] = 0
+    with pytest.raises(ValueError, match=r"index \(599999,\)"):
+        nqk.dequantize_linear(np.ones(600_000, np.uint8), scale, axis=0)
+
+
+@st.composite
+def views(draw, shape, dtype):
+    """An array of this shape in any order of axes, with any steps, in either byte order."""
+    order = draw(st.permutations(range(len(shape))))
+    steps = [draw(st.sampled_from([1, 1, 1, -1, 2])) for _ in shape]
+    margin = draw(st.integers(0, 1))
+    whole = random_bits([shape[a] * abs(steps[a]) + margin for a in order], dtype, draw(seeds))
+    whole = whole.view(whole.dtype.newbyteorder(draw(st.sampled_from("==S"))))
+    view = whole.transpose(np.argsort(order))[tuple(slice(None, None, step) for step in steps)]
+    return whole, view[tuple(map(slice, shape))]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
+@given(data=st.data())
+def test_a_copy_between_any_two_memory_orders(dtype, data):
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 16, 17, 33]), min_size=1, max_size=2))
+    shape.insert(data.draw(st.integers(0, len(shape))), 70_000 // int(np.prod(shape)) + 1)
+    (_, source), (whole, result) = data.draw(views(shape, dtype)), data.draw(views(shape, dtype))
+    source = np.broadcast_to(source[:1], shape) if data.draw(st.integers(0, 9)) == 5 else source
+    before = result.copy()
+    result[...] = source
+    expected = whole.copy()
+    result[...] = before
+    reorder.copy_bits(result, source)
+    assert_same(whole, expected)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_large_transposed_input_and_output(count):
+    x, out = weights((1031, 523)).T, np.empty((1031, 523), "bfloat16").T
+    with threads(count):
+        nqk.cast(x, "bfloat16", out=out)
+    assert_same(out, assert_parity("cast", x.copy(), "bfloat16"))
