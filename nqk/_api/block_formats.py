@@ -14,11 +14,12 @@ from nqk._kernels.blocks.codec import (
     NO_FAULT,
     decoder,
     encoder,
+    is_searched,
     needs_row_variances,
     row_variances,
 )
 from nqk._kernels.blocks.microscaled import NVFP4_LARGEST, NVFP4_SATURATES
-from nqk._kernels.blocks.recipes import RECIPES
+from nqk._kernels.floats import KINDS
 from nqk._runtime.parallel import parallel_for
 from nqk._runtime.vector import LANES
 
@@ -46,15 +47,16 @@ def _encode(x: Array, row: BlockFormat, importance: Array | None, data: Array) -
             row_variances, len(filled), values, columns, filled, cost=columns, multiple=LANES
         )
         variances = source(filled)
-    is_searched = importance is not None or RECIPES[row.name].always_searches
+    searches = is_searched(row.name, importance is not None)
     results = parallel_for(
         encoder(row.name, importance is not None),
         x.size // row.block_size,
-        values,
+        values.view(np.uint8) if searches else values,
+        KINDS[values.dtype],
         _NOTHING if importance is None else source(importance),
         variances,
         target(data),
-        cost=row.block_size * (_SEARCH_COST if is_searched else 1),
+        cost=row.block_size * (_SEARCH_COST if searches else 1),
         multiple=4 * LANES,
     )
     fault = next((block for block, _ in results if block != NO_FAULT), NO_FAULT)

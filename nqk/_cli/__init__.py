@@ -1,5 +1,6 @@
 """The `nqk` command: runs one subcommand, and turns whatever ends it into an exit status."""
 
+import errno
 import gc
 import io
 import os
@@ -37,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except HubUnreachableError as error:
         return _fail(f"error: {error}", _NO_NETWORK)
     except OSError as error:
+        if sys.platform == "win32" and error.errno == errno.EINVAL and not error.filename:
+            return _CLOSED_PIPE  # how Windows reports one
         place = f"{error.filename}: " if error.filename else ""
         return _fail(f"error: {place}{error.strerror or error}", _FAILED)
     except (ValueError, MemoryError, MissingExtraError) as error:
@@ -46,11 +49,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> None:
     from nqk._cli.parser import build_parser  # Here, so that Ctrl-C is handled while NumPy loads.
+    from nqk._cli.progress import say_compiling
+    from nqk._runtime import ahead
 
     try:
         arguments = build_parser().parse_args(argv)
         try:
-            arguments.run(arguments)
+            with ahead.allowed(say_compiling if "is_warmup" not in arguments else None):
+                arguments.run(arguments)
         except OptionError as error:
             arguments.refuse(str(error))
     finally:

@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from time import monotonic
+
+from nqk._errors import printable
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_TO_JUDGE_SPEED = 3600  # A large layer takes minutes, and rich would forget them.
@@ -16,6 +18,13 @@ def quieten_hub() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def say_compiling(why_not_cached: OSError | None) -> None:
+    how_often = f"on every run, since {why_not_cached}" if why_not_cached else "once"
+    with suppress(OSError):
+        line = f"nqk: compiling kernels for this CPU, which happens {how_often}"
+        print(printable(line), file=sys.stderr, flush=True)
 
 
 @contextmanager

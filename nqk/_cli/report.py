@@ -95,10 +95,15 @@ def run(arguments: argparse.Namespace) -> None:
     from nqk._files.checkpoint import open_checkpoint
     from nqk._files.gguf.header import is_gguf
     from nqk._files.gguf.model import open_model
+    from nqk._files.rehearsals import Conversion, rehearsals
+    from nqk._runtime.ahead import compile_meanwhile
+
+    def compile_for(dtype: Any) -> None:
+        compile_meanwhile(rehearsals(Conversion(dtype, recipe) for recipe in recipes))
 
     path = Path(arguments.model)
     gguf = is_gguf(path)
-    tensors = open_model(path).tensors if gguf else open_checkpoint(arguments.model)
+    tensors = open_model(path).tensors if gguf else open_checkpoint(arguments.model, compile_for)
     sources = {tensor.path for tensor in tensors}
     if arguments.plot:
         check_destination(arguments.plot, sources, force=arguments.force)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -45,4 +46,6 @@ def _run(arguments: argparse.Namespace) -> NoReturn:
     command = [sys.executable, "-c", _START, str(Path(nqk.__file__).parents[1]), *words]
     if os.name == "posix":
         os.execv(sys.executable, command)
+    # Ctrl-C reaches the script too, and is its to answer. A child would inherit SIG_IGN.
+    signal.signal(signal.SIGINT, lambda *_: None)
     sys.exit(subprocess.call(command))

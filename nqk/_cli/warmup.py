@@ -1,7 +1,7 @@
 """`nqk warmup`: fills the kernel cache, by making the calls of real work on small arrays."""
 
 import argparse
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -45,7 +45,7 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
     parser.add_argument(
         "--plain", action="store_true", help="leave out what only --imatrix and --calibrate need"
     )
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=_run, is_warmup=True)
 
 
 def _formats(text: str) -> list[Format]:
@@ -56,13 +56,17 @@ def _formats(text: str) -> list[Format]:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from nqk._runtime import cache
+    from nqk._runtime import ahead, cache
 
     folder = cache.writable_folder()
     rows = arguments.format or [r for r in nqk.FORMATS.values() if r.name not in _RARE_FORMATS]
-    steps = list(_steps(rows, arguments.dtype or _DTYPES, plain=arguments.plain))
+    # The slowest first, so that the processes finish together.
+    rows = sorted(dict.fromkeys(rows), key=lambda row: not isinstance(row, BlockFormat))
+    steps = [partial(_warm, row, arguments.dtype or _DTYPES, arguments.plain) for row in rows]
     before = set(folder.glob("*.bin"))
     with staged_progress() as report:
+        ahead.compile_together(steps, partial(report, "Compiling in parallel"))
+        # This compiles whatever no child did, and so finds any reason why it cannot be kept.
         for done, step in enumerate(steps, 1):
             step()
             cache.check_all_saved()
@@ -75,22 +79,18 @@ def _run(arguments: argparse.Namespace) -> None:
     )
 
 
-def _steps(
-    rows: Sequence[Format], dtypes: Sequence[str], *, plain: bool
-) -> Iterator[Callable[[], None]]:
-    # Block formats share no kernels, so their pace is the better guide to the time left.
-    for row in sorted(rows, key=lambda row: not isinstance(row, BlockFormat)):
-        for dtype in dtypes:
-            if isinstance(row, BlockFormat):
-                yield partial(_round_trip, _weights(dtype), row)
-                if row.uses_importance and not plain:
-                    yield partial(_round_trip, _weights(dtype), row, importance=np.ones(_COLUMNS))
-            if isinstance(row, IntegerFormat | MinifloatFormat):
-                yield partial(_scaled, dtype, row)
-            if not isinstance(row, BlockFormat | IntegerFormat):
-                yield partial(_cast, dtype, row)
-        if isinstance(row, BlockFormat | IntegerFormat) and not plain:
-            yield partial(_calibrated, dtypes, row)
+def _warm(row: Format, dtypes: Sequence[str], plain: bool) -> None:
+    for dtype in dtypes:
+        if isinstance(row, BlockFormat):
+            _round_trip(_weights(dtype), row)
+            if row.uses_importance and not plain:
+                _round_trip(_weights(dtype), row, importance=np.ones(_COLUMNS))
+        if isinstance(row, IntegerFormat | MinifloatFormat):
+            _scaled(dtype, row)
+        if not isinstance(row, BlockFormat | IntegerFormat):
+            _cast(dtype, row)
+    if isinstance(row, BlockFormat | IntegerFormat) and not plain:
+        _calibrated(dtypes, row)
 
 
 def _weights(dtype: str, rows: int = 2) -> Any:

@@ -8,7 +8,7 @@ from nqk._files.errors import CheckpointError
 from nqk._files.safetensors_file import read_tensors
 from nqk._files.shards import INDEX_SUFFIX, choose_files, read_index
 from nqk._files.signatures import PICKLE_SUFFIXES
-from nqk._files.tensors import StoredTensor
+from nqk._files.tensors import StoredTensor, TypeListener
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".json", ".gguf", *PICKLE_SUFFIXES)
@@ -24,9 +24,9 @@ class Place(NamedTuple):
         return self.path if self.path.is_dir() else self.path.parent
 
 
-def open_checkpoint(model: str) -> list[StoredTensor]:
+def open_checkpoint(model: str, before_download: TypeListener | None = None) -> list[StoredTensor]:
     """The tensors of a file, an index, a folder or a hub model. Only headers are read."""
-    path = locate(model).path
+    path = locate(model, before_download=before_download).path
     tensors: dict[str, StoredTensor] = {}
     for file in _files_at(path):
         for tensor in _read(file):
@@ -37,14 +37,16 @@ def open_checkpoint(model: str) -> list[StoredTensor]:
     return list(tensors.values())
 
 
-def locate(model: str, *, companions: bool = False) -> Place:
+def locate(
+    model: str, *, companions: bool = False, before_download: TypeListener | None = None
+) -> Place:
     """A hub model is downloaded first, with its config and tokenizer if `companions`."""
     check_findable(model)
     if Path(model).exists():
         return Place(Path(model))
     from nqk._files.hub import download  # The hub's client is slow to import.
 
-    return Place(*download(model, companions=companions))
+    return Place(*download(model, companions=companions, before=before_download))
 
 
 def check_findable(model: str) -> None:

@@ -2,20 +2,26 @@
 
 from pathlib import Path
 
+import numpy as np
 from huggingface_hub import hf_hub_download, model_info, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
 
 from nqk._files.companions import is_companion
 from nqk._files.errors import CheckpointError, HubUnreachableError
+from nqk._files.safetensors.writer import TYPE_NAMES
 from nqk._files.shards import INDEX_SUFFIX, choose_files, read_index
+from nqk._files.tensors import TypeListener
 
 _PATIENCE_SECONDS = 20
+_KERNEL_TYPES = {stored: np.dtype(name) for name, stored in TYPE_NAMES.items()}
 
 
-def download(name: str, *, companions: bool) -> tuple[Path, bool]:
+def download(
+    name: str, *, companions: bool, before: TypeListener | None = None
+) -> tuple[Path, bool]:
     """The cache's folder for the model `name`, and whether an earlier download had to serve."""
     try:
-        return _fetch(name, companions), False
+        return _fetch(name, companions, before), False
     except CheckpointError:
         raise
     except HFValidationError:
@@ -38,9 +44,14 @@ def download(name: str, *, companions: bool) -> tuple[Path, bool]:
         return _cached(name, type(error).__name__), True
 
 
-def _fetch(name: str, companions: bool) -> Path:
-    listing = model_info(name, timeout=_PATIENCE_SECONDS).siblings or []
+def _fetch(name: str, companions: bool, before: TypeListener | None) -> Path:
+    info = model_info(name, timeout=_PATIENCE_SECONDS)
+    listing = info.siblings or []
     files = choose_files([f.rfilename for f in listing if "/" not in f.rfilename], name)
+    counts = info.safetensors.parameters if info.safetensors else {}
+    commonest = max(counts, key=counts.__getitem__, default="")
+    if before and commonest in _KERNEL_TYPES:
+        before(_KERNEL_TYPES[commonest])
     first, *_ = [Path(hf_hub_download(name, file)) for file in files]
     if first.name.endswith(INDEX_SUFFIX):
         for shard in read_index(first):

@@ -13,8 +13,10 @@ import nqk
 from nqk._api.error import squared_error
 from nqk._files.damage import is_non_finite, refuse_weight
 from nqk._files.recipes import Recipe
+from nqk._files.rehearsals import Conversion, rehearsals
 from nqk._files.tally import Tally
 from nqk._files.tensors import StoredTensor
+from nqk._runtime.ahead import compile_together
 
 
 def reason_to_skip(tensor: StoredTensor) -> str | None:
@@ -34,6 +36,8 @@ def measure(
         recipe: {tensor.name: Tally() for tensor in matrices if recipe.fits(tensor.columns)}
         for recipe in recipes
     }
+    fits = ((tensor.dtype, r) for tensor in matrices for r in recipes if r.fits(tensor.columns))
+    compile_together(rehearsals(Conversion(np.dtype(dtype), recipe) for dtype, recipe in fits))
     rehearsed = set()
     for tensor in matrices:
         done, fitting = 0, [recipe for recipe in recipes if recipe.fits(tensor.columns)]

@@ -1,10 +1,10 @@
 """A tensor that lies in a file, and is read a few rows at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,9 @@ from nqk._files.errors import CheckpointError
 
 SLAB_WEIGHTS = 1 << 22
 _SHORTEST_ROW = 32
+
+TypeListener: TypeAlias = Callable[[np.dtype[Any]], None]
+"""Is told the type of most of a model's weights, before they are here."""
 
 
 @dataclass(frozen=True)

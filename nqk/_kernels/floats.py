@@ -75,6 +75,10 @@ _LARGEST = {
     types.float64: float(np.finfo(np.float64).max),
 }
 
+KINDS = {np.dtype(str(stored)): kind for kind, stored in enumerate(_ENCODINGS)}
+"""A number for each type of array, for kernels that take their floats as bytes."""
+_BFLOAT16_KIND, _FLOAT16_KIND, _FLOAT32_KIND = range(3)
+
 
 def _element_type(given: Any) -> Any:
     return given.dtype if isinstance(given, types.Array) else given.element
@@ -185,6 +189,30 @@ def to_stored(values: Any, floats: Any) -> Any:
 @inline
 def load_floats(floats: Array, at: int, count: int) -> Vector:
     return to_working(load(floats, at, count))
+
+
+@inline
+def widen_any(raw: Array, kind: int, first: int, count: int, out: Array) -> None:
+    """Copy `count` floats to float32, from bytes whose type `kind` tells at run time.
+
+    One kernel then serves every type, where the copy costs little beside its other work.
+    """
+    for at in range(0, count, LANES):
+        place = (first + at) * itemsize_of(kind)
+        if kind == _BFLOAT16_KIND:
+            values = to_working(bitcast(load_lanes(32, raw, place), np.uint16))
+        elif kind == _FLOAT16_KIND:
+            values = to_working(bitcast(load_lanes(32, raw, place), np.int16))
+        elif kind == _FLOAT32_KIND:
+            values = bitcast(load_lanes(64, raw, place), np.float32)
+        else:
+            values = convert(bitcast(load_lanes(128, raw, place), np.float64), np.float32)
+        store(out, at, values)
+
+
+@inline
+def itemsize_of(kind: int) -> int:
+    return 1 << max(kind, 1)
 
 
 def _load_bfloat16_pairs(floats: Array, at: int) -> tuple[Vector, Vector]:

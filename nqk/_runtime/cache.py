@@ -8,19 +8,20 @@ checksummed file for each compiled kernel, named by everything that went into it
 import contextlib
 import hashlib
 import os
+import re
 import sys
-import tempfile
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import llvmlite
 import numba
-from numba import config
 
-from nqk._runtime import internals, sources, target
+from nqk._runtime import ahead, pruning, sources, target
+from nqk._runtime.internals import settings
 
 _CHECKSUM_BYTES = 32
+_LONGEST_LABEL = 24  # A whole path may have only 260 characters on Windows.
 
 _unsaved: OSError | None = None
 
@@ -29,8 +30,8 @@ def _roots() -> list[Path]:
     """Where to keep kernels, best first."""
     if chosen := os.environ.get("NQK_CACHE_DIR"):
         return [Path(chosen)]
-    if config.CACHE_DIR:
-        return [Path(config.CACHE_DIR, "nqk")]
+    if numbas := settings.cache_folder():
+        return [Path(numbas, "nqk")]
     roots = []
     with contextlib.suppress(RuntimeError):  # no home folder
         roots.append(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nqk"))
@@ -41,8 +42,9 @@ def _roots() -> list[Path]:
 @cache
 def _key() -> str:
     tools = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
-    machine = target.TRIPLE, target.CPU_NAME, target.FEATURES, config.BOUNDSCHECK, int(config.OPT)
-    digest = hashlib.sha256(repr((tools, machine)).encode())
+    machine = target.TRIPLE, target.CPU_NAME, target.FEATURES
+    options = settings.checks_bounds(), settings.optimization()
+    digest = hashlib.sha256(repr((tools, machine, options)).encode())
     for source in sources.FILES:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
@@ -57,14 +59,33 @@ def _folders() -> list[Path]:
     return [root / f"kernels-{key}" for root in _roots()] if sources.are_as_imported() else []
 
 
+def _paths(name: str, signature: object) -> list[Path]:
+    label = re.sub(r"\W", "", name.rpartition(".")[2], flags=re.ASCII)[:_LONGEST_LABEL]
+    digest = hashlib.sha256(f"{name}{signature}".encode()).hexdigest()[:16]
+    return [folder / f"{label}-{digest}.bin" for folder in _folders()]
+
+
+@contextlib.contextmanager
+def _draft(folder: Path, content: bytes) -> Iterator[Path]:
+    """A new file. Not `tempfile`'s, which only their owner may read, even after a rename."""
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f"{os.urandom(8).hex()}.draft"
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+        yield draft
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
 def writable_folder() -> Path:
     """Where new kernels go. An `OSError` says why there is no such place."""
     refusals = []
     for folder in _folders():
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryDirectory(dir=folder).cleanup()
-            return folder
+            with _draft(folder, b""):
+                return folder
         except OSError as error:
             refusals.append(f"{folder.parent} ({error.strerror})")
     if not refusals:
@@ -82,49 +103,43 @@ def check_all_saved() -> None:
         raise OSError(f"a kernel could not be cached in {folder.parent} ({_unsaved.strerror})")
 
 
-def _write_whole(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        draft.write_bytes(content)
-        draft.replace(path)
-
-
-class KernelCache:
-    """The part of Numba's cache interface that a dispatcher calls."""
-
-    cache_path = None
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def _paths(self, signature: object, folders: list[Path]) -> list[Path]:
-        digest = hashlib.sha256(f"{self._name}{signature}".encode()).hexdigest()[:16]
-        return [folder / f"{self._name}-{digest}.bin" for folder in folders]
-
-    def load_overload(self, signature: object, target_context: Any) -> Any:
-        for path in self._paths(signature, _folders()):
-            try:
-                content = path.read_bytes()
-            except OSError:
-                continue
-            checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
-            if hashlib.sha256(payload).digest() == checksum:
-                return internals.from_bytes(payload, target_context)
+def _read(path: Path) -> bytes | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
         return None
+    checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    return payload if hashlib.sha256(payload).digest() == checksum else None
 
-    def save_overload(self, signature: object, result: Any) -> None:
-        global _unsaved
-        payload, failure = internals.to_bytes(result), None
-        if payload is None:
+
+def _write(path: Path, payload: bytes) -> None:
+    with _draft(path.parent, hashlib.sha256(payload).digest() + payload) as draft:
+        try:
+            draft.replace(path)
+        except PermissionError:
+            # Windows replaces no file that is open, and a sticky folder none of another user's.
+            if _read(path) is None:
+                raise
+
+
+def load(name: str, signature: object) -> bytes | None:
+    for path in _paths(name, signature):
+        if payload := _read(path):
+            pruning.note_use(path.parent)
+            return payload
+    ahead.before_compiling()
+    return None
+
+
+def save(name: str, signature: object, payload: bytes) -> None:
+    global _unsaved
+    failure = None
+    for path in _paths(name, signature):
+        try:
+            _write(path, payload)
+        except OSError as error:
+            failure = OSError(error.errno, error.strerror)  # without the caller's frames
+        else:
+            pruning.note_use(path.parent)
             return
-        for path in self._paths(signature, _folders()):
-            try:
-                _write_whole(path, hashlib.sha256(payload).digest() + payload)
-                return
-            except OSError as error:
-                failure = OSError(error.errno, error.strerror)  # without the caller's frames
-        _unsaved = failure or _unsaved
-
-    def flush(self) -> None:
-        """Nothing to forget: a file's name changes with its sources."""
+    _unsaved = failure or _unsaved

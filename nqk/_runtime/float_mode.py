@@ -12,6 +12,7 @@ from numba import types
 
 from nqk._runtime import target
 from nqk._runtime.instruction import I32, Emitted, call, instruction
+from nqk._runtime.internals import stack_slot
 from nqk._runtime.jit import kernel
 
 _Arguments = ParamSpec("_Arguments")
@@ -29,8 +30,7 @@ def _exchange_control_register(_: Any) -> Emitted:
             before = call(builder, "llvm.aarch64.get.fpcr", mode.type)
             call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
             return before
-        with builder.goto_entry_block():
-            slot = builder.alloca(I32)
+        slot = stack_slot(builder, I32)
         address = builder.bitcast(slot, ir.IntType(8).as_pointer())
         call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), address)
         before = builder.zext(builder.load(slot), mode.type)

@@ -5,31 +5,27 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
-import numba
-
-from nqk._runtime import internals, interrupts
-from nqk._runtime import scalars as scalars
-from nqk._runtime.cache import KernelCache
+from nqk._runtime import cache, internals
+from nqk._runtime import scalars as scalars  # It teaches the compiler.
+from nqk._runtime.internals import settings
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-# Without the allocator there is no reference counting, so threads share arrays at no cost.
-_OPTIONS = {"error_model": "numpy", "fastmath": False, "_nrt": False, "no_cfunc_wrapper": True}
 
 
 def kernel(function: _Function) -> _Function:
     """An entry point: called from Python, free of the GIL, and cached on disk."""
-    if numba.config.DISABLE_JIT:
+    if settings.only_interprets():
         return cast(_Function, _refuse_to_interpret)
     dispatcher = uncached(function)
-    dispatcher._cache = KernelCache(f"{function.__module__}.{function.__qualname__}")
-    dispatcher.compile = interrupts.deferred()(dispatcher.compile)
+    name = f"{function.__module__}.{function.__qualname__}"
+    load, save = functools.partial(cache.load, name), functools.partial(cache.save, name)
+    internals.use_cache(dispatcher, load, save)
     return cast(_Function, dispatcher)
 
 
 def uncached(function: Callable[..., Any]) -> Any:
     """A kernel that is always compiled, as it must be for its code to be inspected."""
-    return numba.njit(nogil=True, pipeline_class=internals.KernelCompiler, **_OPTIONS)(function)
+    return internals.new_kernel(function)
 
 
 def _refuse_to_interpret(*_: object) -> NoReturn:

@@ -10,7 +10,7 @@ from numba import types
 from nqk._runtime import target
 from nqk._runtime.arithmetic import element_of
 from nqk._runtime.instruction import I32, I64, Emitted, call, instruction, mangled, repeated
-from nqk._runtime.internals import array_parts, flat_array, raise_error
+from nqk._runtime.internals import array_parts, flat_array, raise_error, settings, stack_slot
 from nqk._runtime.vector import LANES, VectorType
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -23,7 +23,7 @@ _STREAMED_BYTES = 8 << 20
 
 def _pointer(context: Any, builder: Any, array: Any, value: Any, at: Any, count: Any) -> Any:
     first, size = array_parts(context, builder, array, value)
-    if target.CHECKS_BOUNDS and count is not None:
+    if settings.checks_bounds() and count is not None:
         outside = builder.or_(
             builder.icmp_signed("<", at, at.type(0)),
             builder.icmp_signed(">", builder.add(at, count), size),
@@ -220,9 +220,8 @@ def scratch(size: Any, like: Any) -> Emitted | None:
 
     def generate(context: Any, builder: Any, *_: Any) -> Any:
         item = context.get_data_type(array.dtype)
-        with builder.goto_entry_block():
-            data = builder.alloca(ir.ArrayType(item, size.literal_value))
-            data.align = 64
+        data = stack_slot(builder, ir.ArrayType(item, size.literal_value))
+        data.align = 64
         first = builder.bitcast(data, item.as_pointer())
         return flat_array(context, builder, array, first, I64(size.literal_value))
 

@@ -7,7 +7,7 @@ PACKAGE = Path(__file__).parent.parent
 
 def _stamps() -> dict[Path, tuple[int, int]]:
     try:
-        paths = sorted([*PACKAGE.glob("_kernels/**/*.py"), *PACKAGE.glob("_runtime/*.py")])
+        paths = sorted([*PACKAGE.glob("_kernels/**/*.py"), *PACKAGE.glob("_runtime/**/*.py")])
         stats = {path: path.stat() for path in paths if not path.name.startswith(".")}
     except OSError:  # an upgrade is under way
         return {}

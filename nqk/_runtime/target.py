@@ -1,13 +1,8 @@
 """The CPU that Numba compiles for. It chooses instructions and tile sizes, never results."""
 
-from llvmlite import binding
-from numba import config
+from nqk._runtime.internals import settings
 
-from nqk._runtime import internals
-
-TRIPLE: str = binding.get_process_triple()
-CPU_NAME, FEATURES = internals.cpu_name(), internals.cpu_features()
-CHECKS_BOUNDS = bool(config.BOUNDSCHECK)
+TRIPLE, CPU_NAME, FEATURES = settings.TRIPLE, settings.CPU_NAME, settings.FEATURES
 
 IS_X86 = TRIPLE.startswith("x86_64")
 IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))

@@ -20,8 +20,11 @@ from nqk._files.gguf.presets import Preset, find_preset
 from nqk._files.gguf.tensor_types import find_writable
 from nqk._files.gguf.writer import write_gguf
 from nqk._files.output import atomic_output
+from nqk._files.recipes import Recipe
+from nqk._files.rehearsals import Conversion, rehearsals
 from nqk._files.results import FileResult, Progress, TensorResult, summarize
 from nqk._files.tally import Tally
+from nqk._runtime.ahead import compile_together
 
 _QUANTIZATION_VERSION = 2
 
@@ -67,6 +70,8 @@ def quantize_gguf(
         notes += importance_notes(steps, request.preset, matrix, weighted, dry_run=dry_run)
     encoder = _MeasuringEncoder(steps, matrix, weighted, job, progress)
     if not dry_run:
+        if not calibration:
+            compile_together(rehearsals(_conversions(steps, weighted)))
         job.run()
         metadata = output_metadata(model, request.preset, matrix)
         with atomic_output(destination, sources, force=force) as partial:
@@ -78,6 +83,14 @@ def quantize_gguf(
     return summarize(
         source, destination, name, results, tallies.values(), dry_run=dry_run, notes=notes
     )
+
+
+def _conversions(steps: Sequence[Step], weighted: set[str]) -> Iterator[Conversion]:
+    for step in steps:
+        tensor, target = step.tensor, step.target
+        if tensor.size and not step.is_copy:
+            recipe = Recipe(nqk.FORMATS[target.dtype.name if target.dtype else target.name])
+            yield Conversion(tensor.dtype or np.dtype(np.float32), recipe, tensor.name in weighted)
 
 
 def output_metadata(model: Model, preset: Preset, imatrix: Imatrix | None) -> Metadata:

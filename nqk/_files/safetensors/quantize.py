@@ -1,9 +1,12 @@
 """From a safetensors checkpoint to a cast or a compressed-tensors one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from nqk._calibration.outcome import Calibration
 from nqk._calibration.settings import Settings
@@ -12,6 +15,7 @@ from nqk._files.checkpoint import locate, open_checkpoint
 from nqk._files.destination import check_destination, is_spelled_as_folder
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.output import atomic_output
+from nqk._files.rehearsals import Conversion, rehearsals
 from nqk._files.results import FileResult, Progress, TensorResult, some_of, summarize
 from nqk._files.safetensors import config as configs
 from nqk._files.safetensors.folder import companion_notes, find_companions, start_folder
@@ -22,6 +26,7 @@ from nqk._files.shards import check_whole
 from nqk._files.signatures import PICKLE_SUFFIXES
 from nqk._files.tally import Tally
 from nqk._files.tensors import StoredTensor
+from nqk._runtime.ahead import compile_meanwhile, compile_together
 
 # Not every suffix, since folders have names such as Qwen2.5-0.5B and model.int4.
 _OTHER_FILES = (
@@ -56,7 +61,13 @@ def quantize_safetensors(
         raise OptionError(f"--calibrate does not apply to {scheme.format}; it takes int4 or int8")
     if not Path(source).exists():  # Before a download, which may take hours.
         check_destination(destination, [], force=force, folder=to_folder)
-    place = locate(source, companions=to_folder)
+    converts_here = not (dry_run or calibration or executor)
+
+    def compile_for(dtype: "np.dtype[Any]") -> None:
+        if converts_here and dtype.name != scheme.format:
+            compile_meanwhile(rehearsals([Conversion(dtype, scheme.recipe(dtype.name))]))
+
+    place = locate(source, companions=to_folder, before_download=compile_for)
     folder = place.folder
     # Workers have current folders of their own.
     tensors = [replace(t, path=t.path.absolute()) for t in open_checkpoint(str(place.path))]
@@ -86,6 +97,8 @@ def quantize_safetensors(
     if not dry_run:
         from nqk._files.safetensors.shard_files import write_shards  # This loads Numba.
 
+        if converts_here:
+            compile_together(rehearsals(_conversions(planned)))
         job.run()
         with atomic_output(destination, sources, force=force, folder=to_folder) as partial:
             files = {partial: shards[0]}
@@ -99,6 +112,12 @@ def quantize_safetensors(
     return summarize(
         source, destination, str(scheme), results, in_order, dry_run=dry_run, notes=notes
     )
+
+
+def _conversions(planned: Sequence[PlannedTensor]) -> Iterator[Conversion]:
+    for tensor in planned:
+        if tensor.source.dtype is not None and not tensor.reason:
+            yield Conversion(tensor.source.dtype, tensor.recipe)
 
 
 def _is_folder(name: str, scheme: Scheme) -> bool:

@@ -9,7 +9,7 @@ from nqk._kernels.blocks.recipes import RECIPES
 from nqk._kernels.blocks.statistics import sum_of_squares, with_row_variance
 from nqk._kernels.blocks.streamed import batch_encoder
 from nqk._kernels.blocks.tiles import WORDS, lane_items, load_blocks, load_tile, store_blocks
-from nqk._kernels.floats import to_stored, to_working
+from nqk._kernels.floats import itemsize_of, to_stored, to_working, widen_any
 from nqk._runtime.arithmetic import absolute, bitcast, convert, maximum, select, splat
 from nqk._runtime.bitfields import bit_mover
 from nqk._runtime.jit import inline, kernel, specialized
@@ -23,6 +23,11 @@ NO_FAULT = -1
 def needs_row_variances(format: str) -> bool:
     weighted = RECIPES[format].with_importance
     return weighted is not None and weighted[0] is with_row_variance
+
+
+def is_searched(format: str, weighted: bool) -> bool:
+    """A search takes its floats as bytes, so that one kernel serves all their types."""
+    return weighted or RECIPES[format].always_searches
 
 
 @kernel
@@ -58,21 +63,35 @@ def _tile_encoder(format: str, weighted: bool) -> Callable[..., tuple[Vector, Ve
     (weigh, fit), pack, size = method, bit_mover(recipe.layout), scheme.size
     has_scale = any(move.source_row == SCALE for move in recipe.layout)
     by_row = weighted and needs_row_variances(format)
+    takes_bytes = is_searched(format, weighted)
 
     def encode_batch(
-        x: Array, importance: Array, variances: Array, data: Array, first: int, count: int
+        x: Array,
+        kind: int,
+        importance: Array,
+        variances: Array,
+        data: Array,
+        first: int,
+        count: int,
     ) -> tuple[Vector, Vector]:
         tile, weights = scratch(TILE, np.float32), scratch(TILE, np.float32)
         fields, words = scratch(FIELDS, np.int32), scratch(WORDS, np.int32)
         starts, variance = lane_items(first, first + count) * size, splat(0, np.float32)
-        largest = load_tile(x, starts, size, tile)
+        if takes_bytes:
+            widen_any(x, kind, first * size, count * size, weights)
+            largest, width = (
+                load_tile(weights, starts - first * size, size, tile),
+                itemsize_of(kind),
+            )
+        else:
+            largest, width = load_tile(x, starts, size, tile), 1
         if weighted:
             rows = convert(convert(starts, np.float64) / len(importance), np.int64)
             load_tile(importance, starts - rows * len(importance), size, weights)
             if by_row:
                 variance = gather(variances, 0, rows)
         weigh(tile, weights, variance, scheme)
-        fit(tile, weights, fields, scheme, x[(first + count) * size :])
+        fit(tile, weights, fields, scheme, (x[(first + count) * size * width :], width))
         fold(fields)
         pack(fields, words)
         store_blocks(words, block_bytes, data, first, count)
@@ -87,6 +106,7 @@ def encoder(format: str, weighted: bool) -> Callable[..., tuple[int, float]]:
     """`encode` returns the block at which it stopped, if any, and the largest magnitude so far.
 
     It stops where a scale overflows, at a NaN, or at a magnitude past the recipe's largest.
+    `kind` is the type of the floats in `x`, from `floats.KINDS`.
     """
     recipe = RECIPES[format]
     limit = int(np.float32(recipe.largest).view(np.int32))
@@ -96,12 +116,12 @@ def encoder(format: str, weighted: bool) -> Callable[..., tuple[int, float]]:
         encode_batch = batch_encoder(format, recipe.scheme.size, recipe.block_bytes)
 
     def encode(
-        x: Array, importance: Array, variances: Array, data: Array, start: int, stop: int
+        x: Array, kind: int, importance: Array, variances: Array, data: Array, start: int, stop: int
     ) -> tuple[int, float]:
         largest, fault = splat(0, np.int32), NO_FAULT
         for first in range(start, stop, LANES):
             count = min(LANES, stop - first)
-            peaks, overflowed = encode_batch(x, importance, variances, data, first, count)
+            peaks, overflowed = encode_batch(x, kind, importance, variances, data, first, count)
             largest = maximum(bitcast(peaks, np.int32) & 0x7FFFFFFF, largest)
             is_bad = overflowed | (largest > limit)
             if any_lane(is_bad):

@@ -169,7 +169,13 @@ def batch_encoder(format: str, size: int, block_bytes: int) -> Callable[..., tup
     measure, prepare, put, scale_bytes, scale_at, codes_at = _STREAMS[format]
 
     def encode_batch(
-        x: Array, importance: Array, variances: Array, data: Array, first: int, count: int
+        x: Array,
+        kind: int,
+        importance: Array,
+        variances: Array,
+        data: Array,
+        first: int,
+        count: int,
     ) -> tuple[Vector, Vector]:
         scales, factors = scratch(16, np.int32), scratch(32, np.float32)
         peak = measure(x, first, count, size)

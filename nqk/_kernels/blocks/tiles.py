@@ -1,5 +1,7 @@
 """Turning 16 blocks on their side, and back."""
 
+from typing import Any, TypeAlias
+
 import numpy as np
 
 from nqk._kernels.floats import to_working
@@ -20,6 +22,9 @@ from nqk._runtime.vector import LANES, Vector
 
 WORDS = 64 * LANES  # room for the longest block's 32-bit words, a row for each
 _STAGED_BYTES = 4 * WORDS + 64
+
+Upcoming: TypeAlias = Any
+"""The floats of the next blocks, only for fetching: an array, and its elements for each float."""
 
 
 @inline
@@ -43,15 +48,17 @@ def load_tile(x: Array, starts: Vector, size: int, tile: Array) -> Vector:
 
 
 @inline
-def fetch(x: Array, at: int, count: int) -> None:
-    for line in range(0, count, 64 // x.itemsize):
-        prefetch(x, at + line)
+def fetch(upcoming: Upcoming, at: int, count: int) -> None:
+    x, width = upcoming
+    for line in range(0, count * width, 64 // x.itemsize):
+        prefetch(x, at * width + line)
 
 
 @inline
-def fetch_row(upcoming: Array, number: int) -> None:
+def fetch_row(upcoming: Upcoming, number: int) -> None:
     """For a quick fit to call once for each row. Spread so, fetches overlap with its arithmetic."""
-    prefetch(upcoming, READ_AHEAD + number * LANES)
+    x, width = upcoming
+    prefetch(x, (READ_AHEAD + number * LANES) * width)
 
 
 @inline
