@@ -1,7 +1,6 @@
 """Lowering: from typed Python to LLVM."""
 
 import functools
-import inspect
 import operator
 from collections import Counter
 from collections.abc import Sequence
@@ -62,8 +61,6 @@ class TargetContext(cpu.CPUContext):  # type: ignore[misc]
         return structure(self, builder, kind, *values)
 
     def get_function(self, function: Any, signature: Any, _firstcall: bool = True) -> Any:
-        if inspect.isbuiltin(function):
-            function = self.typing_context.resolve_value_type(function)
         if isinstance(function, Function):
             if generate := function.generators.get(signature.args):
                 return functools.partial(self._generated, generate)
