@@ -1,7 +1,7 @@
 """`nqk quantize` as a whole process: its time beside llama-quantize's, and its private memory.
 
 With no MODEL, a Llama of 1.1 billion random bfloat16 weights is generated. Private memory is the
-peak of Linux's RssAnon, read every 10 ms.
+peak of Linux's RssAnon, read every 10 ms. It leaves out the children that compile in a cold run.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from tests.support.llama_cpp import program
 
 SIZES = {"layers": 22, "width": 2048, "hidden": 5632, "heads": 32, "kv_heads": 4}
 VOCABULARY = 32_000
+COLD_GOAL = 2
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -36,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
         action="store_true",
         help="run nqk alone on ten times the layers and vocabulary, as zeros in a sparse file",
     )
+    add("--cold", action="store_true", help="time nqk with an empty kernel cache")
     return parser.parse_args()
 
 
@@ -96,11 +98,18 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
     ours.unlink()
     if hasattr(os, "sync"):
         os.sync()
-    seconds = measure("nqk", *nqk, model, ours)
+    if arguments.cold:
+        os.environ["NQK_CACHE_DIR"] = str(folder / "kernels")
+    seconds = measure("nqk, cold" if arguments.cold else "nqk", *nqk, model, ours)
     if arguments.tenfold:
         return
     peer = program("llama-quantize"), model, theirs, arguments.format, arguments.threads
-    print(f"nqk is {measure('llama-quantize', *peer) / seconds:.1f} times as fast")
+    ratio = seconds / measure("llama-quantize", *peer)
+    if arguments.cold:
+        verdict = "met" if ratio <= COLD_GOAL else "MISSED"
+        print(f"nqk takes {ratio:.2f} times as long; goal {COLD_GOAL}x: {verdict}")
+    else:
+        print(f"nqk is {1 / ratio:.1f} times as fast")
     if not filecmp.cmp(ours, theirs, shallow=False):
         raise SystemExit("The two files differ")
     print("The two files are equal")

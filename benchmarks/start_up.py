@@ -4,6 +4,7 @@ import argparse
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import timeit
 from functools import partial
@@ -21,6 +22,41 @@ FIRST_CALLS = (
     "nqk.quantize(x, 'q8_0')",
 )
 CALLS_IN_A_ROUND = 50
+GOAL_COLD_SECONDS = 2
+# Their inputs are made without kernels, so that nothing is compiled before the clock starts.
+COLD_INPUTS = """
+import os, time, numpy as np
+from nqk import *
+x = np.random.default_rng(0).standard_normal((256, 256), np.float32)
+importance, scale = np.ones(256, np.float32), np.float32(0.1)
+codes, hessian = np.zeros(256, np.uint8), np.eye(256, dtype=np.float32)
+blocks = BlockTensor(np.zeros(144, np.uint8), "q4_k")
+groups = AffineTensor(codes, importance[:8], codes[:8], "uint4", (32,))
+"""
+COLD_CALLS = (
+    "round(x)",
+    "cast(x, 'bfloat16')",
+    "cast(x, 'float8_e4m3fn')",
+    "quantize(x, 'int8')",
+    "quantize(x, 'uint4', block=32)",
+    "quantize(x, 'uint4', block=32, importance=importance)",
+    "quantize(x, 'float4_e2m1fn', block=32)",
+    "dequantize(groups)",
+    "quantize(x, 'q8_0')",
+    "quantize(x, 'q4_k')",
+    "quantize(x, 'q6_k')",
+    "quantize(x, 'q3_k', importance=importance)",
+    "quantize(x, 'q4_k', importance=importance)",
+    "quantize(x, 'iq4_xs')",
+    "dequantize(blocks)",
+    "quantize_linear(x, scale, codes[0])",
+    "dequantize_linear(codes, scale, codes[0])",
+    "pack_bits(codes, 4)",
+    "unpack_bits(codes, 4, count=512)",
+    "Hessian(256).add(x)",
+    "gptq(x, hessian, 'int4', block=32)",
+    "gptq(x, hessian, 'q4_k')",
+)
 
 
 def process_seconds(program, clock):
@@ -47,6 +83,22 @@ def print_first_results(rounds, clock):
     for name, seconds in least.items():
         ratio = seconds / base
         print(f"  {name:36} {seconds:6.3f} s {ratio:6.2f}x   {verdict(ratio, GOAL_RATIO, 'x')}")
+
+
+def cold_seconds(call, clock):
+    """The first `call` of a process whose kernel cache is empty. Its imports are done."""
+    now = "time.process_time()" if clock == "cpu" else "time.perf_counter()"
+    program = f"{COLD_INPUTS}start = {now}; {call}; print({now} - start, flush=True); os._exit(0)"
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "NQK_CACHE_DIR": cache}
+        return float(subprocess.check_output([sys.executable, "-c", program], env=environment))
+
+
+def print_cold_results(rounds, clock):
+    times = [[cold_seconds(call, clock) for call in COLD_CALLS] for _ in range(rounds)]
+    print(f"First result with an empty kernel cache, after the imports ({clock} time)")
+    for call, seconds in zip(COLD_CALLS, np.min(times, axis=0), strict=True):
+        print(f"  {call:54} {seconds:5.2f} s   {verdict(seconds, GOAL_COLD_SECONDS, ' s')}")
 
 
 def bare_kernel(call, module, name):
@@ -107,7 +159,13 @@ def main():
     parser.add_argument(
         "--clock", choices=("wall", "cpu"), default="wall", help="cpu suits a busy machine"
     )
+    parser.add_argument(
+        "--cold", action="store_true", help="instead, time each kind of call with an empty cache"
+    )
     arguments = parser.parse_args()
+    if arguments.cold:
+        print_cold_results(arguments.rounds, arguments.clock)
+        return
     print_first_results(arguments.rounds, arguments.clock)
     print_overheads(50 * arguments.rounds)
 

@@ -1,8 +1,10 @@
 """Imports point one way, down the layers."""
 
 import ast
+import re
 import subprocess
 import sys
+import tomllib
 from importlib.util import resolve_name
 
 import pytest
@@ -23,6 +25,11 @@ LAYERS = [
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 SOURCES = sorted(path.relative_to(ROOT) for path in (ROOT / "nqk").rglob("*.py"))
+DOCUMENTED = {
+    *("numba", "numba.__version__", "numba.types", "llvmlite", "llvmlite.__version__"),
+    *("llvmlite.ir", "numba.extending", "extending.models", "extending.register_model"),
+    *("context.get_data_type", "context.get_value_type"),
+}
 
 
 def imported_by(path):
@@ -45,6 +52,29 @@ def test_no_import_points_up(path):
         # The package also offers `patch` and `quantize_file` from above. They load on first use.
         if package == "nqk" and not (layer == "__init__" and part in ("compat", "_files")):
             assert DEPTH.get(part, DEPTH["__init__"]) >= DEPTH[layer], f"{path} imports {name}"
+
+
+def private_uses(path):
+    """What the file takes from Numba and llvmlite beyond their documented parts."""
+    text = (ROOT / path).read_text(encoding="utf-8")
+    names = [name for name in imported_by(path) if name.split(".")[0] in ("numba", "llvmlite")]
+    names += re.findall(r"\b(?:numba|llvmlite|extending)\.\w+", text)
+    if path.parts[1] in ("_runtime", "_kernels"):
+        names += re.findall(r"\bcontext\.\w+", text)
+        names += re.findall(r"(?<!self)(?<!nqk)(?<!\bos)\._[a-z]\w*", text)
+    return set(names) - DOCUMENTED
+
+
+def test_only_internals_uses_the_private_parts_of_numba_and_llvmlite():
+    users = {path: uses for path in SOURCES if (uses := private_uses(path))}
+    assert {path.parent.as_posix() for path in users} == {"nqk/_runtime/internals"}, {
+        path: uses for path, uses in users.items() if "internals" not in path.parts
+    }
+
+
+def test_numba_has_an_upper_bound():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert any(re.fullmatch(r"numba>=[\d.]+,<[\d.]+", line) for line in project["dependencies"])
 
 
 @pytest.mark.parametrize(("module", "absent"), [("nqk", "numba"), ("tests.reference", "nqk")])

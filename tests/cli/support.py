@@ -16,6 +16,12 @@ from tests import ROOT
 COMMAND = [sys.executable, "-m", "nqk"]
 INDEX = "model.safetensors.index.json"
 SHARDS = ("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
+NOTICE = "nqk: compiling kernels for this CPU, which happens once\n"
+
+
+def without_notice(err):
+    """Whether a run compiles depends on the tests before it."""
+    return err.removeprefix(NOTICE)
 
 
 @dataclass
@@ -23,6 +29,10 @@ class Outcome:
     status: int
     out: str
     err: str
+    has_compiled: bool = False
+
+    def __post_init__(self):
+        self.has_compiled, self.err = self.err.startswith(NOTICE), without_notice(self.err)
 
     def json(self):
         def refuse(constant):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -23,9 +24,12 @@ class Hub(BaseHTTPRequestHandler):
         status, body, name = 200, b"", path.rpartition("/")[2]
         if path == f"/api/models/{NAME}":
             siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode()
+            counts = {"parameters": {"I64": 1, "F32": 2}, "total": 3}
+            info = {"id": NAME, "sha": COMMIT, "siblings": siblings, "safetensors": counts}
+            body = json.dumps(info).encode()
         elif path.startswith(f"/{NAME}/resolve/") and name in files:
             self.server.asked.add(name)
+            self.server.hold()
             body = files[name].read_bytes()
         else:
             status = 404
@@ -47,6 +51,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.asked = save_sharded(tmp_path / "hub"), set()
+        server.hold = lambda: None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -65,14 +70,15 @@ def report_from(tmp_path, monkeypatch):
     for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_VERBOSITY", "HF_HUB_DISABLE_PROGRESS_BARS"):
         monkeypatch.delenv(name, raising=False)
 
-    def run(listener, name=NAME, *more, command="report"):
+    def run(listener, name=NAME, *more, command="report", format="int4", **environment):
         return run_process(
-            *(command, name, *more, "--format=int4", "--json"),
+            *(command, name, *more, f"--format={format}", "--json"),
             HF_ENDPOINT=f"http://127.0.0.1:{listener.getsockname()[1]}",
             HF_HOME=str(tmp_path / "home"),
             HF_HUB_CACHE=str(tmp_path / "cache"),
             HF_HUB_DISABLE_TELEMETRY="1",
             no_proxy="127.0.0.1",
+            **environment,
         )
 
     return run
@@ -105,6 +111,29 @@ def test_offline_output_says_what_the_cache_lacked(report_from, hub, no_hub, tmp
     assert notes(no_hub)[0].endswith("only those in its cache: config.json, tokenizer.json.")
     next((tmp_path / "cache").rglob("tokenizer.json")).unlink()
     assert "its cache: config.json. It has no tokenizer" in notes(no_hub)[0]
+
+
+def test_kernels_compile_while_the_download_waits(report_from, hub, tmp_path):
+    def hold():
+        deadline = time.monotonic() + 300
+        while not any(kernels.rglob("*.bin")) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        seen.append(any(kernels.rglob("*.bin")))
+
+    kernels, seen, hub.hold = tmp_path / "kernels", [], hold
+    save_llama(hub.folder)
+    patience = dict.fromkeys(("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"), "400")
+    arguments = NAME, tmp_path / "out", "--threads=2"
+    outcome = report_from(
+        hub.socket,
+        *arguments,
+        command="quantize",
+        format="bf16",
+        NQK_CACHE_DIR=str(kernels),
+        **patience,
+    )
+    assert (outcome.status, outcome.err, outcome.has_compiled) == (0, "", True)
+    assert seen[0]
 
 
 def test_no_network(report_from, no_hub):

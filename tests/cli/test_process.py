@@ -1,5 +1,6 @@
 """The command as a process: start-up, terminals, pipes and signals."""
 
+import errno
 import os
 import pty
 import signal
@@ -11,7 +12,7 @@ import pytest
 
 import nqk
 from tests import ROOT
-from tests.cli.support import COMMAND, matrix, run_process, save
+from tests.cli.support import COMMAND, matrix, run_process, save, without_notice
 
 SHOW_CURSOR, HIDE_CURSOR = b"\x1b[?25h", b"\x1b[?25l"
 
@@ -40,8 +41,8 @@ def test_closed_pipe(model, option):
     os.close(reader)
     with os.fdopen(writer, "wb") as closed:
         command = [*COMMAND, "report", model, "--format=uint4", option]
-        done = subprocess.run(command, cwd=ROOT, stdout=closed, stderr=subprocess.PIPE)
-    assert (done.returncode, done.stderr) == (141, b"")
+        done = subprocess.run(command, cwd=ROOT, stdout=closed, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, without_notice(done.stderr)) == (141, "")
 
 
 def test_output_that_cannot_spell_a_name(tmp_path):
@@ -97,6 +98,16 @@ def test_a_killed_bar_leaves_the_cursor_showing(model, number):
     status, _, shown = on_a_terminal(model, interrupt_at=b"Preparing", number=number)
     assert status == -number
     assert shown.rfind(SHOW_CURSOR) >= shown.rfind(HIDE_CURSOR)
+
+
+def test_a_closed_pipe_as_windows_reports_it(report, monkeypatch):
+    def run(arguments):
+        monkeypatch.setattr(sys, "platform", "win32")
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr("nqk._cli.report.run", run)
+    outcome = report("unused")
+    assert (outcome.status, outcome.err) == (141, "")
 
 
 SWALLOWED = """

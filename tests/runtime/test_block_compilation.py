@@ -16,7 +16,8 @@ def test_using_one_format_compiles_only_that_one(python, tmp_path):
         print_kernels()
         nqk.quantize(x[:1], "q8_0")
         print_kernels()
-        nqk.quantize(x, "tq2_0")
+        for dtype in ("float16", "bfloat16", "float32", "float64"):
+            nqk.quantize(x.astype(dtype), "iq4_nl")  # a search, which takes every type
         print_kernels()
     """
     assert python(program, NQK_CACHE_DIR=tmp_path).split() == ["0", "1", "2", "2", "3"]

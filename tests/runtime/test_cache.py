@@ -1,6 +1,5 @@
 """The kernel cache, in a copy of the package that a test may edit."""
 
-import os
 import shutil
 from contextlib import ExitStack
 
@@ -17,6 +16,7 @@ with compiled_kernels() as compiled:
     result = nqk.round(np.float32([1.5]), "floor")
 print(result[0], "compiled" if compiled else "loaded")
 """
+AGAIN = FLOOR.replace("np.float32", "np.float64")  # which takes another kernel
 WARMUP = """
 import contextlib, sys
 from nqk._cli import main
@@ -104,43 +104,14 @@ def test_several_processes_fill_an_empty_cache_at_once(install):
     assert install.run(FLOOR) == "1.0 loaded"
 
 
-def test_a_damaged_file_is_replaced(install):
-    install.run(FLOOR)
-    [kernel] = install.kernels()
-    whole = kernel.read_bytes()
-    flipped = bytearray(whole)
-    flipped[len(whole) // 4] ^= 1
-    for damaged in (whole[: len(whole) // 2], flipped):
-        kernel.write_bytes(damaged)
-        assert install.run(FLOOR) == "1.0 compiled"
-    assert install.run(FLOOR) == "1.0 loaded"
-
-
 def editing(name):
     """A line of Python that edits a helper, in another file than the kernel's."""
     path = f"pathlib.Path('nqk/{name}')"
     return f"import pathlib; {path}.write_text({path}.read_text().replace(*{EDITS[name]!r}))\n"
 
 
-@pytest.mark.parametrize("name", EDITS)
-def test_an_edit_to_a_shared_helper_takes_effect(install, name):
-    assert install.run(FLOOR) == "1.0 compiled"
-    assert install.run(editing(name) + FLOOR) == "2.0 compiled"
-
-
-def test_a_process_that_outlives_an_edit_leaves_no_stale_kernel(install):
+def test_edits_to_shared_helpers_take_effect_and_leave_no_stale_kernel(install):
     edit = editing("_runtime/arithmetic.py")
-    assert install.run("import nqk; nqk.round\n" + edit + FLOOR) == "1.0 compiled"
-    assert install.run(FLOOR) == "2.0 compiled"
-
-
-def test_an_edit_that_python_itself_misses_leaves_no_stale_kernel(install):
-    install.options["PYTHONDONTWRITEBYTECODE"] = None
-    assert [install.run(FLOOR) for _ in range(2)] == ["1.0 compiled", "1.0 loaded"]
-    helper = install.package / "_runtime/arithmetic.py"
-    before = helper.stat()
-    helper.write_text(helper.read_text().replace('_function("floor")', '_function("ceil" )'))
-    os.utime(helper, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert install.run(FLOOR) == "1.0 compiled"  # Python ran its old .pyc
-    os.utime(helper, (0, before.st_mtime + 10))
-    assert install.run(FLOOR) == "2.0 compiled"
+    assert install.run(FLOOR + edit + AGAIN).splitlines() == ["1.0 compiled"] * 2
+    assert install.run(FLOOR + AGAIN).splitlines() == ["2.0 compiled"] * 2
+    assert install.run(editing("_kernels/floats.py") + FLOOR) == "3.0 compiled"

@@ -100,6 +100,9 @@ class _WholeArguments:
 class Lower(lowering.Lower):  # type: ignore[misc]
     """Keeps a variable that is assigned once out of memory, and counts no references."""
 
+    def init(self) -> None:
+        """Numba would find the variables that are assigned once, by a slower way."""
+
     def lower_function_body(self) -> Any:
         blocks, entry = self.func_ir.blocks, self.builder.basic_block
         targets = [s.target.name for b in blocks.values() for s in b.find_insts(numba_ir.Assign)]
