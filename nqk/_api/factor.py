@@ -2,11 +2,13 @@
 
 import math
 import warnings
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from nqk._api.arrays import FLOAT64, Array, aligned_floats, source
+from nqk._api.arrays import FLOAT64, Array, aligned_floats, as_floats, source
 from nqk._api.values import refuse_non_finite
 from nqk._errors import QuantizationError, QuantizationWarning
 from nqk._kernels.cholesky import arrange, factor_step, read_pivots
@@ -53,6 +55,20 @@ class Factored(NamedTuple):
         importance = np.empty_like(costs)
         importance[self.order] = (costs / costs.max()).astype(np.float32)
         return importance
+
+
+class Factoring(NamedTuple):
+    """A Hessian as `gptq` needs it."""
+
+    shape: tuple[int, ...]
+    factor: Callable[[float, bool], Factored]
+    """From the damping and `act_order`."""
+
+    @classmethod
+    def of(cls, hessian: object) -> "Factoring":
+        """For an array that stays as it is. Layers that are given the result factor it once."""
+        matrix = as_floats(hessian, "hessian")
+        return cls(matrix.shape, lru_cache(maxsize=1)(partial(factor_hessian, matrix)))
 
 
 def _checked_diagonal(hessian: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from nqk._api.block_gptq import check_solvable, solve_blocks
 from nqk._api.blocks import Block, Shape, block_shape, grid_shape
 from nqk._api.cast import cast
 from nqk._api.encodings import integer_grid
-from nqk._api.factor import Factored, factor_hessian
+from nqk._api.factor import Factored, Factoring
 from nqk._api.hessian import Hessian
 from nqk._api.parameters import refuse_fixed_options, scale_type
 from nqk._api.quantize import quantize
@@ -42,16 +41,16 @@ def _checked_weight(weight: ArrayLike) -> Array:
     return values
 
 
-def _factoring(hessian: Hessian | ArrayLike, shape: Shape) -> Callable[[float, bool], Factored]:
-    """A function from the damping and `act_order` to the factor."""
+def _checked_hessian(hessian: Hessian | ArrayLike, shape: Shape) -> Factoring:
     if isinstance(hessian, Hessian):
-        given, factor = (hessian.columns, hessian.columns), hessian._factored
+        factoring = Factoring((hessian.columns, hessian.columns), hessian._factored)
     else:
-        matrix = as_floats(hessian, "hessian")
-        given, factor = matrix.shape, partial(factor_hessian, matrix)
-    if given != (needed := (shape[1], shape[1])):
-        raise ValueError(f"the Hessian has shape {given}; a weight of shape {shape} needs {needed}")
-    return factor
+        factoring = hessian if isinstance(hessian, Factoring) else Factoring.of(hessian)
+    if factoring.shape != (needed := (shape[1], shape[1])):
+        raise ValueError(
+            f"the Hessian has shape {factoring.shape}; a weight of shape {shape} needs {needed}"
+        )
+    return factoring
 
 
 def _unsolved(
@@ -131,11 +130,11 @@ def gptq(
         solver = _block_solver(values, row, *options)
     else:
         solver = _affine_solver(values, row, *options, act_order, static_groups, search_scales)
-    factor = _factoring(hessian, values.shape)
+    factoring = _checked_hessian(hessian, values.shape)
     if not values.shape[1]:
         empty = quantize(values, format, block=block, symmetric=symmetric, scale_dtype=scale_dtype)
         return GptqResult(empty, 0.0, damp, 0)
-    factored = factor(float(damp), bool(act_order))
-    del factor  # with any copy of the matrix
+    factored = factoring.factor(float(damp), bool(act_order))
+    del factoring  # with any copy of the matrix
     factored.warn(float(damp))
     return GptqResult(*solver(factored), factored.damp, int(np.count_nonzero(~factored.is_live)))

@@ -3,12 +3,14 @@
 import math
 import warnings
 from dataclasses import replace
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 
 import nqk
 from nqk._api.block_gptq import SOLVABLE
+from nqk._api.factor import Factoring
 from nqk._calibration.layers import Layer
 from nqk._calibration.outcome import Fitted, Tensor
 from nqk._files.recipes import Recipe
@@ -31,23 +33,39 @@ def _restored(tensor: Tensor) -> torch.Tensor:
     return torch.from_numpy(nqk.dequantize(tensor))
 
 
+class LayerInput:
+    """The Hessian of what some layers read. Where they are several, it is factored only once."""
+
+    def __init__(self, hessian: torch.Tensor, *, may_be_shared: bool) -> None:
+        self.hessian, self.factoring = hessian, Factoring.of(hessian)
+        factor = partial(_damped_factor, hessian)
+        # The widest input has one reader, and its factor is not worth a gigabyte.
+        self.damped_factor = lru_cache(maxsize=1)(factor) if may_be_shared else factor
+
+
 def fit_layer(
-    layer: Layer, target: Recipe, hessian: torch.Tensor, cross: torch.Tensor, damp: float
+    layer: Layer, target: Recipe, inputs: LayerInput, cross: torch.Tensor, damp: float
 ) -> tuple[torch.Tensor, Fitted | None]:
     """The matrix that the layer has from now on, and what to store unless it is only rounded."""
-    matrix, stored = layer.matrix, layer.module.weight
+    matrix, stored, hessian = layer.matrix, layer.module.weight, inputs.hessian
     plain = plainly_rounded(stored, target)
     plain = plain.T if layer.is_transposed else plain
     if not (hessian.isfinite().all() and cross.isfinite().all()):
         raise nqk.QuantizationError("the model's activations overflow float32 before this layer")
     if not can_solve(target) or not hessian.diagonal().any():
         return plain, None
-    wanted, damp = _refitted(matrix, hessian, cross, damp)
+    wanted, damp = _refitted(matrix, inputs, cross, damp)
     format, options = target.format.name, target.options(transposed=layer.is_transposed)
     # Raised damping is reported with the layer.
     with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
         result = nqk.gptq(
-            wanted, hessian, format, **options, damp=damp, act_order=True, search_scales=True
+            wanted,
+            inputs.factoring,
+            format,
+            **options,
+            damp=damp,
+            act_order=True,
+            search_scales=True,
         )
     restored = _restored(result.tensor)
     errors = _output_error(wanted, restored, hessian), _output_error(matrix, plain, hessian)
@@ -55,16 +73,22 @@ def fit_layer(
 
 
 def _refitted(
-    matrix: torch.Tensor, hessian: torch.Tensor, cross: torch.Tensor, damp: float
+    matrix: torch.Tensor, inputs: LayerInput, cross: torch.Tensor, damp: float
 ) -> tuple[torch.Tensor, float]:
     """The matrix that best undoes the error so far: `W + E'Y (Y'Y + damping)^-1`."""
+    factor, damp = inputs.damped_factor(damp)
+    return matrix + torch.cholesky_solve(cross.T, factor).T, damp
+
+
+def _damped_factor(hessian: torch.Tensor, damp: float) -> tuple[torch.Tensor, float]:
+    """The Cholesky factor, and the damping that it took."""
     for _ in range(_REFIT_TRIES):
         damped = hessian.clone()
         damped.diagonal().add_(damp * hessian.diagonal().double().mean())
         factor, failure = torch.linalg.cholesky_ex(damped)
         del damped
         if not failure:
-            return matrix + torch.cholesky_solve(cross.T, factor).T, damp
+            return factor, damp
         damp = max(damp * _DAMP_GROWTH, 1e-3)
     raise nqk.QuantizationError("the Hessian is not positive definite, even with raised damping")
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import nqk
-from nqk._calibration.fit import can_solve, fit_layer, plainly_rounded
+from nqk._calibration.fit import LayerInput, can_solve, fit_layer, plainly_rounded
 from nqk._calibration.layers import Layer, find_wiring, layers_of
 from nqk._calibration.lockstep import Lockstep
 from nqk._calibration.model import StreamedModel
@@ -140,11 +140,11 @@ class Job(Calibration):
                 with model.loaded(model.weights_of(block), is_block=True):
                     self._save_state(number, lockstep.run_block(advance))
 
-    def _fit(self, layer: Layer, hessian: torch.Tensor, cross: torch.Tensor) -> torch.Tensor:
+    def _fit(self, layer: Layer, inputs: LayerInput, cross: torch.Tensor) -> torch.Tensor:
         if (target := self._targets.get(name := layer.stored.name)) is None:
             return layer.matrix
         try:
-            matrix, fitted = fit_layer(layer, target, hessian, cross, self._settings.damp)
+            matrix, fitted = fit_layer(layer, target, inputs, cross, self._settings.damp)
         except nqk.QuantizationError as error:
             raise nqk.QuantizationError(f"tensor {name}: {error}") from None
         if fitted:

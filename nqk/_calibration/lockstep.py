@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from greenlet import getcurrent, greenlet
 
+from nqk._calibration.fit import LayerInput
 from nqk._calibration.layers import Layer, Wiring, layers_of, stream_of
 from nqk._calibration.model import StreamedModel, forwards_replaced
 from nqk._calibration.moments import Moments
 from nqk._files.errors import CheckpointError
 
-Fit = Callable[[Layer, torch.Tensor, torch.Tensor], torch.Tensor]
+Fit = Callable[[Layer, LayerInput, torch.Tensor], torch.Tensor]
 """Takes a layer, `Y'Y`, and `E'Y` for the error `E` of its output. Gives its new matrix."""
 
 
@@ -110,9 +111,11 @@ class Lockstep:
             if layer is None or moments is None:
                 return [batch.values for batch in self._batches]
             is_writer = layer.role in self._wiring.writers
-            matrix, hessian = layer.matrix, moments.hessian()
+            if moments is not shared:
+                inputs = LayerInput(moments.hessian(), may_be_shared=not is_writer)
+            matrix, hessian = layer.matrix, inputs.hessian
             cross = moments.cross - matrix @ hessian if is_writer else matrix @ moments.cross
-            self._fitted = self._fit(layer, hessian, cross)
+            self._fitted = self._fit(layer, inputs, cross)
             shared = None if is_writer else moments
             advance(layer)
 

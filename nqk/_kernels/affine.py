@@ -3,7 +3,10 @@
 Zero points are one for each block, or a single one for all. For minifloats they are 0.
 """
 
+from typing import Any
+
 import numpy as np
+from numba import types
 
 from nqk._kernels.floats import (
     held_within,
@@ -15,9 +18,9 @@ from nqk._kernels.floats import (
     working_type,
 )
 from nqk._kernels.grids import Grid, code_for, least_steps, level_of
-from nqk._kernels.layout import COMMON_RUN, Pattern, by_layout, locate, locate_tile, run_length
+from nqk._kernels.layout import COMMON_RUN, Pattern, locate, locate_tile, run_length
 from nqk._runtime.arithmetic import absolute, convert, select, splat
-from nqk._runtime.jit import inline, kernel, subroutine
+from nqk._runtime.jit import by_type, inline, kernel, subroutine
 from nqk._runtime.lanes import any_lane, first_lanes
 from nqk._runtime.lookup import permute
 from nqk._runtime.memory import Array, element, gather, load, prefetch, stream
@@ -144,7 +147,22 @@ def _encode_tiles(
     return bool(any_lane(is_nan))
 
 
-encode = by_layout(_encode_runs, _encode_tiles)
+@by_type
+def encode(
+    layout: Any,
+    x: Any,
+    scales: Any,
+    zeros: Any,
+    codes: Any,
+    grid: Any,
+    ahead: Any,
+    at: Any,
+    stop: Any,
+) -> Any:
+    chosen = _encode_runs if isinstance(layout, types.Array) else _encode_tiles
+    return lambda layout, x, scales, zeros, codes, grid, ahead, at, stop: chosen(
+        layout, x, scales, zeros, codes, grid, ahead, at, stop
+    )
 
 
 @kernel

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numba import types
 
 from nqk._kernels.affine import encode
 from nqk._kernels.affine_scale import parameters
@@ -12,7 +13,6 @@ from nqk._kernels.layout import (
     COMMON_RUN,
     LARGEST_TILE,
     Pattern,
-    by_layout,
     locate,
     locate_tile,
     run_length,
@@ -131,7 +131,12 @@ def _scan_tiles(
             _merge((least, greatest), block - first_block + first, low, high, reached - first)
 
 
-_scan = by_layout(_scan_runs, _scan_tiles)
+@by_type
+def _scan(layout: Any, x: Any, least: Any, greatest: Any, first: Any, at: Any, stop: Any) -> Any:
+    chosen = _scan_runs if isinstance(layout, types.Array) else _scan_tiles
+    return lambda layout, x, least, greatest, first, at, stop: chosen(
+        layout, x, least, greatest, first, at, stop
+    )
 
 
 @kernel

@@ -7,12 +7,9 @@ form a *run*, and the next run belongs to the next block.
 Runs or rows that are too short for whole vectors are described by a `Pattern` instead.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from numba import types
-
-from nqk._runtime.jit import by_type, inline, subroutine
+from nqk._runtime.jit import inline, subroutine
 from nqk._runtime.memory import Array
 
 LENGTH, BLOCK, STRIDE = range(3)
@@ -44,16 +41,6 @@ class Pattern(NamedTuple):
     Fewer than 16 blocks stand side by side as often as they fit, and share out their elements.
     """
     depth: int
-
-
-def by_layout(for_table: Callable[..., Any], for_pattern: Callable[..., Any]) -> Callable[..., Any]:
-    """A helper that calls one of two, by the kind of its first argument."""
-
-    def choose(layout: Any, *rest: Any) -> Any:
-        chosen = for_table if isinstance(layout, types.Array) else for_pattern
-        return lambda layout, *rest: chosen(layout, *rest)
-
-    return by_type(choose)
 
 
 @inline

@@ -104,9 +104,16 @@ def descend(
             found = 0
             for place in range(running):
                 search = element(active, place)
-                at, own = first + search, (row(sums, search), row(sums, _SQUARES + search))
+                at = first + search
+                of_product, of_square = row(sums, search), row(sums, _SQUARES + search)
                 wishes = may_move(
-                    row(x, at), row(weights, at), row(levels, at), *own, lowest, highest
+                    row(x, at),
+                    row(weights, at),
+                    row(levels, at),
+                    of_product,
+                    of_square,
+                    lowest,
+                    highest,
                 )
                 hopeful[np.uint64(found)] = search
                 found += any_lane(wishes) | (lowest == -np.inf)
