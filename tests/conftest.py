@@ -15,11 +15,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(autouse=True)
-def _guard_bytes_in_parity_tests(request):
-    if "parity" not in request.node.nodeid:
-        yield
-        return
+@pytest.fixture
+def guard_bytes():
+    """Poison around the arrays that nqk allocates, for a test that calls it by itself."""
     from tests.support.guards import guarded_arrays  # imports Numba
 
     with guarded_arrays():

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from nqk.compat.tinytorch import dequantize_int8, quantize_int8
-from tests.reference import hosts
-from tests.support.cases import FLOATS, LARGE, boundary_blocks, weights
+from tests.reference import Refused, hosts
+from tests.support.cases import FLOATS, LARGE, boundary_blocks, peak, weights
 from tests.support.compare import assert_same
 from tests.support.host_cases import assert_twins
 
@@ -22,7 +22,13 @@ class Tensor:
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_parity(dtype):
     for x in (weights(LARGE, dtype), *boundary_blocks(dtype, 19)):
-        assert_twins(partial(quantize_int8, x), partial(hosts.tinytorch_quantize, x))
+        calls = partial(quantize_int8, x), partial(hosts.tinytorch_quantize, x)
+        if peak(x) <= np.finfo(np.float32).max:
+            assert_twins(*calls)
+            continue
+        for call, error in zip(calls, (ValueError, Refused), strict=True):
+            with pytest.raises(error, match=r"float32's range|NOT_FINITE"):
+                call()
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float32", "int64"])

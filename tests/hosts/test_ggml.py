@@ -26,10 +26,9 @@ from tests.support.block_cases import (
     importances,
     options_for,
     rows_of_every_magnitude,
-    storable,
     under_powers_of_two,
 )
-from tests.support.compare import assert_same
+from tests.support.compare import assert_same, storable_rows
 from tests.support.llama_cpp import ggml_quantize, program
 
 pytestmark = ignoring_clipping
@@ -77,7 +76,7 @@ def test_edges(format):
     kinds = edge_rows(), beside_ties(), flat_but_for_a_peak(), rows_of_every_magnitude()
     rows = defined_in_ggml(np.concatenate(kinds), format)
     for name, importance in options_for(format, WIDTH).items():
-        check(rows[storable(rows, format, importance)], format, importance, name)
+        check(rows[storable_rows(rows, format, importance=importance)], format, importance, name)
 
 
 @each_format
@@ -88,7 +87,7 @@ def test_only_what_ggml_would_lose_is_refused(format):
     with np.errstate(all="ignore"):
         restored = gguf.dequantize(data, gguf.GGMLQuantizationType[format.upper()])
     is_large = abs(rows).max(axis=1) > 1
-    assert_same(storable(rows, format)[is_large], np.isfinite(restored).all(axis=1)[is_large])
+    assert_same(storable_rows(rows, format)[is_large], np.isfinite(restored).all(axis=1)[is_large])
 
 
 def test_mxfp4_just_under_every_power_of_two():

@@ -24,20 +24,30 @@ from tests.support.block_cases import (
     options_for,
     random_blocks,
     rows_of_every_magnitude,
-    storable,
     under_powers_of_two,
     without_payloads,
 )
-from tests.support.cases import FLOATS, finite_floats, narrowed, seeds
-from tests.support.compare import THREAD_COUNTS, assert_parity, assert_same, threads
+from tests.support.cases import FLOATS, finite_floats, narrowed, peak, seeds
+from tests.support.compare import (
+    THREAD_COUNTS,
+    assert_parity,
+    assert_parity_or_refusal,
+    assert_same,
+    storable_rows,
+    threads,
+)
 
 pytestmark = ignoring_clipping
 
 
+def may_overflow(x):
+    """Only a weight near float16's end can need a scale or an offset that is past it."""
+    return peak(x) > 2**15
+
+
 def check(x, format, importance=None):
     q = assert_parity("quantize", x, format, importance=importance)
-    if q is not None:
-        assert_parity("dequantize", q)
+    assert_parity("dequantize", q)
     return q
 
 
@@ -45,9 +55,9 @@ def check(x, format, importance=None):
 @pytest.mark.parametrize("draw", [bell, heavy_tailed])
 def test_enough_weights_for_every_thread(format, draw):
     x = draw((173, 7 * WIDTH))
-    assert check(x, format) is not None
+    check(x, format)
     if format in SEARCHED:
-        assert check(x[:61], format, importances(x.shape[1])["uneven"]) is not None
+        check(x[:61], format, importances(x.shape[1])["uneven"])
 
 
 @each_format
@@ -56,8 +66,9 @@ def test_enough_weights_for_every_thread(format, draw):
 )
 def test_edges(format, rows):
     for name, importance in options_for(format, WIDTH).items():
-        fits = storable(rows(), format, importance)
+        fits = storable_rows(rows(), format, importance=importance)
         assert fits.mean() > 0.5, name
+        assert all(map(may_overflow, rows()[~fits])), name
         assert_parity("quantize", rows()[fits], format, importance=importance)
         for row in rows()[~fits]:
             with pytest.raises(nqk.QuantizationError):
@@ -110,7 +121,8 @@ def test_any_finite_values(format, data):
     if format in SEARCHED and data.draw(st.booleans()):
         draws = np.random.default_rng(data.draw(seeds)).normal(size=x.shape[1])
         importance = np.ldexp(draws.clip(0), data.draw(st.integers(-160, 45)))
-    check(x, format, importance)
+    if q := assert_parity_or_refusal(may_overflow(x), "quantize", x, format, importance=importance):
+        assert_parity("dequantize", q)
 
 
 def check_types(format, dtype):

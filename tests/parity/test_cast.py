@@ -15,10 +15,11 @@ from tests.support.cases import (
     SEED_OF_A_ZERO_WORD,
     any_floats,
     boundary_grid,
+    is_storable,
     random_bits,
     seeds,
 )
-from tests.support.compare import assert_parity, assert_same
+from tests.support.compare import assert_both_refuse, assert_parity, assert_same
 
 
 @pytest.mark.parametrize("rounding", CAST_MODES)
@@ -38,7 +39,8 @@ def test_boundary_grid(source, target, rounding):
     seeds,
 )
 def test_any_bits(x, target, rounding, saturate, seed):
-    assert_parity("cast", x, target, rounding=rounding, saturate=saturate, seed=seed)
+    check = assert_parity if is_storable(x, target) else assert_both_refuse
+    check("cast", x, target, rounding=rounding, saturate=saturate, seed=seed)
 
 
 @pytest.mark.parametrize("rounding", ["half_even", "stochastic"])

@@ -16,7 +16,13 @@ from tests.support.cases import (
     seeds,
     weights,
 )
-from tests.support.compare import THREAD_COUNTS, assert_parity, assert_same, threads
+from tests.support.compare import (
+    THREAD_COUNTS,
+    assert_both_refuse,
+    assert_parity,
+    assert_same,
+    threads,
+)
 
 # The damping that was used is compared; tests/contract/ checks that raising it warns.
 pytestmark = pytest.mark.filterwarnings("ignore::nqk.QuantizationWarning")
@@ -82,7 +88,7 @@ def test_searched_scales(block, symmetric):
 @pytest.mark.parametrize("block", [(-1, 1), (8, 16), (3, 7)], ids=str)
 def test_static_blocks_over_several_rows(block):
     options = {"block": block, "act_order": True, "static_groups": True}
-    assert assert_parity("gptq", weights((70, 50)), hessian_of(50), "int3", **options)
+    assert_parity("gptq", weights((70, 50)), hessian_of(50), "int3", **options)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +103,7 @@ def test_each_type(dtype, format, scale_dtype, hessian_dtype):
     hessian = (hessian_of(50).astype(np.float64) / 777).astype(hessian_dtype)
     for static_groups in (False, True):
         options = {"block": 16, "scale_dtype": scale_dtype, "static_groups": static_groups}
-        assert assert_parity("gptq", weights((9, 50), dtype), hessian, format, **options)
+        assert_parity("gptq", weights((9, 50), dtype), hessian, format, **options)
 
 
 @given(
@@ -120,7 +126,7 @@ def test_any_layer(data, shape, format, options, seed):
     hessian = hessian_of(columns, seed, samples=data.draw(st.integers(1, 2 * columns)))
     dead = data.draw(st.lists(st.integers(0, columns - 1), max_size=3))
     hessian[dead] = hessian[:, dead] = 0
-    assert assert_parity("gptq", weights(shape, seed=seed), hessian, format, **options)
+    assert_parity("gptq", weights(shape, seed=seed), hessian, format, **options)
 
 
 @pytest.mark.parametrize("block", [-1, 8])
@@ -129,12 +135,12 @@ def test_boundary_weights(block, symmetric):
     rows = boundary_blocks("float32", 19)
     rows = rows[abs(rows).max(axis=1) < 1e30]
     for hessian in (hessian_of(19), np.eye(19)):
-        assert assert_parity("gptq", rows, hessian, "int4", block=block, symmetric=symmetric)
+        assert_parity("gptq", rows, hessian, "int4", block=block, symmetric=symmetric)
 
 
 def test_weights_at_the_end_of_float32():
     weight = np.float32([[3.4e38, -3.4e38, 1e38, 0]])
-    assert assert_parity("gptq", weight, np.eye(4), "int4", block=-1)
+    assert_parity("gptq", weight, np.eye(4), "int4", block=-1)
 
 
 def test_a_level_past_the_end_of_float32_is_held_there():
@@ -147,41 +153,41 @@ def test_a_level_past_the_end_of_float32_is_held_there():
 @pytest.mark.parametrize("block", [-1, 2])
 def test_a_target_that_overflows_is_refused(block):
     weight, hessian = np.float32([[1.6e38, 3.4e38, 3.4e38]]), np.eye(3) + 9
-    assert assert_parity("gptq", weight, hessian, "int2", block=block, symmetric=True) is None
+    assert_both_refuse("gptq", weight, hessian, "int2", block=block, symmetric=True)
 
 
 @pytest.mark.parametrize("power", [-1070, -1010, -140, -60, 100, 1000])
 def test_hessians_of_any_magnitude(power):
     hessian = np.ldexp(hessian_of(20).astype(np.float64), power)
-    assert assert_parity("gptq", weights((3, 20)), hessian, "int4", block=8, act_order=True)
+    assert_parity("gptq", weights((3, 20)), hessian, "int4", block=8, act_order=True)
 
 
 def test_equal_diagonals_keep_their_order():
     hessian = 0.5 + np.diag(np.resize([1.0, 3.0, 2.0], 100))
-    assert assert_parity("gptq", weights((3, 100)), hessian, "int4", block=8, act_order=True)
+    assert_parity("gptq", weights((3, 100)), hessian, "int4", block=8, act_order=True)
 
 
 @pytest.mark.parametrize("act_order", [False, True])
 def test_a_slightly_asymmetric_hessian_is_read_on_the_stated_side(act_order):
     hessian = hessian_of(40)
     hessian += np.triu(np.spacing(hessian), 1)
-    assert assert_parity("gptq", weights((9, 40)), hessian, "int4", block=8, act_order=act_order)
+    assert_parity("gptq", weights((9, 40)), hessian, "int4", block=8, act_order=act_order)
 
 
 @pytest.mark.parametrize("gap", [2.0**-n for n in range(15, 22)])
 def test_pivots_around_the_threshold(gap):
     hessian = np.array([[1, 1 - gap], [1 - gap, 1]])
-    assert assert_parity("gptq", weights((3, 2)), hessian, "int4", block=-1, damp=0)
+    assert_parity("gptq", weights((3, 2)), hessian, "int4", block=-1, damp=0)
 
 
 @pytest.mark.parametrize(
     "options", [{"block": 128, "act_order": True}, {"block": -1, "symmetric": True}], ids=str
 )
 def test_split_among_threads(options):
-    assert assert_parity("gptq", weights((901, 587)), hessian_of(587), "int4", **options)
+    assert_parity("gptq", weights((901, 587)), hessian_of(587), "int4", **options)
 
 
 @pytest.mark.slow
 def test_a_layer_wider_than_any_tile():
     weight, hessian = weights((131, 2085)), hessian_of(2085)
-    assert assert_parity("gptq", weight, hessian, "uint4", block=128, act_order=True)
+    assert_parity("gptq", weight, hessian, "uint4", block=128, act_order=True)

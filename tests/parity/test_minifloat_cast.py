@@ -14,17 +14,18 @@ from tests.support.cases import (
     MINIFLOATS,
     around_ties,
     boundary_grid,
+    is_storable,
     storable,
     weights,
 )
-from tests.support.compare import assert_parity, assert_same
+from tests.support.compare import assert_both_refuse, assert_parity, assert_same
 
 
 def assert_every_option(x, target):
     for rounding in CAST_MODES:
         for saturate in (False, True):
             options = {"rounding": rounding, "saturate": saturate, "seed": 5}
-            assert assert_parity("cast", x, target, **options) is not None
+            assert_parity("cast", x, target, **options)
 
 
 @pytest.mark.parametrize("target", MINIFLOATS)
@@ -32,7 +33,8 @@ def assert_every_option(x, target):
 def test_boundary_grid(source, target):
     x = np.concatenate([boundary_grid(source), around_ties(target, source)])
     assert_every_option(storable(x, target), target)
-    assert_parity("cast", x, target)  # the NaNs, where they are refused
+    if not is_storable(x, target):
+        assert_both_refuse("cast", x, target)
 
 
 @pytest.mark.parametrize("target", FLOATS + MINIFLOATS)
@@ -40,7 +42,8 @@ def test_boundary_grid(source, target):
 def test_every_code(source, target):
     x = np.tile(boundary_grid(source), 9)[3:]  # each code in several lanes, with several draws
     assert_every_option(storable(x, target), target)
-    assert_parity("cast", x, target)
+    if not is_storable(x, target):
+        assert_both_refuse("cast", x, target)
 
 
 @pytest.mark.parametrize("rounding", ["half_even", "stochastic"])
@@ -55,7 +58,7 @@ def test_every_code(source, target):
 )
 def test_split_among_threads(source, target, rounding):
     x = (weights(LARGE) * 20).astype(source)
-    assert assert_parity("cast", x, target, rounding=rounding, seed=2**63) is not None
+    assert_parity("cast", x, target, rounding=rounding, seed=2**63)
 
 
 @pytest.mark.slow

@@ -6,8 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import nqk
-from tests.parity.test_quantize import assert_round_trip, importance_for, split_by_fit
+from tests.parity.test_quantize import (
+    assert_clamps_then_refuses,
+    assert_round_trip,
+    assert_round_trip_unless_huge,
+    importance_for,
+    split_by_fit,
+    under_one_scale,
+)
 from tests.support.cases import (
     FLOATS,
     LARGE,
@@ -17,13 +23,14 @@ from tests.support.cases import (
     boundary_blocks,
     boundary_grid,
     finite_floats,
+    is_storable,
     narrowed,
     seeds,
     storable,
     weights,
     without_nans,
 )
-from tests.support.compare import assert_parity
+from tests.support.compare import assert_both_refuse, assert_parity
 
 each_format = pytest.mark.parametrize("format", MINIFLOATS)
 # Each pair compiles its own kernels, which then serve every format.
@@ -46,9 +53,10 @@ def test_given_scales_on_the_boundary_grid(format, dtype, scale_dtype):
         scale, zero_point = np.array(size, scale_dtype), [None, np.zeros((), format)][turn % 2]
         for saturate in (False, True):
             options = {"format": format, "saturate": saturate}
-            assert assert_parity("quantize_linear", x, scale, zero_point, **options) is not None
+            assert_parity("quantize_linear", x, scale, zero_point, **options)
         assert_parity("dequantize_linear", boundary_grid(format), scale, zero_point)
-    assert_parity("quantize_linear", boundary_grid(dtype), scale, format=format)
+    if not is_storable(boundary_grid(dtype), format):
+        assert_both_refuse("quantize_linear", boundary_grid(dtype), scale, format=format)
 
 
 @each_format
@@ -75,12 +83,12 @@ def test_boundary_blocks(format, dtype, scale_dtype):
     options = {"scale_dtype": scale_dtype}
     for length in (32, 19):
         rows, refused = split_by_fit(boundary_blocks(dtype, length), format, **options)
-        assert assert_round_trip(rows, format, block=-1, **options)
-        assert assert_round_trip(rows.T.copy(), format, block=(-1, 1), **options)
+        assert_round_trip(rows, format, block=-1, **options)
+        assert_round_trip(rows.T.copy(), format, block=(-1, 1), **options)
         for row in refused:
-            assert assert_parity("quantize", row, format, **options) is None
+            assert_both_refuse("quantize", row, format, **options)
     for importance in (importance_for(19), np.zeros(19), np.full(19, 1e300)):
-        assert assert_parity("quantize", rows, format, block=-1, importance=importance, **options)
+        assert_parity("quantize", rows, format, block=-1, importance=importance, **options)
 
 
 @each_type
@@ -89,35 +97,29 @@ def test_any_shape_and_block(dtype, scale_dtype, data, format, symmetric, seed):
     x = data.draw(finite_floats(dtype))
     block = data.draw(blocks(x.shape))
     options = {"block": block, "symmetric": symmetric, "scale_dtype": scale_dtype}
-    assert_round_trip(x, format, **options)
+    assert_round_trip_unless_huge(x, format, **options)
     if x.ndim:
-        assert_round_trip(x, format, importance=importance_for(x.shape[-1], seed), **options)
+        importance = importance_for(x.shape[-1], seed)
+        assert_round_trip_unless_huge(x, format, importance=importance, **options)
 
 
 @pytest.mark.parametrize("block", [None, -1, 32, (128, 128)], ids=str)
 def test_split_among_threads(block):
-    assert assert_round_trip(weights(LARGE), "float8_e4m3fn", block=block)
+    assert_round_trip(weights(LARGE), "float8_e4m3fn", block=block)
 
 
 def test_search_split_among_threads():
     x = weights((37, 1009))
-    assert assert_round_trip(x, "float4_e2m1fn", block=16, importance=importance_for(1009))
-
-
-def restored(codes, scale, dtype):
-    zero_point = np.zeros(1, codes.dtype)
-    q = nqk.AffineTensor(codes, np.float32([scale]), zero_point, codes.dtype.name, codes.shape)
-    return assert_parity("dequantize", q, dtype=dtype)
+    assert_round_trip(x, "float4_e2m1fn", block=16, importance=importance_for(1009))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @each_format
-def test_every_code_is_restored_or_refused(format, dtype):
+def test_every_code_but_an_infinity_is_restored(format, dtype):
     codes = boundary_grid(format)
-    finite = codes[np.isfinite(codes)]
-    assert restored(finite, 0.3, dtype) is not None
-    restored(codes[~np.isinf(codes)], 0.3, dtype)
-    restored(without_nans(codes), 0.3, dtype)
+    assert_parity("dequantize", under_one_scale(codes[~np.isinf(codes)], 0.3), dtype=dtype)
+    check = assert_both_refuse if np.isinf(codes).any() else assert_parity
+    check("dequantize", under_one_scale(without_nans(codes), 0.3), dtype=dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
@@ -126,6 +128,4 @@ def test_on_each_side_of_the_limit_for_clamping(format, dtype):
     code = float(ml_dtypes.finfo(format).max)
     limit = float(ml_dtypes.finfo(dtype).max) / (code * 3 / 4)
     scales = narrowed(limit * (1 + np.arange(-4, 5) * 2.0**-24), "float32")
-    results = [restored(np.array([-code], format), scale, dtype) for scale in scales]
-    assert results[0] is not None
-    assert results[-1] is None
+    assert_clamps_then_refuses(np.array([-code], format), scales, dtype)

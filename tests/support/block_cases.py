@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import nqk
-from tests import reference
 
 BLOCK_FORMATS = tuple(name for name, row in nqk.FORMATS.items() if hasattr(row, "block_bytes"))
 SEARCHED = tuple(name for name in BLOCK_FORMATS if nqk.FORMATS[name].uses_importance)
@@ -127,19 +126,6 @@ def importances(columns):
 def options_for(format, columns):
     """By name: no importance, and every kind of it where the format takes any."""
     return {"plain": None} | (importances(columns) if format in SEARCHED else {})
-
-
-def storable(rows, format, importance=None):
-    """A mask of the rows that the reference does not refuse."""
-
-    def fits(row):
-        try:
-            reference.quantize(row, format, importance=importance)
-        except reference.Refused:
-            return False
-        return True
-
-    return np.array([fits(row) for row in rows])
 
 
 def without_payloads(values):

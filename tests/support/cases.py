@@ -74,13 +74,26 @@ def around_ties(minifloat, dtype):
     return np.concatenate([near, -near])
 
 
+def peak(x):
+    """The largest magnitude."""
+    return abs(widened(x)).max(initial=0)
+
+
 def without_nans(x):
     return x[~np.isnan(widened(x))]
 
 
-def storable(x, minifloat):
-    """`x`, less its NaNs if `minifloat` has none."""
-    return x if np.isnan(widened(boundary_grid(minifloat))).any() else without_nans(x)
+def has_nans(x):
+    return np.isnan(widened(x)).any()
+
+
+def storable(x, dtype):
+    """`x`, less its NaNs if `dtype` has none."""
+    return x if dtype in FLOATS or has_nans(boundary_grid(dtype)) else without_nans(x)
+
+
+def is_storable(x, dtype):
+    return storable(x, dtype).size == x.size
 
 
 def random_bits(shape, dtype, seed=0):

@@ -2,13 +2,14 @@
 
 import dataclasses
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
 
 import nqk
 from tests import reference
-from tests.support.guards import GUARD_BYTES, POISON
+from tests.support.guards import GUARD_BYTES, POISON, guarded_arrays
 
 THREAD_COUNTS = (1, 2, 3)
 
@@ -80,32 +81,62 @@ def _assert_fills_out(call, expected, source, label):
 _TAKES_OUT = {"round", "cast", "dequantize", "quantize_linear", "dequantize_linear"}
 
 
-def assert_parity(name, *args, **options):
-    """nqk's function `name` must give the reference's bytes, or refuse where that refuses.
+def accepted(call):
+    """The result of a call of the reference. A refusal would leave nothing to compare."""
+    __tracebackhide__ = True
+    try:
+        return call()
+    except reference.Refused as refusal:
+        raise AssertionError(f"the reference refused ({refusal}), which was not expected") from None
 
-    It runs at each thread count, and must leave its inputs alone. Returns nqk's result.
+
+def refuses(name, *args, **options):
+    """Whether the reference does."""
+    try:
+        getattr(reference, name)(*args, **options)
+    except reference.Refused:
+        return True
+    return False
+
+
+def storable_rows(rows, format, **options):
+    """A mask of the rows that the reference quantizes."""
+    return np.array([not refuses("quantize", row, format, **options) for row in rows])
+
+
+def assert_parity(name, *args, **options):
+    """nqk's function `name` must give the reference's bytes. Neither may refuse.
+
+    It runs at each thread count, between guard bytes, and must leave its inputs alone.
+    Returns nqk's result.
     """
     __tracebackhide__ = True
-
-    def call(**extra):
-        return getattr(nqk, name)(*args, **options, **extra)
-
-    try:
-        expected = getattr(reference, name)(*args, **options)
-    except reference.Refused:
-        with pytest.raises(nqk.QuantizationError):
-            call()
-        return None
-
+    expected = accepted(partial(getattr(reference, name), *args, **options))
+    call = partial(getattr(nqk, name), *args, **options)
     inputs = [array for arg in (*args, *options.values()) for array in _arrays_in(arg)]
     before = [array.tobytes() for array in inputs]
     results = []  # kept alive, so that no run inherits the memory of a right answer
-    for count in THREAD_COUNTS:
-        label = f"{name} at {count} threads"
-        with threads(count):
-            results.append(call())
-            assert_same(results[-1], expected, inputs[0], label)
-            if name in _TAKES_OUT:
-                _assert_fills_out(call, expected, inputs[0], f"{label} with out=")
+    with guarded_arrays():
+        for count in THREAD_COUNTS:
+            label = f"{name} at {count} threads"
+            with threads(count):
+                results.append(call())
+                assert_same(results[-1], expected, inputs[0], label)
+                if name in _TAKES_OUT:
+                    _assert_fills_out(call, expected, inputs[0], f"{label} with out=")
     assert [array.tobytes() for array in inputs] == before, f"{name} wrote to an input"
     return results[0]
+
+
+def assert_both_refuse(name, *args, **options):
+    __tracebackhide__ = True
+    assert refuses(name, *args, **options), "the reference did not refuse"
+    with guarded_arrays(), pytest.raises(nqk.QuantizationError):
+        getattr(nqk, name)(*args, **options)
+
+
+def assert_parity_or_refusal(may_refuse, name, *args, **options):
+    """`assert_parity`, but if the test's rule `may_refuse` holds, both may refuse, giving None."""
+    __tracebackhide__ = True
+    is_refused = may_refuse and refuses(name, *args, **options)
+    return (assert_both_refuse if is_refused else assert_parity)(name, *args, **options)

@@ -8,11 +8,11 @@ import importlib
 import math
 import pkgutil
 import weakref
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
-from unittest import mock
 
 import numpy as np
+import pytest
 
 import nqk._api
 
@@ -69,11 +69,11 @@ def _api_modules():
 def guarded_arrays():
     """On leaving, fails if anything wrote just outside an array that nqk allocated meanwhile."""
     numpy = _GuardedNumPy()
-    with ExitStack() as patches:
+    with pytest.MonkeyPatch.context() as patches:
         for module in _api_modules():
             for name, guarded in (("np", numpy), ("aligned_floats", numpy.exact_floats)):
                 if hasattr(module, name):
-                    patches.enter_context(mock.patch.object(module, name, guarded))
+                    patches.setattr(module, name, guarded)
         yield
     for check in numpy.checks:
         check()

@@ -1,11 +1,10 @@
 """What the tests of the coremltools, Keras and TinyTorch drop-ins share."""
 
 import numpy as np
-import pytest
 
-from tests.reference import Refused
 from tests.support.cases import hessian_of
-from tests.support.compare import THREAD_COUNTS, assert_same, threads
+from tests.support.compare import THREAD_COUNTS, accepted, assert_same, threads
+from tests.support.guards import guarded_arrays
 
 
 def assert_all_same(actual, expected):
@@ -18,17 +17,12 @@ def assert_all_same(actual, expected):
 
 
 def assert_twins(ours, twin):
-    """Two calls that return tuples agree in bytes at each thread count, or both refuse."""
+    """Two calls that return tuples agree in bytes at each thread count. Neither may refuse."""
     __tracebackhide__ = True
-    try:
-        expected = twin()
-    except Refused:
-        with pytest.raises(ValueError, match=r"holds|too large"):
-            ours()
-        return
+    expected = accepted(twin)
     results = []  # kept alive, so that no run inherits the memory of a right answer
     for count in THREAD_COUNTS:
-        with threads(count):
+        with threads(count), guarded_arrays():
             results.append(ours())
         assert_all_same(results[-1], expected)
 

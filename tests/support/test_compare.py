@@ -7,8 +7,16 @@ import pytest
 
 import nqk
 from tests import reference
-from tests.support.compare import assert_parity, assert_same
+from tests.support.compare import (
+    assert_both_refuse,
+    assert_parity,
+    assert_parity_or_refusal,
+    assert_same,
+)
 from tests.support.guards import POISON, guarded_arrays
+from tests.support.host_cases import assert_twins
+
+ONES, NAN = np.ones(32, np.float32), np.full(32, np.nan, np.float32)
 
 
 def test_names_the_first_failing_input():
@@ -36,6 +44,37 @@ def test_sees_an_output_that_was_never_written(monkeypatch):
         assert_parity("round", np.zeros(3))
 
 
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda: assert_parity("quantize", NAN, "mxfp4"),
+        lambda: assert_parity_or_refusal(False, "quantize", NAN, "mxfp4"),
+        lambda: assert_twins(
+            lambda: nqk.quantize(NAN, "mxfp4"), lambda: reference.quantize(NAN, "mxfp4")
+        ),
+    ],
+    ids=["plain", "against the rule", "twins"],
+)
+def test_a_refusal_by_both_fails_unless_it_is_expected(check):
+    assert_both_refuse("quantize", NAN, "mxfp4")
+    with pytest.raises(AssertionError, match="the reference refused"):
+        check()
+
+
+def test_an_expected_refusal_must_come_from_both(monkeypatch):
+    with pytest.raises(AssertionError, match="did not refuse"):
+        assert_both_refuse("quantize", ONES, "mxfp4")
+    monkeypatch.setattr(nqk, "quantize", lambda *_: None)
+    with pytest.raises(pytest.fail.Exception, match="DID NOT RAISE"):
+        assert_parity_or_refusal(True, "quantize", NAN, "mxfp4")
+
+
+def test_bytes_are_compared_where_a_refusal_is_only_allowed(monkeypatch):
+    monkeypatch.setattr(nqk, "round", np.ceil)
+    with pytest.raises(AssertionError, match="differs"):
+        assert_parity_or_refusal(True, "round", ONES / 4)
+
+
 @pytest.mark.parametrize(("place", "side"), [(-1, "before"), (17, "past")])
 def test_guards_see_one_stray_byte(place, side):
     with pytest.raises(AssertionError, match=f"wrote {side} an array of uint8"), guarded_arrays():
@@ -43,7 +82,31 @@ def test_guards_see_one_stray_byte(place, side):
         ctypes.memset(data.ctypes.data + place, 0, 1)
 
 
-def test_guards_stand_around_this_parity_test_too():
+def overrunning(quantize):
+    """`quantize`, with a stray store past its result."""
+
+    def call(*arguments):
+        q = quantize(*arguments)
+        end = q.data.ctypes.data + q.data.nbytes
+        assert ctypes.string_at(end, 1) == bytes([POISON]), "there is no guard to write on"
+        ctypes.memset(end, 0, 1)
+        return q
+
+    return call
+
+
+def test_the_comparator_brings_its_own_guards(monkeypatch):
+    monkeypatch.setattr(nqk, "quantize", overrunning(nqk.quantize))
+    with pytest.raises(AssertionError, match="wrote past an array"):
+        assert_parity("quantize", ONES, "mxfp4")
+    with pytest.raises(AssertionError, match="wrote past an array"):
+        assert_twins(
+            lambda: (nqk.quantize(ONES, "mxfp4").data,),
+            lambda: (reference.quantize(ONES, "mxfp4").data,),
+        )
+
+
+def test_the_fixture_sets_guards(guard_bytes):
     data = nqk.quantize(np.ones(32, np.float32), "mxfp4").data
     assert ctypes.string_at(data.ctypes.data + data.nbytes, 8) == bytes([POISON]) * 8
 
