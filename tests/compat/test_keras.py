@@ -15,6 +15,8 @@ from tests.support.cases import weights
 from tests.support.host_cases import (
     assert_all_same,
     assert_twins,
+)
+from tests.support.host_inputs import (
     damped_hessian,
     inverse_hessian,
     min_max_grid,

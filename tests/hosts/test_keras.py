@@ -15,6 +15,8 @@ from nqk.compat.keras import _width_known_by_extremes, gptq_quantize_matrix
 from tests.support.cases import weights
 from tests.support.host_cases import (
     assert_all_same,
+)
+from tests.support.host_inputs import (
     damped_hessian,
     inverse_hessian,
     restored_by_groups,
