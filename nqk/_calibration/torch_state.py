@@ -19,7 +19,7 @@ def borrowed_torch() -> Iterator[None]:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             yield
     except RuntimeError as error:
-        if "can't allocate memory" not in str(error):
+        if "DefaultCPUAllocator" not in str(error):  # The rest of the message varies by system.
             raise
         raise MemoryError("out of memory; fewer samples or a shorter context need less") from None
     finally:

@@ -44,20 +44,28 @@ def is_spelled_as_folder(name: str) -> bool:
 def _same(one: Path, other: Path) -> bool:
     """By identity, which sees through hard links, bind mounts and letter case."""
     try:
-        return one.samefile(other)
+        first, second = one.stat(), other.stat()
     except OSError:
         return False
+    if not first.st_ino:  # Some of Windows' network disks give every file this identity.
+        return one == other
+    return os.path.samestat(first, second)
 
 
 def _is_within(inner: Path, outer: Path) -> bool:
     return any(_same(place, outer) for place in (inner, *inner.parents))
 
 
+def _is_litter(path: Path) -> bool:
+    """On a foreign disk, macOS keeps each file's attributes in a twin whose name starts "._"."""
+    return path.name in _DESKTOP_LITTER or (path.name.startswith("._") and path.is_file())
+
+
 def _check_replaceable(destination: Path, target: Path) -> None:
     """A folder is replaced whole, so a slip of the keys must not cost a folder of other work."""
     if _same(target, Path.cwd()):
         raise CheckpointError(f"{destination} is the current folder; name a new folder")
-    entries = sorted(entry for entry in target.iterdir() if entry.name not in _DESKTOP_LITTER)
+    entries = sorted(entry for entry in target.iterdir() if not _is_litter(entry))
     others = [e.name for e in entries if not (is_written_name(e.name) or is_companion(e.name))]
     if inner := [entry.name for entry in entries if entry.is_dir()]:
         cause = f"the folder {inner[0]}"

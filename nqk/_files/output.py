@@ -5,6 +5,7 @@ import secrets
 import shutil
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,8 @@ from pathlib import Path
 from nqk._files.destination import check_destination
 
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_IS_WINDOWS = os.name == "nt"
+_PAUSES = 0.05, 0.2, 0.75, 2.0  # seconds
 
 
 @contextmanager
@@ -26,7 +29,7 @@ def atomic_output(
 
     def clean_up() -> None:
         if aside.exists() and not target.exists():
-            aside.rename(target)
+            _move(aside, target)
         # While the new folder has not taken its place, the old one is still wanted.
         if not partial.exists():
             _remove(aside)
@@ -45,8 +48,8 @@ def atomic_output(
             # Something may have taken the name during a long run.
             check_destination(target, sources, force=force, folder=folder)
             if folder and target.exists():
-                target.rename(aside)  # No rename replaces a folder that holds files.
-            partial.replace(target)
+                _move(target, aside)  # No rename replaces a folder that holds files.
+            _move(partial, target)
             _sync(target.parent)
         except OSError as error:
             if error.errno and (error.filename is None or stem in str(error.filename)):
@@ -54,6 +57,16 @@ def atomic_output(
             raise
         finally:
             clean_up()
+
+
+def _move(path: Path, place: Path) -> None:
+    """Windows refuses while a file is open, and its virus scanner opens each new one briefly."""
+    for pause in _PAUSES if _IS_WINDOWS else ():
+        with suppress(PermissionError):
+            path.replace(place)
+            return
+        time.sleep(pause)
+    path.replace(place)
 
 
 def _remove(path: Path) -> None:

@@ -14,8 +14,10 @@ from nqk._calibration.model import StreamedModel
 from nqk._calibration.moments import Moments
 from nqk._calibration.sampling import sample
 from nqk._calibration.settings import choose_settings
+from nqk._calibration.torch_state import borrowed_torch
 from tests.cli.support import run_here, run_process
 from tests.hosts.calibration_support import SMALL, TEXT, compared, judged, save_checkpoint
+from tests.support.compare import threads
 from tests.support.gguf_models import save_llama, weights
 
 WRITERS = {
@@ -236,13 +238,22 @@ def test_torch_is_left_as_it_was(source):
     def state():
         return torch.get_num_threads(), torch.get_rng_state().tolist(), torch.is_grad_enabled()
 
-    before = state()
-    nqk.set_num_threads(1)
+    usual = torch.get_num_threads()
+    torch.set_num_threads(2)
     try:
-        calibrated(source, "out.gguf")
+        before = state()
+        with threads(1):
+            calibrated(source, "out.gguf")
+        assert state() == before
     finally:
-        nqk.set_num_threads(None)
-    assert state() == before
+        torch.set_num_threads(usual)
+
+
+def test_torchs_lack_of_memory_is_a_memory_error():
+    with pytest.raises(MemoryError, match="fewer samples"), borrowed_torch():
+        torch.empty(1 << 60, dtype=torch.uint8)
+    with pytest.raises(MemoryError), borrowed_torch():
+        raise RuntimeError("DefaultCPUAllocator: not enough memory")  # as it says on Windows
 
 
 def test_twice_the_depth_takes_no_more_memory():
