@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from nqk._runtime import target
+from nqk._runtime import neon, target
 from nqk._runtime.instruction import I32, Emitted, call, instruction, shuffled
 from nqk._runtime.vector import LANES, VectorType
 
@@ -40,7 +40,25 @@ def _lane_by_lane(builder: Any, entries: Any, index: Any) -> Any:
     return result
 
 
+def _in_neon(builder: Any, entries: Any, index: Any) -> Any:
+    size, lanes = 4 if entries.type.element == ir.FloatType() else 8, index.type.count
+
+    def as_bytes(words: Any) -> Any:
+        return builder.bitcast(words, ir.VectorType(ir.IntType(8), size * words.type.count))
+
+    # Byte k of a lane comes from the place `size * index + k`.
+    first = builder.and_(index, index.type(entries.type.count - 1))
+    first = builder.mul(first, index.type(size * 0x01010101))
+    words = shuffled(builder, first, first, [at * 4 // size for at in range(lanes * size // 4)])
+    words = builder.bitcast(words, ir.VectorType(ir.IntType(8), size * lanes))
+    places = builder.or_(words, words.type([*range(size)] * lanes))
+    found = neon.picked(builder, as_bytes(entries), places)
+    return builder.bitcast(found, ir.VectorType(entries.type.element, lanes))
+
+
 def _looked_up(builder: Any, entries: Any, index: Any) -> Any:
+    if target.IS_ARM:
+        return _in_neon(builder, entries, index)
     if entries.type.element != ir.FloatType() or not target.HAS_AVX2:
         return _lane_by_lane(builder, entries, index)
     emit, lanes = (_in_avx512, LANES) if target.HAS_AVX512 else (_in_avx2, 8)

@@ -1,0 +1,1 @@
+"""What is particular to Arm. These tests run on any CPU."""
