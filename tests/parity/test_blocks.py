@@ -65,12 +65,12 @@ def test_enough_weights_for_every_thread(format, draw):
     "rows", [edge_rows, beside_ties, flat_but_for_a_peak, rows_of_every_magnitude]
 )
 def test_edges(format, rows):
+    x = rows()
     for name, importance in options_for(format, WIDTH).items():
-        fits = storable_rows(rows(), format, importance=importance)
+        fits = storable_rows(x, format, may_overflow, importance=importance)
         assert fits.mean() > 0.5, name
-        assert all(map(may_overflow, rows()[~fits])), name
-        assert_parity("quantize", rows()[fits], format, importance=importance)
-        for row in rows()[~fits]:
+        assert_parity("quantize", x[fits], format, importance=importance)
+        for row in x[~fits]:
             with pytest.raises(nqk.QuantizationError):
                 nqk.quantize(row, format, importance=importance)
 

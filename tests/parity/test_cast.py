@@ -1,12 +1,8 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import nqk
-from tests import reference
 from tests.support.cases import (
     CAST_MODES,
     FLOATS,
@@ -19,7 +15,8 @@ from tests.support.cases import (
     random_bits,
     seeds,
 )
-from tests.support.compare import assert_both_refuse, assert_parity, assert_same
+from tests.support.compare import assert_both_refuse, assert_parity
+from tests.support.exhaustive import assert_every_cast
 
 
 @pytest.mark.parametrize("rounding", CAST_MODES)
@@ -67,10 +64,4 @@ def test_the_least_random_word_moves_only_an_inexact_value(value, expected):
 @pytest.mark.parametrize("quarter", range(4))
 @pytest.mark.parametrize("target", ["bfloat16", "float16"])
 def test_every_float32(target, quarter):
-    def check(first):
-        x = (np.arange(1 << 22, dtype=np.uint32) + np.uint32(first)).view(np.float32)
-        assert_same(nqk.cast(x, target), reference.cast(x, target), x)
-        return x.size
-
-    with ThreadPoolExecutor(nqk.get_num_threads()) as pool:
-        assert sum(pool.map(check, range(quarter << 30, quarter + 1 << 30, 1 << 22))) == 1 << 30
+    assert_every_cast(quarter << 30, quarter + 1 << 30, target)

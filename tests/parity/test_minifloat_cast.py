@@ -1,12 +1,8 @@
 """Casts to, from and among the minifloats."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
-import nqk
-from tests import reference
 from tests.support.cases import (
     CAST_MODES,
     FLOATS,
@@ -18,7 +14,8 @@ from tests.support.cases import (
     storable,
     weights,
 )
-from tests.support.compare import assert_both_refuse, assert_parity, assert_same
+from tests.support.compare import assert_both_refuse, assert_parity
+from tests.support.exhaustive import assert_every_cast
 
 
 def assert_every_option(x, target):
@@ -64,11 +61,4 @@ def test_split_among_threads(source, target, rounding):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", MINIFLOATS)
 def test_every_positive_float32_from_below_the_least_code_to_past_the_largest(target):
-    def check(first):
-        x = np.arange(first, first + (1 << 22), dtype=np.uint32).view(np.float32)
-        assert_same(nqk.cast(x, target), reference.cast(x, target), x)
-        return x.size
-
-    low, high = np.float32([2.0**-19, 2.0**17]).view(np.uint32).tolist()
-    with ThreadPoolExecutor(nqk.get_num_threads()) as pool:
-        assert sum(pool.map(check, range(low, high, 1 << 22))) == 36 << 23
+    assert_every_cast(*np.float32([2.0**-19, 2.0**17]).view(np.uint32).tolist(), target)

@@ -55,8 +55,9 @@ def importance_for(columns, seed=0):
 
 def split_by_fit(rows, format, **options):
     """The rows whose scale fits its type, and the others."""
-    fitting = storable_rows(rows, format, **options)
-    assert all(may_overflow(row, options["scale_dtype"]) for row in rows[~fitting])
+    fitting = storable_rows(
+        rows, format, lambda x: may_overflow(x, options["scale_dtype"]), **options
+    )
     return rows[fitting], rows[~fitting]
 
 

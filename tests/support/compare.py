@@ -99,9 +99,9 @@ def refuses(name, *args, **options):
     return False
 
 
-def storable_rows(rows, format, **options):
-    """A mask of the rows that the reference quantizes."""
-    return np.array([not refuses("quantize", row, format, **options) for row in rows])
+def storable_rows(rows, format, may_refuse=lambda _: True, **options):
+    """A mask without the rows that the reference refuses, where the rule `may_refuse` lets it."""
+    return ~np.array([may_refuse(x) and refuses("quantize", x, format, **options) for x in rows])
 
 
 def assert_parity(name, *args, **options):

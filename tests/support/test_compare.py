@@ -13,6 +13,7 @@ from tests.support.compare import (
     assert_parity_or_refusal,
     assert_same,
 )
+from tests.support.exhaustive import assert_every_cast
 from tests.support.guards import POISON, guarded_arrays
 from tests.support.host_cases import assert_twins
 
@@ -73,6 +74,17 @@ def test_bytes_are_compared_where_a_refusal_is_only_allowed(monkeypatch):
     monkeypatch.setattr(nqk, "round", np.ceil)
     with pytest.raises(AssertionError, match="differs"):
         assert_parity_or_refusal(True, "round", ONES / 4)
+
+
+@pytest.mark.parametrize("start", [0x3F800000, 0x7FC00000], ids=["numbers", "NaNs"])
+@pytest.mark.parametrize("place", [0, 12345, 0x8000, 0x8001, (1 << 19) - 1])
+def test_one_wrong_cast_among_a_million_is_seen(monkeypatch, start, place):
+    def faulty(x, dtype, out, cast=nqk.cast):
+        cast(x, dtype, out=out).view(np.uint16)[place] ^= x.view(np.uint32)[0] > start
+
+    monkeypatch.setattr(nqk, "cast", faulty)
+    with pytest.raises(AssertionError, match=f"input .*{start + (1 << 19) + place:X}"):
+        assert_every_cast(start, start + (1 << 20), "bfloat16")
 
 
 @pytest.mark.parametrize(("place", "side"), [(-1, "before"), (17, "past")])
