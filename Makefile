@@ -11,14 +11,17 @@ LLAMA_CPP ?= build/llama.cpp
 export LLAMA_CPP
 
 RUN := $(VENV)/bin/python
+PYTEST = -m pytest $(PYTEST_OPTIONS)
 # Compiling a kernel takes one core, and most of a first run.
-IN_PARALLEL := -p no:benchmark --numprocesses auto --maxprocesses 4 --dist loadfile
+WORKERS ?= auto
+IN_PARALLEL := -p no:benchmark --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile
 INSTALLED := $(VENV)/.installed
 HOST_EXTRAS := $(VENV)/.modelopt $(VENV)/overlays/keras-3.15/.done $(VENV)/overlays/numpy-1.26/.done
 SANITIZERS := -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
 .PHONY: demo test test-slow test-hosts lint bench bench-compare bench-publish llama-cpp
 .PHONY: test-sanitized test-oldest test-newest test-wheel test-generic test-avx2 test-bounds test-mutants
+.PHONY: test-arm install-test install-lint install-hosts install-oldest install-newest
 
 # Status 3 means that the hub did not answer. Only the default model has a stand-in.
 demo: $(INSTALLED)
@@ -33,20 +36,20 @@ demo: $(INSTALLED)
 	echo; $(RUN) -m nqk quantize "$$model" $$out --format $$format --force
 
 test: $(INSTALLED)-test
-	$(RUN) -m pytest $(IN_PARALLEL) -m "not slow" $(ARGS)
+	$(RUN) $(PYTEST) $(IN_PARALLEL) -m "not slow" $(ARGS)
 
 test-slow: $(INSTALLED)-test
-	$(RUN) -m pytest -m slow $(ARGS)
+	$(RUN) $(PYTEST) -m slow $(ARGS)
 
-test-hosts: $(INSTALLED)-test $(INSTALLED)-hosts $(HOST_EXTRAS) llama-cpp
-	$(RUN) -m pytest $(IN_PARALLEL) tests/hosts $(ARGS)
+test-hosts: install-hosts llama-cpp
+	$(RUN) $(PYTEST) $(IN_PARALLEL) tests/hosts $(ARGS)
 
 # Python is not built with ASan, so its runtime is preloaded, with the C++ one that it hooks.
 # Python never frees some memory, and pytest's usual capture would swallow a fatal report.
 test-sanitized: $(INSTALLED)-test
 	CC=gcc CFLAGS="$(SANITIZERS)" ASAN_OPTIONS=detect_leaks=0:malloc_context_size=2 UBSAN_OPTIONS=print_stacktrace=1 \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" \
-	$(RUN) -m pytest --capture=sys -m "not slow" @tests/selections/sanitized.txt $(ARGS)
+	$(RUN) $(PYTEST) --capture=sys -m "not slow" @tests/selections/sanitized.txt $(ARGS)
 
 # The parity tests again, compiled for other CPUs or with bounds checks.
 setting-generic := NUMBA_CPU_NAME=generic NUMBA_CPU_FEATURES=
@@ -56,19 +59,31 @@ test-generic test-avx2 test-bounds: test-%: $(INSTALLED)-test
 	@if [ $* = avx2 ] && ! $(RUN) -c 'from nqk._runtime.target import *; exit(not HAS_AVX2)'; \
 	then echo "This CPU has no AVX2, so there is nothing to run."; exit; fi; set -x; \
 	NQK_TEST_TARGET=$* $(setting-$*) \
-	$(RUN) -m pytest $(IN_PARALLEL) -m "not slow" @tests/selections/parity.txt $(ARGS)
+	$(RUN) $(PYTEST) $(IN_PARALLEL) -m "not slow" @tests/selections/parity.txt $(ARGS)
+
+# The digests of every kernel family, on Arm. Another CPU emulates one, which is slow.
+ifneq ($(filter aarch64 arm64,$(shell uname -m)),)
+test-arm: ARM_PYTHON := $(RUN)
+test-arm: $(INSTALLED)-test
+else
+test-arm: ARM_PYTHON := build/arm/python
+test-arm: build/arm/.installed
+endif
+test-arm:
+	$(ARM_PYTHON) $(PYTEST) $(IN_PARALLEL) --dist worksteal \
+	@tests/selections/arm.txt $(ARGS)
 
 test-mutants: $(INSTALLED)-test
 	$(RUN) -m tests.mutants $(ARGS)
 
 test-oldest: build/oldest/.installed
-	build/oldest/bin/python -m pytest @tests/selections/core.txt $(ARGS)
+	build/oldest/bin/python $(PYTEST) @tests/selections/core.txt $(ARGS)
 
 test-newest: build/newest/.installed
-	build/newest/bin/python -m pytest @tests/selections/core.txt $(ARGS)
+	build/newest/bin/python $(PYTEST) @tests/selections/core.txt $(ARGS)
 
 test-wheel: $(INSTALLED)-test
-	$(RUN) -m pytest tests/install -k wheel $(ARGS)
+	$(RUN) $(PYTEST) tests/install -k wheel $(ARGS)
 
 lint: $(INSTALLED)-lint
 	$(RUN) -m ruff check .
@@ -82,6 +97,10 @@ bench bench-compare: $(INSTALLED)-test $(INSTALLED)-hosts llama-cpp
 
 bench-publish: $(INSTALLED)-test $(INSTALLED)-hosts
 	$(RUN) -m benchmarks.publish $(RUN_FILE)
+
+install-test install-lint: install-%: $(INSTALLED)-%
+install-hosts: $(INSTALLED)-test $(INSTALLED)-hosts $(HOST_EXTRAS)
+install-oldest install-newest: install-%: build/%/.installed
 
 llama-cpp: $(LLAMA_CPP)/bin/llama-quantize
 
@@ -116,6 +135,12 @@ build/oldest/.installed build/newest/.installed: build/%/.installed: pyproject.t
 	python="$$($(PYTHON) .ci/find_python.py $*)" && "$$python" -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile --only-binary :all: --editable . \
 	cffi hypothesis pytest $(versions-$*)
+	@touch $@
+
+# The releases that the other tests use.
+build/arm/.installed: .ci/install_arm_python $(INSTALLED)-test
+	PIP="$(RUN) -m pip" .ci/install_arm_python $(@D) hypothesis pytest pytest-xdist \
+	$$($(RUN) -m pip freeze | grep -iE '^(numba|numpy|ml.dtypes)==')
 	@touch $@
 
 # ModelOpt's own requirements would bring in gigabytes of CUDA.
