@@ -1,12 +1,8 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import nqk
-from tests import reference
 from tests.support.cases import (
     CAST_MODES,
     FLOATS,
@@ -15,10 +11,12 @@ from tests.support.cases import (
     SEED_OF_A_ZERO_WORD,
     any_floats,
     boundary_grid,
+    is_storable,
     random_bits,
     seeds,
 )
-from tests.support.compare import assert_parity, assert_same
+from tests.support.compare import assert_both_refuse, assert_parity
+from tests.support.exhaustive import assert_every_cast
 
 
 @pytest.mark.parametrize("rounding", CAST_MODES)
@@ -38,7 +36,8 @@ def test_boundary_grid(source, target, rounding):
     seeds,
 )
 def test_any_bits(x, target, rounding, saturate, seed):
-    assert_parity("cast", x, target, rounding=rounding, saturate=saturate, seed=seed)
+    check = assert_parity if is_storable(x, target) else assert_both_refuse
+    check("cast", x, target, rounding=rounding, saturate=saturate, seed=seed)
 
 
 @pytest.mark.parametrize("rounding", ["half_even", "stochastic"])
@@ -65,10 +64,4 @@ def test_the_least_random_word_moves_only_an_inexact_value(value, expected):
 @pytest.mark.parametrize("quarter", range(4))
 @pytest.mark.parametrize("target", ["bfloat16", "float16"])
 def test_every_float32(target, quarter):
-    def check(first):
-        x = (np.arange(1 << 22, dtype=np.uint32) + np.uint32(first)).view(np.float32)
-        assert_same(nqk.cast(x, target), reference.cast(x, target), x)
-        return x.size
-
-    with ThreadPoolExecutor(nqk.get_num_threads()) as pool:
-        assert sum(pool.map(check, range(quarter << 30, quarter + 1 << 30, 1 << 22))) == 1 << 30
+    assert_every_cast(quarter << 30, quarter + 1 << 30, target)

@@ -1,12 +1,8 @@
 """Casts to, from and among the minifloats."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
-import nqk
-from tests import reference
 from tests.support.cases import (
     CAST_MODES,
     FLOATS,
@@ -14,17 +10,19 @@ from tests.support.cases import (
     MINIFLOATS,
     around_ties,
     boundary_grid,
+    is_storable,
     storable,
     weights,
 )
-from tests.support.compare import assert_parity, assert_same
+from tests.support.compare import assert_both_refuse, assert_parity
+from tests.support.exhaustive import assert_every_cast
 
 
 def assert_every_option(x, target):
     for rounding in CAST_MODES:
         for saturate in (False, True):
             options = {"rounding": rounding, "saturate": saturate, "seed": 5}
-            assert assert_parity("cast", x, target, **options) is not None
+            assert_parity("cast", x, target, **options)
 
 
 @pytest.mark.parametrize("target", MINIFLOATS)
@@ -32,7 +30,8 @@ def assert_every_option(x, target):
 def test_boundary_grid(source, target):
     x = np.concatenate([boundary_grid(source), around_ties(target, source)])
     assert_every_option(storable(x, target), target)
-    assert_parity("cast", x, target)  # the NaNs, where they are refused
+    if not is_storable(x, target):
+        assert_both_refuse("cast", x, target)
 
 
 @pytest.mark.parametrize("target", FLOATS + MINIFLOATS)
@@ -40,7 +39,8 @@ def test_boundary_grid(source, target):
 def test_every_code(source, target):
     x = np.tile(boundary_grid(source), 9)[3:]  # each code in several lanes, with several draws
     assert_every_option(storable(x, target), target)
-    assert_parity("cast", x, target)
+    if not is_storable(x, target):
+        assert_both_refuse("cast", x, target)
 
 
 @pytest.mark.parametrize("rounding", ["half_even", "stochastic"])
@@ -55,17 +55,10 @@ def test_every_code(source, target):
 )
 def test_split_among_threads(source, target, rounding):
     x = (weights(LARGE) * 20).astype(source)
-    assert assert_parity("cast", x, target, rounding=rounding, seed=2**63) is not None
+    assert_parity("cast", x, target, rounding=rounding, seed=2**63)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", MINIFLOATS)
 def test_every_positive_float32_from_below_the_least_code_to_past_the_largest(target):
-    def check(first):
-        x = np.arange(first, first + (1 << 22), dtype=np.uint32).view(np.float32)
-        assert_same(nqk.cast(x, target), reference.cast(x, target), x)
-        return x.size
-
-    low, high = np.float32([2.0**-19, 2.0**17]).view(np.uint32).tolist()
-    with ThreadPoolExecutor(nqk.get_num_threads()) as pool:
-        assert sum(pool.map(check, range(low, high, 1 << 22))) == 36 << 23
+    assert_every_cast(*np.float32([2.0**-19, 2.0**17]).view(np.uint32).tolist(), target)
