@@ -10,6 +10,22 @@ Setup = Callable[[int], Call]
 
 
 @dataclass(frozen=True)
+class Arranged:
+    """A call whose plain time would mislead."""
+
+    call: Call
+    share: float = 1.0
+    """How much of the case's work it does. Its time is divided by this."""
+    reset: Call | None = None
+    """Restores, before each call and untimed, an input that the call uses up."""
+
+    def __call__(self) -> Any:
+        if self.reset:
+            self.reset()
+        return self.call()
+
+
+@dataclass(frozen=True)
 class Work:
     """One job, as nqk and each of its peers do it."""
 
@@ -32,6 +48,8 @@ class Case:
     error_within: float | None = None
     """nqk's error is at most this many times that of each peer that has a goal."""
     side: int = 4096
+    is_compared: bool = True
+    """Whether it is also timed beside earlier code, which a repeat of another case need not be."""
 
     def __post_init__(self) -> None:
         if absent := {"nqk", *self.within, *self.faster} - set(self.work.contenders):

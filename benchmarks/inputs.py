@@ -1,17 +1,22 @@
 """Seeded inputs, the same for every contender."""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
-import torch
 
 import nqk
+
+_LARGEST_DRAWN = 4096  # Drawing more takes longer than timing it.
 
 
 @cache
 def weights(side: int, dtype: str = "float32") -> np.ndarray:
     if dtype != "float32":
         return weights(side).astype(nqk.FORMATS[dtype].dtype)
+    if side > _LARGEST_DRAWN:
+        repeats = -(-side // _LARGEST_DRAWN)
+        return np.ascontiguousarray(np.tile(weights(_LARGEST_DRAWN), (repeats,) * 2)[:side, :side])
     # A spread of 4, so that rounding to integers has real work to do.
     return 4 * np.random.default_rng(0).standard_normal((side, side), dtype=np.float32)
 
@@ -39,8 +44,11 @@ def ready_buffer(side: int, dtype: object) -> np.ndarray:
     return np.ones((side, side), dtype)
 
 
-def as_tensor(array: np.ndarray) -> torch.Tensor:
-    """The same memory, for torch."""
+def as_tensor(array: np.ndarray) -> Any:
+    """The same memory, for torch, which gets as many threads as nqk."""
+    import torch
+
+    torch.set_num_threads(nqk.get_num_threads())
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

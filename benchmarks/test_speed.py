@@ -1,31 +1,20 @@
-"""Times every contender of every case. A missed goal shows in the table and fails nothing."""
+"""Times each case's contenders in turns. A missed goal shows in the table and fails nothing."""
 
-import pytest
-
-from benchmarks.cases import CASES
-from benchmarks.timing import warm_up
+from benchmarks.recording import on_own_time, record
+from benchmarks.timing import Contender, Contest, wait_for_idle_threads
 
 
-@pytest.mark.parametrize(
-    ("case", "contender"),
-    [
-        pytest.param(case, name, id=f"{case.name}-{name}".replace(",", "").replace(" ", "_"))
-        for case in CASES
-        for name in case.work.contenders
-    ],
-)
-def test_speed(benchmark, measurements, pytestconfig, case, contender):
-    side = pytestconfig.getoption("side") or case.side
-    call = case.work.contenders[contender](side)
-    result = call()  # Compiles.
-    if case.work.error:
-        error = benchmark.extra_info["error"] = case.work.error(side, result)
-        measurements.errors.setdefault(case.name, {})[contender] = error
-    del result
-    rounds = warm_up(call)
-
-    benchmark.group = case.name
-    benchmark.extra_info |= {"contender": contender, "side": side}
-    benchmark.pedantic(call, rounds=pytestconfig.getoption("rounds") or rounds)
-    if benchmark.stats:  # None under --benchmark-disable.
-        measurements.seconds.setdefault(case.name, {})[contender] = benchmark.stats.stats.median
+@on_own_time
+def test_speed(benchmark, measurements, pytestconfig, case):
+    side, error = pytestconfig.getoption("side") or case.side, case.work.error
+    calls = {name: setup(side) for name, setup in case.work.contenders.items()}
+    calls["nqk"]()  # Compiles.
+    if "usual" in calls:
+        calls["usual"]()
+    wait_for_idle_threads()
+    contenders = {name: Contender(call, keeps_result=bool(error)) for name, call in calls.items()}
+    contest = Contest(contenders, pytestconfig.getoption("rounds"))
+    measurements.seconds[case.name] = record(benchmark, contest)
+    if error:
+        errors = {name: error(side, contender.result) for name, contender in contenders.items()}
+        measurements.errors[case.name] = benchmark.extra_info["errors"] = errors

@@ -1,41 +1,91 @@
-"""Giving each contender a fair timing."""
+"""Timing contenders in turns, so that a change in the machine's speed hits them all."""
 
 import gc
 import statistics
 import time
-import timeit
+from collections.abc import Callable
 
-from benchmarks.case import Call, Case
+from benchmarks.case import Arranged, Call
 
-_WARM_UP_SECONDS, _TIMED_SECONDS, _FEWEST_ROUNDS = 0.1, 1.0, 5
-_SLOW_SECONDS, _SLOW_ROUNDS = 0.5, 3
+Turn = Callable[[], float]
+"""Times a contender once more, and returns the seconds of one call."""
+
+_TURN_SECONDS, _LONG_CALL_SECONDS = 0.01, 0.04
+_IDLE_SECONDS = 0.012  # The system may count another thread's time only every 10 ms.
+_TURNS_IF_UNDER = {0.06: 9, 0.2: 5, 1.0: 3, 2.5: 2}
+_FEWEST_ROUNDS = 3
 
 
-def _wait_for_idle_threads() -> None:
-    """Thread pools spin for a while after their work, and would take a core from the next call."""
-    gc.collect()
-    for _ in range(200):
+def wait_for_idle_threads() -> bool:
+    """Pools spin after their work, and would take a core from the next call. True if one did."""
+    for attempt in range(400):
         before = time.process_time()
-        time.sleep(0.025)
-        if time.process_time() - before < 0.002:
-            return
+        time.sleep(_IDLE_SECONDS)
+        if time.process_time() - before < _IDLE_SECONDS / 8:
+            return attempt > 0
     raise RuntimeError("a thread is still spinning after 5 s, so no timing here would be fair")
 
 
-def warm_up(call: Call) -> int:
-    """Brings the contender's threads and the cores' clocks up to speed. Returns the rounds."""
-    _wait_for_idle_threads()
-    start, calls = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < _WARM_UP_SECONDS or not calls:
-        call()
-        calls += 1
-    seconds = elapsed / calls
-    fewest = _SLOW_ROUNDS if seconds > _SLOW_SECONDS else _FEWEST_ROUNDS
-    return max(fewest, round(_TIMED_SECONDS / seconds))
+class Contender:
+    """Takes a call's turns, and keeps its last result if asked to."""
+
+    def __init__(self, call: Call, keeps_result: bool = False) -> None:
+        self._work = call if isinstance(call, Arranged) else Arranged(call)
+        self._keeps_result, self._may_spin, self._has_spun = keeps_result, True, False
+        self.result = None
+
+    def _time_a_call(self) -> float:
+        if self._work.reset:
+            self._work.reset()
+        start = time.perf_counter()
+        result = self._work.call()
+        seconds = time.perf_counter() - start
+        self.result = result if self._keeps_result else None
+        return seconds
+
+    def __call__(self) -> float:
+        """A short call runs once untimed, to wake its threads and to refill the caches."""
+        gc.disable()
+        try:
+            times = [self._time_a_call()]
+            if times[0] < _LONG_CALL_SECONDS:
+                times, end = [], time.perf_counter() + _TURN_SECONDS
+                while not times or time.perf_counter() < end:
+                    times.append(self._time_a_call())
+        finally:
+            gc.enable()
+        if self._may_spin:
+            self._may_spin = self._has_spun = wait_for_idle_threads() or self._has_spun
+        return statistics.median(times) / self._work.share
 
 
-def time_again(case: Case, contender: str, side: int | None, rounds: int | None) -> float:
-    """The median, taken as the suite takes it."""
-    call = case.work.contenders[contender](side or case.side)
-    usual_rounds = warm_up(call)
-    return statistics.median(timeit.repeat(call, number=1, repeat=rounds or usual_rounds))
+def _turns_for(seconds: float) -> int:
+    return next((turns for limit, turns in _TURNS_IF_UNDER.items() if seconds < limit), 1)
+
+
+class Contest:
+    """Rounds in which each contender has a turn. A slow peer sits out the later ones.
+
+    The first round is played at once, and its times decide how many follow.
+    """
+
+    def __init__(self, turns: dict[str, Turn], rounds: int | None = None) -> None:
+        self._turns, self._quotas = turns, {}
+        self.seconds: dict[str, list[float]] = {}
+        for name, turn in turns.items():
+            start = time.perf_counter()
+            self.seconds[name] = [turn()]
+            self._quotas[name] = rounds or _turns_for(time.perf_counter() - start)
+        self.rounds = self._quotas["nqk"] = rounds or max(self._quotas["nqk"], _FEWEST_ROUNDS)
+
+    def play(self, round_number: int) -> float:
+        """Returns nqk's seconds. The order reverses each round, so that none is always first."""
+        for name in list(self._turns)[:: -1 if round_number % 2 else 1]:
+            if len(self.seconds[name]) == round_number < self._quotas[name]:
+                self.seconds[name].append(self._turns[name]())
+        return self.seconds["nqk"][round_number]
+
+    def finish(self) -> dict[str, list[float]]:
+        for round_number in range(self.rounds):
+            self.play(round_number)
+        return self.seconds

@@ -7,7 +7,7 @@ from benchmarks.peers.threads import by_rows
 from tests.support.llama_cpp import empty_blocks, ggml_quantize
 
 
-def threaded_ggml(x: np.ndarray, format: str, importance: np.ndarray | None) -> Call:
-    """Unlike nqk, it writes into a buffer that is ready."""
+def threaded_ggml(x: np.ndarray, format: str, importance: np.ndarray | None, whole: int) -> Call:
+    """Unlike nqk, it writes into a buffer that is ready. `x` is part of `whole` weights."""
     data = empty_blocks(x.shape, format)
-    return by_rows(lambda out, rows: ggml_quantize(rows, format, importance, out), data, x)
+    return by_rows(lambda out, rows: ggml_quantize(rows, format, importance, out), data, x, whole)

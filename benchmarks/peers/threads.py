@@ -12,10 +12,13 @@ _LEAST_SHARED = 1 << 19  # under this many elements, waking a thread costs more 
 
 
 def by_rows(
-    fill: Callable[[np.ndarray, np.ndarray], object], out: np.ndarray, x: np.ndarray
+    fill: Callable[[np.ndarray, np.ndarray], object], out: np.ndarray, x: np.ndarray, whole: int = 0
 ) -> Call:
-    """A call that runs `fill(out, x)` on each thread's rows, and returns `out`."""
-    threads = nqk.get_num_threads() if x.size >= _LEAST_SHARED else 1
+    """A call that runs `fill(out, x)` on each thread's rows, and returns `out`.
+
+    If `x` is only a part, the count of elements in the `whole` decides on the threads.
+    """
+    threads = nqk.get_num_threads() if (whole or x.size) >= _LEAST_SHARED else 1
     own, *others = zip(np.array_split(out, threads), np.array_split(x, threads), strict=True)
     pool = ThreadPoolExecutor(threads)
 

@@ -1,13 +1,13 @@
 """Quantizing with scales found from the data, and restoring."""
 
 from functools import partial
+from importlib import import_module
 
 import numpy as np
-import torch
 
 import nqk
 from benchmarks.case import Call, Work
-from benchmarks.inputs import as_tensor, ready_buffer, weights
+from benchmarks.inputs import as_tensor, importance, ready_buffer, weights
 from benchmarks.peers.threaded_copy import copy_of
 
 Block = int | tuple[int, int] | None
@@ -45,10 +45,10 @@ def quantize(format: str, block: Block, source: str = "float32", symmetric: bool
         x = weights(side, source)
         return partial(nqk.quantize, x, format, block=block, symmetric=symmetric)
 
-    def in_library(xp, convert):
+    def in_library(name: str, convert):
         return lambda side: partial(
             _by_array_operations,
-            xp,
+            import_module(name),
             convert(_in_blocks(weights(side, source), block)),
             format,
             symmetric,
@@ -57,8 +57,18 @@ def quantize(format: str, block: Block, source: str = "float32", symmetric: bool
     contenders = {"nqk": in_nqk, "copy": copy_of(source)}
     if source != "float32":
         contenders["float32 copy"] = copy_of()
-    peers = {"torch": in_library(torch, as_tensor), "numpy": in_library(np, np.asarray)}
+    peers = {"torch": in_library("torch", as_tensor), "numpy": in_library("numpy", np.asarray)}
     return Work(contenders | peers)
+
+
+def search(format: str, block: Block) -> Work:
+    """With importance, beside the same call without."""
+
+    def in_nqk(side: int) -> Call:
+        x = weights(side)
+        return partial(nqk.quantize, x, format, block=block, importance=importance(side))
+
+    return Work({"nqk": in_nqk, "plain": quantize(format, block).contenders["nqk"]})
 
 
 def dequantize(format: str, block: Block) -> Work:

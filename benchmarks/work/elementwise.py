@@ -1,23 +1,17 @@
 """Casts and rounding, into a ready buffer."""
 
 from functools import partial
+from importlib import import_module
 
 import numpy as np
-import torch
 
 import nqk
 from benchmarks.case import Call, Work
 from benchmarks.inputs import as_tensor, ready_buffer, weights
-from benchmarks.peers.onnx_runtime import bound_operator, element_type
 from benchmarks.peers.threaded_copy import copy_of
 
 # The modes that NumPy and torch have as one operation.
-_ROUNDERS = {
-    "half_even": (np.rint, torch.round),
-    "toward_zero": (np.trunc, torch.trunc),
-    "floor": (np.floor, torch.floor),
-    "ceil": (np.ceil, torch.ceil),
-}
+_ROUNDERS = {"half_even": "round", "toward_zero": "trunc", "floor": "floor", "ceil": "ceil"}
 
 
 def cast(dtype: str) -> Work:
@@ -33,6 +27,8 @@ def cast(dtype: str) -> Work:
         return partial(out.copy_, x)
 
     def in_onnx_runtime(side: int) -> Call:
+        from benchmarks.peers.onnx_runtime import bound_operator, element_type
+
         x, out = arrays(side)
         return bound_operator("Cast", x, out, to=element_type(out))
 
@@ -62,13 +58,16 @@ def minifloat_cast(source: str, target: str) -> Work:
 def rounding(mode: str) -> Work:
     seed = 0 if mode == "stochastic" else None
 
-    def calling(function, convert=np.asarray):
-        return lambda side: partial(
-            function, convert(weights(side)), out=convert(ready_buffer(side, np.float32))
-        )
+    def in_nqk(side: int) -> Call:
+        out = ready_buffer(side, np.float32)
+        return partial(nqk.round, weights(side), mode, seed=seed, out=out)
 
-    contenders = {"nqk": calling(partial(nqk.round, mode=mode, seed=seed)), "copy": copy_of()}
+    def in_library(name: str, convert, side: int) -> Call:
+        function = getattr(import_module(name), _ROUNDERS[mode])
+        return partial(function, convert(weights(side)), out=convert(ready_buffer(side, "f4")))
+
+    contenders = {"nqk": in_nqk, "copy": copy_of()}
     if mode in _ROUNDERS:
-        in_numpy, in_torch = _ROUNDERS[mode]
-        contenders |= {"torch": calling(in_torch, as_tensor), "numpy": calling(in_numpy)}
+        contenders["torch"] = partial(in_library, "torch", as_tensor)
+        contenders["numpy"] = partial(in_library, "numpy", np.asarray)
     return Work(contenders)

@@ -7,7 +7,6 @@ import numpy as np
 import nqk
 from benchmarks.case import Call, Work
 from benchmarks.inputs import as_tensor, hessian, weights
-from benchmarks.peers.paper_gptq import paper_gptq, transposed_gptq
 
 
 def _layer_error(side: int, result: object) -> float:
@@ -21,11 +20,14 @@ def gptq(bits: int, group: int) -> Work:
     def in_nqk(side: int) -> Call:
         return partial(nqk.gptq, weights(side), hessian(side), f"uint{bits}", block=group)
 
-    def in_torch(solve, side: int) -> Call:
+    def in_torch(name: str, side: int) -> Call:
+        from benchmarks.peers import paper_gptq
+
+        solve = getattr(paper_gptq, name)
         return partial(solve, as_tensor(weights(side)), as_tensor(hessian(side)), bits, group)
 
     peers = {
-        "paper": partial(in_torch, paper_gptq),
-        "paper, transposed": partial(in_torch, transposed_gptq),
+        "paper": partial(in_torch, "paper_gptq"),
+        "paper, transposed": partial(in_torch, "transposed_gptq"),
     }
     return Work({"nqk": in_nqk, **peers}, error=_layer_error)

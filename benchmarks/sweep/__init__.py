@@ -1,0 +1,1 @@
+"""Unusual shapes, each beside its function's usual case and the plain NumPy expression."""
