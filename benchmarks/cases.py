@@ -5,13 +5,14 @@ from functools import partial
 import nqk
 from benchmarks.case import Case, MemoryCase, Setup
 from benchmarks.inputs import weights
-from benchmarks.work.affine import dequantize, quantize
+from benchmarks.work import drop_ins, files, hessian, onnx_folding, packing, tinytorch
+from benchmarks.work.affine import dequantize, quantize, search
 from benchmarks.work.blocks import decode, encode
 from benchmarks.work.drop_ins import compute_qparams, gptq_quantize_matrix
 from benchmarks.work.elementwise import cast, minifloat_cast, rounding
-from benchmarks.work.gguf_package import gguf_quantize
+from benchmarks.work.gguf_package import gguf_drop_in, gguf_quantize
 from benchmarks.work.gptq import gptq
-from benchmarks.work.linear import quantize_linear
+from benchmarks.work.linear import dequantize_linear, quantize_linear
 from benchmarks.work.scaling import beside, beside_one_thread
 
 _MODES = ("half_even", "half_away", "half_up", "toward_zero", "floor", "ceil", "stochastic")
@@ -41,6 +42,7 @@ CASES = [
     Case("cast float16", cast("float16"), _NO_SLOWER),
     Case("quantize_linear int8 tensor", quantize_linear(per_row=False), _NO_SLOWER),
     Case("quantize_linear int8 row", quantize_linear(per_row=True), _NO_SLOWER),
+    Case("dequantize_linear int8 row", dequantize_linear(per_row=True)),
     *(Case(f"round {mode}", rounding(mode), {"copy": 1.25}) for mode in _MODES),
     Case("dequantize uint4 32", dequantize("uint4", 32), {"copy": 1.25}),
     Case("dequantize uint4 128", dequantize("uint4", 128), {"copy": 1.25}),
@@ -55,6 +57,10 @@ CASES = [
     Case("quantize int8 tensor", quantize("int8", None), {"copy": 2.5}),
     Case("quantize int8 column", quantize("int8", (-1, 1)), {"copy": 2.5}),
     Case("quantize uint4 32 down", quantize("uint4", (32, 1)), {"copy": 2.5}),
+    Case("pack_bits 4", packing.pack_nibbles()),
+    Case("unpack_bits 4", packing.unpack_nibbles()),
+    Case("search uint4 32", search("uint4", 32)),
+    Case("search int8 tensor", search("int8", None), side=2048),
     *(Case(f"cast to {f}", minifloat_cast("float32", f), _NEAR_COPY) for f in _FLOAT8),
     *(Case(f"cast from {f}", minifloat_cast(f, "float32"), _NEAR_COPY) for f in _FLOAT8),
     *(Case(f"encode {f}", encode(f), faster={"ggml": goal}) for f, goal in _TIMES_GGML.items()),
@@ -67,22 +73,46 @@ CASES = [
     *(Case(f"decode {f}", decode(f), _NEAR_COPY) for f in [*_TIMES_GGML, *_STREAMED]),
     *(Case(f"gguf {t}", gguf_quantize(t), faster={"gguf": x}) for t, x in _TIMES_GGUF.items()),
     Case("gguf F16", gguf_quantize("F16")),
+    Case("gguf drop-in quantize Q8_0", gguf_drop_in("quantize", "Q8_0")),
+    Case("gguf drop-in dequantize Q8_0", gguf_drop_in("dequantize", "Q8_0")),
     *(
         Case(f"coreml {dtype} {name}", compute_qparams(dtype, *how), faster={"coremltools": 20.0})
         for dtype in ("float32", "float16")
         for name, how in _COREML.items()
     ),
+    Case("coreml quantize_weight", drop_ins.quantize_weight()),
+    Case("coreml quantize_weight_by_dtype", drop_ins.quantize_weight_by_dtype()),
+    Case("coreml dequantize_by_scale_and_zp", drop_ins.dequantize_by_scale_and_zp()),
+    Case("onnx qdq_to_dq", onnx_folding.qdq_to_dq()),
+    Case("tinytorch quantize_int8", tinytorch.quantize_int8()),
+    Case("tinytorch dequantize_int8", tinytorch.dequantize_int8()),
     Case("keras gptq row", gptq_quantize_matrix(group_size=-1), **_KERAS),
     Case("keras gptq 128", gptq_quantize_matrix(group_size=128), **_KERAS),
     Case("keras gptq 128 act order", gptq_quantize_matrix(128, activation_order=True), **_KERAS),
     Case("gptq 2048", gptq(bits=4, group=128), side=2048, **_GPTQ),
     Case("gptq 4096", gptq(bits=4, group=128), side=4096, **_GPTQ),
-    Case("threads: cast bfloat16", beside_one_thread(cast("bfloat16"))),
-    Case("threads: quantize uint4 32", beside_one_thread(quantize("uint4", 32))),
-    Case("threads: encode q4_k", beside_one_thread(encode("q4_k"))),
-    Case("threads: gptq 2048", beside_one_thread(gptq(bits=4, group=128)), side=2048),
+    Case("Hessian.add batched", hessian.add(), side=1024),
+    Case("Hessian.add one sample a call", hessian.add(1), side=1024),
+    Case("Hessian.matrix", hessian.matrix()),
+    Case("quantize_file GGUF Q4_K_M", files.gguf_file("Q4_K_M")),
+    Case("quantize_file safetensors int4", files.safetensors_folder("int4")),
     *(
-        Case(f"{name} of {side * side} elements", beside(work, *peers), side=side)
+        Case(f"threads: {name}", beside_one_thread(work), side=side, is_compared=False)
+        for name, work, side in (
+            ("cast bfloat16", cast("bfloat16"), 4096),
+            ("quantize uint4 32", quantize("uint4", 32), 4096),
+            ("search int8 tensor", search("int8", None), 1024),
+            ("encode q4_k", encode("q4_k"), 4096),
+            ("gptq 2048", gptq(bits=4, group=128), 2048),
+        )
+    ),
+    *(
+        Case(
+            f"{name} of {side**2} elements",
+            beside(work, *peers),
+            side=side,
+            is_compared=side < 4096,
+        )
         for name, work, *peers in (
             ("cast bfloat16", cast("bfloat16"), "copy", "torch"),
             ("encode q8_0", encode("q8_0", beside_copy=True), "copy", "ggml"),
@@ -90,6 +120,15 @@ CASES = [
         for side in _SIDES
     ),
 ]
+
+GAINS = {
+    "60aa4a3": {
+        "encode q4_k": 1.3,
+        **{f"encode q{bits}_k{how}": 1.4 for bits in (2, 3, 5, 6) for how in ("", " importance")},
+        "search uint4 32": 3.0,
+    }
+}
+"""By commit and then by case: how many times as fast as that commit the tree should be."""
 
 
 def _on_weights(function, *arguments, source: str = "float32", **options) -> Setup:

@@ -8,9 +8,8 @@ from benchmarks.timing import Contender, Contest, wait_for_idle_threads
 def test_speed(benchmark, measurements, pytestconfig, case):
     side, error = pytestconfig.getoption("side") or case.side, case.work.error
     calls = {name: setup(side) for name, setup in case.work.contenders.items()}
-    calls["nqk"]()  # Compiles.
-    if "usual" in calls:
-        calls["usual"]()
+    for name in calls.keys() & {"nqk", "usual", "plain"}:
+        calls[name]()  # Compiles.
     wait_for_idle_threads()
     contenders = {name: Contender(call, keeps_result=bool(error)) for name, call in calls.items()}
     contest = Contest(contenders, pytestconfig.getoption("rounds"))

@@ -25,16 +25,40 @@ def _both_ways(
     return {"nqk": patched, host: lambda side: arguments(function(), side)}
 
 
-def compute_qparams(dtype: str, bits: int, mode: str, block_sizes: list[int]) -> Work:
+def _in_coremltools(name: str, arguments: Callable[[int], tuple]) -> Work:
     def function() -> Callable:
         from coremltools.optimize import _utils
 
-        return _utils.compute_qparams
+        return getattr(_utils, name)
 
-    def arguments(quantize: Callable, side: int) -> Call:
-        return partial(quantize, weights(side, dtype), bits, True, mode, np.int8, block_sizes)
+    return Work(_both_ways("coremltools", function, lambda f, side: partial(f, *arguments(side))))
 
-    return Work(_both_ways("coremltools", function, arguments))
+
+def compute_qparams(dtype: str, bits: int, mode: str, block_sizes: list[int]) -> Work:
+    options = bits, True, mode, np.int8, block_sizes
+    return _in_coremltools("compute_qparams", lambda side: (weights(side, dtype), *options))
+
+
+def quantize_weight() -> Work:
+    options = 1, 8, True, "LINEAR", np.int8
+    return _in_coremltools("quantize_weight", lambda side: (weights(side), *options))
+
+
+def quantize_weight_by_dtype() -> Work:
+    def arguments(side: int) -> tuple:
+        from coremltools.converters.mil.mil import types
+
+        return weights(side), 1, types.int8, "LINEAR"
+
+    return _in_coremltools("quantize_weight_by_dtype", arguments)
+
+
+def dequantize_by_scale_and_zp() -> Work:
+    def arguments(side: int) -> tuple:
+        q = nqk.quantize(weights(side), "int8", block=-1)
+        return q.codes, q.scale, q.zero_point
+
+    return _in_coremltools("dequantize_by_scale_and_zp", arguments)
 
 
 @cache

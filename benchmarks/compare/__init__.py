@@ -1,0 +1,1 @@
+"""The tree in turns with earlier code, each in a process of its own."""
