@@ -5,13 +5,12 @@ import pytest
 from benchmarks.compare.pair import EarlierCodeError
 from benchmarks.recording import on_own_time, record
 
-_ROUNDS_OF_A_RETIMING = 7
-
 
 @on_own_time
 def test_gain(benchmark, pair, comparison, pytestconfig, trial):
+    is_brief = not pytestconfig.getoption("commit")  # Finding a slip takes less than sizing a gain.
     try:
-        contest = pair.contest(trial, pytestconfig.getoption("rounds"))
+        contest = pair.contest(trial, pytestconfig.getoption("rounds"), is_brief)
         comparison.timings[trial] = [record(benchmark, contest)]
     except EarlierCodeError as error:
         comparison.unrun[trial] = str(error)
@@ -19,11 +18,9 @@ def test_gain(benchmark, pair, comparison, pytestconfig, trial):
 
 
 def test_nothing_has_slipped(pair, comparison, pytestconfig):
-    rounds = pytestconfig.getoption("rounds") or _ROUNDS_OF_A_RETIMING
-
     def in_new_processes(trials):
         pair.close()
-        return [pair.contest(trial, rounds).finish() for trial in trials]
+        return [pair.contest(trial, pytestconfig.getoption("rounds")).finish() for trial in trials]
 
     comparison.retime(in_new_processes)
     if not comparison.has_passed:

@@ -59,23 +59,27 @@ class Contender:
         return statistics.median(times) / self._work.share
 
 
-def _turns_for(seconds: float) -> int:
-    return next((turns for limit, turns in _TURNS_IF_UNDER.items() if seconds < limit), 1)
+def _turns_for(seconds: float, is_brief: bool) -> int:
+    turns = next((turns for limit, turns in _TURNS_IF_UNDER.items() if seconds < limit), 1)
+    return min(turns, max(turns // 2 + 1, _FEWEST_ROUNDS)) if is_brief else turns
 
 
 class Contest:
     """Rounds in which each contender has a turn. A slow peer sits out the later ones.
 
-    The first round is played at once, and its times decide how many follow.
+    The first round is played at once, and its times decide how many follow. A brief contest
+    has about half as many.
     """
 
-    def __init__(self, turns: dict[str, Turn], rounds: int | None = None) -> None:
+    def __init__(
+        self, turns: dict[str, Turn], rounds: int | None = None, is_brief: bool = False
+    ) -> None:
         self._turns, self._quotas = turns, {}
         self.seconds: dict[str, list[float]] = {}
         for name, turn in turns.items():
             start = time.perf_counter()
             self.seconds[name] = [turn()]
-            self._quotas[name] = rounds or _turns_for(time.perf_counter() - start)
+            self._quotas[name] = rounds or _turns_for(time.perf_counter() - start, is_brief)
         self.rounds = self._quotas["nqk"] = rounds or max(self._quotas["nqk"], _FEWEST_ROUNDS)
 
     def play(self, round_number: int) -> float:

@@ -1,39 +1,145 @@
-"""`make bench-compare` judges ratios, and not times."""
+"""How the benchmarks take turns and judge times, on times that are made up."""
+
+import re
+import subprocess
+import time
 
 import pytest
 
-from benchmarks.case import Case, Work
-from benchmarks.comparison import compare
-from benchmarks.ratios import Measurements
+from benchmarks import sources
+from benchmarks.case import Arranged, Case, Work
+from benchmarks.cases import CASES, GAINS
+from benchmarks.compare.comparison import Comparison, Trial
+from benchmarks.functions import GUARDS, QUICK, at_half_speed
+from benchmarks.ratios import Measurements, paired, ratios
+from benchmarks.suites import BY_NAME
+from benchmarks.sweep.cases import SHAPES, slowest
+from benchmarks.timing import Contender, Contest
+from tests import ROOT
 
-WORK = Work(dict.fromkeys(["nqk", "copy", "ggml"]))
-CASES = [Case(name, WORK, faster={"ggml": 4}) for name in ("job", "other")]
-SAVED = {"nqk": 1, "copy": 1, "ggml": 10}
-
-
-def compared(seconds, again, case="job"):
-    before, after = Measurements({"job": SAVED}), Measurements({case: seconds})
-    return compare(before, after, CASES, lambda _, contender: again[contender])
-
-
-@pytest.mark.parametrize(
-    ("seconds", "expected"),
-    [
-        ({"nqk": 30, "copy": 30, "ggml": 300}, []),
-        ({"nqk": 1.19, "copy": 1, "ggml": 10}, []),
-        ({"nqk": 0.1, "copy": 1, "ggml": 10}, []),
-        ({"nqk": 1, "copy": 0.8, "ggml": 10}, ["job: nqk/copy slipped from 1 to 1.25"]),
-        ({"nqk": 1, "copy": 1, "ggml": 8}, ["job: ggml/nqk slipped from 10 to 8"]),
-    ],
-)
-def test_a_fifth_worse_is_a_slip(seconds, expected):
-    summary = f"Compared 2 of 2 saved ratios; {len(expected)} slipped."
-    assert compared(seconds, again=seconds) == ([*expected, summary], not expected)
+JOB = Trial("job", 256)
+DO_NO_WORK = {"nqk.get_num_threads", "nqk.set_num_threads", "nqk.patch"}
 
 
-def test_a_slip_that_does_not_repeat_is_noise():
-    assert compared(SAVED | {"nqk": 2}, again=SAVED).has_passed
+@pytest.fixture
+def clock(monkeypatch):
+    """Stands still but for `clock(seconds)`, and for a microsecond at each reading."""
+    now = 0.0
+
+    def advance(seconds=1e-6):
+        nonlocal now
+        now += seconds
+        return now
+
+    monkeypatch.setattr(time, "perf_counter", advance)
+    monkeypatch.setattr("benchmarks.timing.wait_for_idle_threads", lambda: False)
+    return advance
 
 
-def test_runs_with_nothing_in_common_do_not_pass():
-    assert compared(SAVED, SAVED, "other") == (["Compared 0 of 2 saved ratios; 0 slipped."], False)
+def test_contenders_alternate_and_slow_ones_get_fewer_turns(clock):
+    order = []
+
+    def taking(name, seconds):
+        return Contender(lambda: (order.append(name), clock(seconds)))
+
+    costs = {"nqk": 0.1, "slow": 1.5, "slower": 3}
+    seconds = Contest({name: taking(name, cost) for name, cost in costs.items()}).finish()
+    assert order == ["nqk", "slow", "slower", "slow", "nqk", "nqk", "nqk", "nqk"]
+    assert seconds["slow"] == pytest.approx([1.5, 1.5], rel=1e-3)
+
+
+def test_a_short_call_is_warmed_and_a_share_scaled_and_a_reset_untimed(clock):
+    costs = iter([0.03, 0.004, 0.004, 0.004])
+    call = Arranged(lambda: clock(next(costs)), share=1 / 8, reset=lambda: clock(1))
+    assert Contender(call)() == pytest.approx(0.032, rel=1e-3)
+
+
+def test_a_slowed_function_takes_twice_as_long(clock):
+    assert Contender(at_half_speed(lambda: clock(0.05)))() == pytest.approx(0.1, rel=1e-3)
+
+
+def test_a_ratio_is_of_times_in_the_same_round():
+    ratio = paired("job", {"nqk": [1, 10, 4, 99], "peer": [2, 30, 40]}, "peer", as_speedup=True)
+    assert (ratio.of, ratio.value, ratio.spread) == ("peer/nqk", 3, (2.5, 6.5))
+
+
+def test_verdicts():
+    work = Work(dict.fromkeys(["nqk", "copy", "paper", "other"]))
+    case = Case("job", work, {"copy": 1.5}, {"paper": 8}, error_within=1.005)
+    run = Measurements(
+        seconds={"job": {"nqk": [2], "copy": [1], "paper": [18], "other": [4]}},
+        errors={"job": {"nqk": 101, "paper": 100}},
+    )
+    found = [(row.value, row.verdict) for row in ratios(run, [case], [])]
+    assert found == [(2, "MISSED"), (9, "met"), (0.5, ""), (1.01, "MISSED")]
+
+
+def test_the_sweep_names_its_slowest_cases():
+    first, second = (case.name for case in SHAPES[:2])
+    seconds = {
+        first: {"nqk": [2], "usual": [1], "numpy": [1]},
+        second: {"nqk": [9], "usual": [1], "numpy": [10]},
+    }
+    assert [line.strip() for line in slowest(list(ratios(Measurements(seconds), SHAPES, [])))] == [
+        f"9.0 times the usual cost for each weight: {second}",
+        f"2.0 times the usual cost for each weight: {first}",
+        f"2.00 times NumPy's time: {first}",
+    ]
+
+
+def compared(*slowdowns, **goals):
+    """The machine's speed changes tenfold from round to round."""
+    timings = ({"nqk": [by, 10 * by, by], "earlier": [1, 10, 1]} for by in slowdowns)
+    comparison = Comparison(goals, {JOB: [next(timings)]})
+    comparison.retime(lambda trials: [next(timings) for _ in trials])
+    assert next(timings, None) is None
+    return comparison
+
+
+@pytest.mark.parametrize("slowdowns", [[1.24], [0.1], [2, 1], [2, 2, 2, 1.2]])
+def test_a_slip_that_is_small_or_does_not_repeat_passes(slowdowns):
+    assert compared(*slowdowns).has_passed
+
+
+def test_a_slip_in_every_timing_fails():
+    comparison = compared(2, 1.3, 2, 2)
+    assert not comparison.has_passed
+    assert list(comparison.lines())[-2:] == [
+        "SLIPPED: job took 2.00, 1.30, 2.00, 2.00 times as long",
+        "Compared 1 of 1 cases; 1 slipped.",
+    ]
+
+
+@pytest.mark.parametrize(("slowdown", "verdict"), [(0.5, "met"), (0.8, "MISSED")])
+def test_a_gain_shows_beside_its_goal_and_fails_nothing(slowdown, verdict):
+    comparison = compared(slowdown, job=1.4)
+    assert comparison.has_passed
+    assert list(comparison.lines())[1].endswith(f">= 1.4 {verdict}")
+
+
+def test_comparing_nothing_does_not_pass():
+    assert not Comparison(unrun={JOB: "no such function"}).has_passed
+
+
+def test_every_public_function_is_guarded_in_the_quick_comparison():
+    pinned = (ROOT / "tests/public_api.txt").read_text(encoding="utf-8")
+    functions = set(re.findall(r"^(nqk[\w.]*\.[a-z]\w*)\(", pinned, re.MULTILINE))
+    assert set(GUARDS) == functions - DO_NO_WORK | {"nqk.Hessian.matrix"}
+    quick = {case.name for case in QUICK if case.is_compared}
+    assert {name for names in GUARDS.values() for name in names} <= quick
+
+
+def test_names_are_unique_and_gains_are_of_compared_cases():
+    assert len(BY_NAME) == len(CASES + SHAPES)
+    assert all(BY_NAME[name].is_compared for goals in GAINS.values() for name in goals)
+
+
+def test_a_commit_gives_the_package_as_it_was(tmp_path):
+    old, new = {"nqk/a/old.py": b"1"}, {"nqk/new.py": b"2"}
+    sources.write(old, tmp_path)
+    for command in "init", "add .", "-c user.name=a -c user.email=a@b commit --no-gpg-sign -m a":
+        subprocess.run(["git", *command.split()], cwd=tmp_path, check=True, capture_output=True)
+    sources.write(new | {"nqk/__pycache__/new.pyc": b""}, tmp_path)
+    assert (sources.of_commit("HEAD", tmp_path)[1], sources.read(tmp_path)) == (old, new)
+    with pytest.raises(ValueError, match="absent"):
+        sources.of_commit("absent", tmp_path)

@@ -23,7 +23,7 @@ class Pair:
         except WorkerError as error:
             raise EarlierCodeError(error) from None
 
-    def contest(self, trial: Trial, rounds: int | None) -> Contest:
+    def contest(self, trial: Trial, rounds: int | None, is_brief: bool = False) -> Contest:
         with ThreadPoolExecutor(1) as pool:  # Both may have to import and compile.
             earlier = pool.submit(self._ask_earlier, "prepare", trial.case, trial.side, None)
             self._tree.ask("prepare", trial.case, trial.side, trial.slowed)
@@ -32,7 +32,7 @@ class Pair:
             "nqk": partial(self._tree.ask, "turn"),
             EARLIER: partial(self._ask_earlier, "turn"),
         }
-        return Contest(turns, rounds)
+        return Contest(turns, rounds, is_brief)
 
     def close(self) -> None:
         """A later contest gets new processes, and so new memory."""

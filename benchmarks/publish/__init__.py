@@ -1,1 +1,1 @@
-"""The manual's tables, chart and headline figures, made from a saved run."""
+"""The manual's tables, chart and headline figures, made from saved runs."""

@@ -24,15 +24,19 @@ _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "nqk", "font.size": 9}
 def draw(figures: Figures, path: Path) -> None:
     labels, cases, colors = zip(*_BARS, strict=True)
     speedups = [figures.least_speedup(case) for case in cases]
-    figure = Figure(figsize=(7.5, 2.5), layout="constrained")
-    axes, run = figure.add_subplot(), figures.run
-    bars = axes.barh(labels, speedups, color=colors)
-    axes.bar_label(bars, fmt="{:.1f}x", padding=3)
-    axes.set(xticks=[], xlim=(0, 1.08 * max(speedups)), ylim=(len(labels) - 0.4, -0.6))
+    figure = Figure(figsize=(7.5, 2.7), layout="constrained")
+    axes = figure.add_subplot()
+    ranges = [[s.value - s.low for s in speedups], [s.high - s.value for s in speedups]]
+    bars = axes.barh(labels, [s.value for s in speedups], xerr=ranges, color=colors, ecolor="#444")
+    axes.bar_label(bars, [f"{s.value:.1f}x" for s in speedups], padding=3)
+    axes.set(xticks=[], xlim=(0, 1.1 * max(s.high for s in speedups)))
+    axes.set(ylim=(len(labels) - 0.4, -0.6))
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.set_title(f"Times faster on 4096 x 4096 weights: {run.setting}", loc="left", size=10)
-    llama_cpp, torch = run.versions["llama.cpp"], run.versions["torch"]
+    runs = f"median and range of {len(figures.runs)} runs"
+    title = f"Times faster on 4096 x 4096 weights: {runs}\n{figures.setting.text}"
+    axes.set_title(title, loc="left", size=9)
+    llama_cpp, torch = figures.versions["llama.cpp"], figures.versions["torch"]
     keys = [
         Patch(color=_BLUE, label=f"than llama.cpp {llama_cpp}"),
         Patch(color=_ORANGE, label=f"than torch {torch}, or a faster peer"),

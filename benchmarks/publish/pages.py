@@ -8,7 +8,7 @@ from benchmarks.publish.sections import SECTIONS
 from tests import ROOT
 
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
-PUBLISHED_RUN, CHART = ROOT / "docs/performance.json", ROOT / "docs/performance.svg"
+PUBLISHED_RUNS, CHART = ROOT / "docs/performance.json", ROOT / "docs/performance.svg"
 
 _SECTION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

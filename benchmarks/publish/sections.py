@@ -4,17 +4,14 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, MEMORY_CASES
 from benchmarks.publish.figures import Figure, Figures
 
 Cell = Figure | str | None
 
 
 def _cell(cell: Cell) -> str:
-    if not isinstance(cell, Figure):
-        return cell or ""
-    text = f"**{cell.text}**" if cell.is_missed else cell.text
-    return text if cell.goal is None else f"{text} ({cell.goal:g})"
+    return f"{cell.median} ({cell.range})" if isinstance(cell, Figure) else cell or ""
 
 
 def _table(heads: str, rows: Iterable[Iterable[Cell]]) -> str:
@@ -33,29 +30,30 @@ def _named(pattern: str) -> Iterator[str]:
 
 
 def _machine(figures: Figures, *packages: str) -> str:
-    run = figures.run
-    *most, last = (f"{name} {run.versions[name]}" for name in packages or run.versions)
-    return f"{run.hardware} with {run.threads} threads, {', '.join(most)} and {last}"
+    setting, versions = figures.setting, figures.versions
+    *most, last = (f"{name} {versions[name]}" for name in packages or versions)
+    return (
+        f"{len(figures.runs)} runs on {setting.cpu} with {setting.vectors} vectors and"
+        f" {setting.threads} threads, using {', '.join(most)} and {last}"
+    )
 
 
 def headline(figures: Figures) -> str:
-    cases = "encode q4_k", "quantize uint4 32", "gptq 4096"
-    q4_k, uint4, gptq = map(figures.least_speedup, cases)
+    q4_k, uint4, gptq = (
+        f"{speedup.value:.1f} ({speedup.low:.1f} to {speedup.high:.1f})"
+        for speedup in map(figures.least_speedup, ("encode q4_k", "quantize uint4 32", "gptq 4096"))
+    )
     return _paragraph(
-        f"Q4_K is {q4_k:.1f} times as fast as llama.cpp's C, with the same bytes;"
-        f" uint4 in groups of 32 is {uint4:.1f} times as fast as torch's or NumPy's operations;"
-        f" GPTQ is {gptq:.1f} times as fast as the paper's algorithm in torch, in its best layout."
-        f" Measured on {_machine(figures, 'llama.cpp', 'torch')}"
-        " ([method and misses](docs/performance.md))."
+        f"Q4_K is {q4_k} times as fast as llama.cpp's C, with the same bytes;"
+        f" uint4 in groups of 32 is {uint4} times as fast as torch's or NumPy's operations;"
+        f" GPTQ is {gptq} times as fast as the paper's algorithm in torch, in its best layout."
+        f" Those are the medians and ranges of {_machine(figures, 'llama.cpp', 'torch')}"
+        " ([method](docs/performance.md))."
     )
 
 
 def machine(figures: Figures) -> str:
-    verdicts = [row.verdict for row in figures.rows]
-    met, missed = verdicts.count("met"), verdicts.count("MISSED")
-    return _paragraph(
-        f"The run is of {_machine(figures)}. It meets {met} goals, and misses {missed}."
-    )
+    return _paragraph(f"The figures are of {_machine(figures)}.")
 
 
 def streaming(figures: Figures) -> str:
@@ -63,8 +61,18 @@ def streaming(figures: Figures) -> str:
     return _table(
         "Case | ms | Copy | torch | ONNX Runtime | NumPy",
         (
-            (case, figures.milliseconds(case), *(figures.share(case, peer) for peer in peers))
-            for case in _named("cast|quantize|dequantize|round")
+            (case, figures.time(case).median, *(figures.share(case, peer) for peer in peers))
+            for case in _named("cast|(de)?quantize(_linear)? |round|(un)?pack_bits")
+        ),
+    )
+
+
+def searches(figures: Figures) -> str:
+    return _table(
+        "Case | ms | Times the call without importance",
+        (
+            (case.removeprefix("search "), figures.time(case).median, figures.share(case, "plain"))
+            for case in _named("search")
         ),
     )
 
@@ -75,7 +83,7 @@ def blocks(figures: Figures) -> str:
         (
             (
                 format := case.split()[1],
-                figures.milliseconds(case),
+                figures.time(case).median,
                 figures.speedup(case, "ggml"),
                 figures.speedup(f"{case} importance", "ggml"),
                 figures.share(case, "copy"),
@@ -87,32 +95,43 @@ def blocks(figures: Figures) -> str:
 
 
 def drop_ins(figures: Figures) -> str:
-    hosts = {"gguf": "gguf", "coreml": "coremltools", "keras": "keras"}
-    return _table(
-        "Case | ms | Times faster than the host",
-        (
-            (case, figures.milliseconds(case), figures.speedup(case, host))
-            for prefix, host in hosts.items()
-            for case in _named(prefix)
-        ),
-    )
+    def row(case: str) -> list[Cell]:
+        hosts = (figures.speedup(case, host) for host in ("gguf", "coremltools", "keras"))
+        speedup = next(filter(None, hosts), None)
+        return [case, figures.time(case).median, speedup, figures.share(case, "copy")]
+
+    heads = "Case | ms | Times faster than the host | Time, of the copy"
+    return _table(heads, map(row, _named("gguf|coreml|keras|onnx|tinytorch")))
 
 
 def gptq(figures: Figures) -> str:
     def row(case: str) -> list[Cell]:
         speedups = (figures.speedup(case, peer) for peer in ("paper", "paper, transposed"))
-        error = figures.error(case, "paper")
-        excess = f"{error.value - 1:+.2%}"
-        excess = f"**{excess}**" if error.is_missed else excess
-        return [
-            case.split()[1],
-            figures.milliseconds(case),
-            *speedups,
-            f"{excess} ({error.goal - 1:.1%})",
-        ]
+        excess = f"{figures.error(case, 'paper') - 1:+.2%}"
+        return [case.split()[1], figures.time(case).median, *speedups, excess]
 
     heads = "Side | ms | Times faster than the paper's layout | Than the transposed one"
     return _table(f"{heads} | Layer error, beyond theirs", map(row, _named("gptq")))
+
+
+def hessian(figures: Figures) -> str:
+    return _table(
+        "Case | ms | Time, of NumPy's | Of the copy",
+        (
+            (case, figures.time(case).median, *(figures.share(case, p) for p in ("numpy", "copy")))
+            for case in _named("Hessian")
+        ),
+    )
+
+
+def files(figures: Figures) -> str:
+    return _table(
+        "Case | ms | Times a copy of the source",
+        (
+            (case, figures.time(case).median, figures.share(case, "file copy"))
+            for case in _named("quantize_file")
+        ),
+    )
 
 
 def threads(figures: Figures) -> str:
@@ -130,7 +149,7 @@ def sizes(figures: Figures) -> str:
         yield f"2^{elements.bit_length() - 1}"
         for job, peer in (("cast bfloat16", "torch"), ("encode q8_0", "ggml")):
             case = f"{job} of {elements} elements"
-            yield f"{1e3 * figures.milliseconds(case).value:,.0f}"
+            yield f"{figures.time(case, 1e-6).value:,.0f}"
             yield from (figures.share(case, "copy"), figures.share(case, peer))
 
     counts = sorted({case.side**2 for case in CASES if case.name.endswith(" elements")})
@@ -142,18 +161,16 @@ def memory(figures: Figures) -> str:
     return _table(
         "Case | Extra memory, % | Of",
         (
-            (
-                row.case.removeprefix("memory: "),
-                Figure(100 * row.value, 100 * row.goal, row.verdict == "MISSED"),
-                row.of.replace("extra/", "the "),
-            )
-            for row in figures.rows
-            if row.of.startswith("extra/")
+            (case.name, figures.extra_memory(case.name).median, f"the {case.unit}")
+            for case in MEMORY_CASES
         ),
     )
 
 
 SECTIONS = {
     section.__name__: section
-    for section in (headline, machine, streaming, blocks, drop_ins, gptq, threads, sizes, memory)
+    for section in (
+        *(headline, machine, streaming, searches, blocks, drop_ins),
+        *(gptq, hessian, files, threads, sizes, memory),
+    )
 }

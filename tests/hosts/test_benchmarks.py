@@ -1,20 +1,24 @@
-"""The benchmarks run, and their peers do the same work as nqk. Nothing here judges a time."""
+"""The benchmarks run, and their peers do the same work as nqk. No time here is a close call."""
 
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 
 import nqk
-from benchmarks import start_up
-from benchmarks.case import Case, Work
+from benchmarks import sources, start_up
+from benchmarks.case import Arranged
 from benchmarks.cases import CASES, MEMORY_CASES
+from benchmarks.functions import GUARDS, wrapped
 from benchmarks.inputs import weights
 from benchmarks.peers.threads import by_rows
-from benchmarks.ratios import Measurements, ratios
-from benchmarks.saved import SavedRun
+from benchmarks.saved import runs_in, snapshot_in
+from benchmarks.suites import BY_NAME
+from benchmarks.sweep.cases import SHAPES
+from benchmarks.sweep.forms import ORDERS
 from tests.cli.support import run_process
 from tests.support.compare import assert_same, threads
 
@@ -24,38 +28,100 @@ SIDE = 256
 def values(result):
     if isinstance(result, nqk.AffineTensor):
         result = result.codes
+    if isinstance(result, nqk.BlockTensor):
+        result = result.data
     if isinstance(result, tuple):
         result = result[0]
     if isinstance(result, torch.Tensor):
         result = (result.int_repr() if result.is_quantized else result.float()).numpy()
-    return result.astype(np.float32).reshape(SIDE, SIDE)
+    return result.astype(np.float32).ravel()
+
+
+def distinct(cases):
+    """The cases of one job at several sizes are the same here."""
+    return [c for c in cases if not c.name.endswith(" elements") or c.side == SIDE]
 
 
 @pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor:UserWarning")
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", distinct(CASES) + SHAPES, ids=lambda case: case.name)
 def test_peers_do_the_same_work(case):
-    results = {name: setup(SIDE)() for name, setup in case.work.contenders.items()}
-    ours = results.pop("nqk")
-    for name, theirs in results.items():
+    calls = {name: setup(SIDE) for name, setup in case.work.contenders.items() if name != "usual"}
+    ours = calls.pop("nqk")()
+    for name, call in calls.items():
+        theirs, share = call(), call.share if isinstance(call, Arranged) else 1
         if name == "one thread":
             assert_same(theirs, ours)
+        elif name == "plain":
+            assert (theirs.format, theirs.block) == (ours.format, ours.block)
+            assert not np.array_equal(theirs.scale, ours.scale)
+        elif name == "file copy":
+            assert ours.source_bytes > 2 * ours.bytes
         elif case.work.error:
             expected = pytest.approx(case.work.error(SIDE, ours), rel=0.01)
             assert case.work.error(SIDE, theirs) == expected
-        elif name == "ggml":
-            assert np.array_equal(theirs, ours.data)
-        elif name == "gguf":
-            assert np.array_equal(theirs, ours)
+        elif name in ("ggml", "gguf"):
+            whole = ours.data if name == "ggml" else ours
+            assert np.array_equal(theirs, whole[: round(share * SIDE)])
         elif name.endswith("copy"):
             assert np.array_equal(theirs, weights(SIDE, theirs.dtype.name))
+        elif case.name.startswith("Hessian"):
+            x = np.concatenate([weights(SIDE), weights(SIDE).T])
+            for matrix, part in (ours, x), (theirs, x[: round(share * len(x))]):
+                np.testing.assert_allclose(matrix, part.T @ part, atol=0.05)
         elif case.name.startswith("quantize"):
             # nqk rounds a scale up and its peers to nearest, which moves a tie by one code.
             # bfloat16 has many ties, some in a zero point, and those move a whole block.
             difference = np.abs(values(theirs) - values(ours))
+            # In a block of one positive value, nqk's code is 1 and NumPy's is the highest.
+            difference[(values(ours) == 1) & (values(theirs) == 15) & (case in SHAPES)] = 0
             assert difference.max() <= 1, name
             assert np.count_nonzero(difference) < 0.02 * difference.size, name
         else:
             assert np.array_equal(values(theirs), values(ours)), name
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_an_order_moves_the_values_in_memory_alone(order):
+    x = weights(SIDE).reshape(4, 8, 16, -1)
+    moved = ORDERS[order](x)
+    assert np.array_equal(moved, x)
+    assert (moved.flags.c_contiguous and moved.dtype.isnative) == (order == "dense")
+
+
+def test_each_call_folds_a_new_onnx_model():
+    call = BY_NAME["onnx qdq_to_dq"].work.contenders["nqk"](SIDE)
+    first, second = call(), call()
+    assert first is not second
+    assert [node.op_type for node in second.graph.node] == ["DequantizeLinear"]
+
+
+@pytest.mark.parametrize(
+    ("function", "case"), [(function, case) for function in GUARDS for case in GUARDS[function]]
+)
+def test_a_guard_spends_its_time_in_its_function(function, case):
+    inside = []
+
+    def timed(original):
+        def call(*arguments, **options):
+            start = time.perf_counter()
+            result = original(*arguments, **options)
+            inside.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    def share_inside():
+        if getattr(call, "reset", None):
+            call.reset()
+        inside.clear()
+        start = time.perf_counter()
+        getattr(call, "call", call)()
+        return sum(inside) / (time.perf_counter() - start)
+
+    with wrapped(function, timed):
+        call = BY_NAME[case].work.contenders["nqk"](SIDE)
+        call()  # Compiles.
+        assert any(share_inside() > 0.5 for _ in range(20))
 
 
 def test_a_large_copy_is_shared_among_threads():
@@ -70,38 +136,46 @@ def test_a_large_copy_is_shared_among_threads():
     assert (len(callers), np.array_equal(out, weights(1024))) == (2, True)
 
 
-def test_verdicts():
-    work = Work(dict.fromkeys(["nqk", "copy", "paper", "other"]))
-    case = Case("job", work, {"copy": 1.5}, {"paper": 8}, error_within=1.005)
-    run = Measurements(
-        seconds={"job": {"nqk": 2, "copy": 1, "paper": 18, "other": 4}},
-        errors={"job": {"nqk": 101, "paper": 100}},
-    )
-    found = [(row.value, row.verdict) for row in ratios(run, [case], [])]
-    assert found == [(2, "MISSED"), (9, "met"), (0.5, ""), (1.01, "MISSED")]
-
-
-def test_suite_ends_with_a_verdict_for_every_goal(monkeypatch, tmp_path):
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    """Runs the suite on small matrices, with its saved runs in `tmp_path`."""
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # It would turn the timing off.
-    pytest_command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
-    saved, arguments = tmp_path / "run.json", ("benchmarks", "--rounds=1", f"--side={SIDE}")
-    outcome = run_process(*arguments, f"--save={saved}", command=pytest_command)
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "benchmarks"]
+    options = f"--side={SIDE}", f"--folder={tmp_path}", "--rounds=3"
+    return lambda *arguments: run_process(*options, *arguments, command=command)
+
+
+def test_a_run_gives_verdicts_and_saves_itself_with_the_code(bench, tmp_path):
+    outcome = bench("--save", "-k", "half_away or test_memory")
     assert outcome.status == 0, outcome.out
-    table = outcome.out.partition("ratios of medians")[2].splitlines()
-    goals = sum(len(case.within | case.faster) + bool(case.error_within) for case in CASES)
-    assert sum(line.endswith((" met", " MISSED")) for line in table) == goals + len(MEMORY_CASES)
+    table = outcome.out.partition("ratios of paired times")[2].splitlines()
+    assert sum(line.endswith((" met", " MISSED")) for line in table) == 1 + len(MEMORY_CASES)
+    (run,) = runs_in(tmp_path)
+    assert [len(times) for times in run.measurements.seconds["round half_away"].values()] == [3, 3]
+    assert sources.read(snapshot_in(tmp_path)) == sources.read(sources.TREE) != {}
 
-    # No noise could hide a saved run in which nqk took no time.
-    run = SavedRun.load(saved)
-    run.measurements.seconds["round ceil"]["nqk"] = 1e-15
-    run.save(saved)
-    outcome = run_process(*arguments, "-kceil", f"--against={saved}", command=pytest_command)
-    assert outcome.status == 1
-    assert "round ceil: nqk/copy slipped" in outcome.out
 
-    outcome = run_process(*arguments, "-kceil", f"--save={saved}", command=pytest_command)
-    assert "Not saved" in outcome.out
-    assert SavedRun.load(saved) == run
+def test_a_comparison_fails_on_the_slower_case_alone(bench, tmp_path):
+    """This snapshot's `round` takes no time, its `cast` takes ages, and it has no `pack_bits`."""
+    stand_ins = b"""
+import time
+del _HOMES["pack_bits"]
+def round(*arguments, **options): pass
+def cast(*arguments, **options): time.sleep(0.05)
+"""
+    package = sources.read(sources.TREE)
+    package["nqk/__init__.py"] += stand_ins
+    sources.write(package, snapshot_in(tmp_path))
+    outcome = bench("--compare", "-k", "half_away or cast_float16 or (pack_bits and not unpack)")
+    assert outcome.status == 1, outcome.out
+    assert "SLIPPED: round half_away took" in outcome.out
+    assert "cannot run it: pack_bits 4 (AttributeError" in outcome.out
+    assert "Compared 2 of 3 cases; 1 slipped." in outcome.out
+
+
+def test_a_comparison_needs_a_snapshot(bench):
+    outcome = bench("--compare")
+    assert (outcome.status, "run `make bench`" in outcome.err) == (4, True)
 
 
 def test_start_up_gives_a_verdict_for_every_figure():
