@@ -71,14 +71,32 @@ MUTANTS = [
     *_parity(
         "affine", "quantize", "not search",
         ("tie", "affine_scale", "round_half_even(-low / scale)", "ceil(-low / scale - 0.5)"),
+        ("remainder", "division", "fma(fma(-rough, divisor, values), inverse, rough)", "rough"),
         ("clamp", "affine_scale", "(-least)), 1)", "(-least)), 0)"),
         ("shift", "affine_scale", "(52 - encoding", "(53 - encoding"),
         ("clamp in restoring", "grids", "9 / 16", "1"),
     ),
     *_parity(
         "affine search", "quantize", "search",
-        ("tie", "affine_search", "int(least_lane(numbers))", "int(greatest_lane(numbers & 15))"),
-        ("shift", "affine_search", "(numbers >> 1)", "(numbers >> 2)"),
+        ("tie", "affine_search", "_first(errors == least_lane(errors))",
+         "int(greatest_lane(select(errors == least_lane(errors), lane_numbers(np.int32), 0)))"),
+        ("shift", "affine_search", "(k >> 1)", "(k >> 2)"),
+    ),
+    *_parity(
+        "estimates", "search", "close_calls or ties",
+        ("doubt", "affine_search", "any_lane(is_close & differs)", "False"),
+    ),
+    *_parity(
+        "large search", "search", "large",
+        ("doubt", "affine_search", "len(scales) if slack else 0", "0"),
+    ),
+    *_parity(
+        "never worse", "search", "never_worse",
+        ("clamp", "affine_search", "held_within(restored, largest_of(scale))", "restored"),
+    ),
+    *_parity(
+        "tiles", "layouts", "short_runs",
+        ("window", "affine", "if high > low:", "if high > low + 1:"),
     ),
     *_parity(
         "packing", "packing", "",
@@ -104,11 +122,13 @@ MUTANTS = [
         ("tie", "blocks/offset_search", "error < best", "error <= best"),
         ("shift", "blocks/k_offset", "(level >> 6) << 4", "(level >> 7) << 4"),
     ),
+    *_block("q2_k", ("skip", "blocks/offset_search", "(1 - 2**-16)", "(1 + 2**-8)")),
     *_block("q5_k", ("clamp", "blocks/k_offset", "minimum(scale, 63)", "scale")),
     *_block(
         "q3_k",
         ("tie", "blocks/descent", "of_square > of_product *", "of_square >= of_product *"),
         ("clamp", "blocks/descent", "_PASSES = 5", "_PASSES = 4"),
+        ("margin", "blocks/descent", "(1 - 2**-13)", "(1 + 2**-5)"),
     ),
     *_block(
         "q6_k",

@@ -50,7 +50,7 @@ def test_a_few_huge_slabs_of_small_blocks(shape, block):
 def test_any_layout_of_several_tiles(data):
     shape = data.draw(st.lists(st.integers(1, 40), min_size=1, max_size=3))
     shape.insert(data.draw(st.integers(0, len(shape))), 20_000 // int(np.prod(shape)) + 1)
-    block = [data.draw(st.integers(1, 4) | st.integers(1, length)) for length in shape]
+    block = tuple(data.draw(st.integers(1, 4) | st.integers(1, length)) for length in shape)
     round_trip(weights(shape), "uint4", block)
 
 
@@ -61,7 +61,8 @@ def test_other_types_in_tiles(dtype):
 
 def test_given_scales_with_one_zero_point_for_all():
     x, scale = weights((3000, 3)), np.float32([0.01, 0.002, 0.03])
-    assert_parity("dequantize_linear", assert_parity("quantize_linear", x, scale, 7), scale, 7)
+    parameters = scale, np.uint8(7)
+    assert_parity("dequantize_linear", assert_parity("quantize_linear", x, *parameters), *parameters)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
