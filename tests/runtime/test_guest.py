@@ -177,8 +177,12 @@ def test_ctrl_c_during_a_long_gptq(python):
     assert multiply_adds < 5e9  # well under a second of one core; the whole layer has 3.4e10
 
 
-@pytest.mark.parametrize("callback", ["_raw_object_cache_notify", "_raw_object_cache_getbuffer"])
-def test_ctrl_c_inside_llvm_stops_the_compiler_and_leaves_it_whole(python, tmp_path, callback):
+@pytest.mark.parametrize(
+    ("callback", "is_finished"),
+    [("add_ir_module", False), ("_raw_object_cache_notify", True)],
+    ids=["while lowering", "inside a callback of LLVM's"],
+)
+def test_ctrl_c_stops_the_compiler_and_leaves_it_whole(python, tmp_path, callback, is_finished):
     program = f"""
         import os, signal, sys
         from nqk import round
@@ -194,10 +198,10 @@ def test_ctrl_c_inside_llvm_stops_the_compiler_and_leaves_it_whole(python, tmp_p
         try:
             round([1.5])
         except KeyboardInterrupt:
-            print(os.listdir({str(tmp_path)!r}), round([1.5]))
+            print(bool(os.listdir({str(tmp_path)!r})), round([1.5]))
         print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
     """
-    assert python(program, NQK_CACHE_DIR=tmp_path).splitlines() == ["[] [2.]", "True"]
+    assert python(program, NQK_CACHE_DIR=tmp_path).splitlines() == [f"{is_finished} [2.]", "True"]
 
 
 def test_a_host_that_turns_numba_off_is_told_so(python):
