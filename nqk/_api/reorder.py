@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from nqk._kernels.reorder import copy_boxes
+from nqk._kernels.reorder import RESULT_RUN, SOURCE_RUN, copy_boxes, transpose_boxes
 from nqk._runtime.memory import Array
 from nqk._runtime.parallel import parallel_for
 from nqk._runtime.vector import LANES
 
 _FEW = 1 << 16  # elements, which NumPy has copied before anything else is set up
 _LONG_ROW = 64  # NumPy copies rows of this length at full speed
-_SOURCE_RUN, _RESULT_RUN = 256, 16
+_BOX_ELEMENTS = 2048
 
 
 class _Axis(NamedTuple):
@@ -76,17 +76,17 @@ def _copy_with_numpy(result: Array, source: Array) -> None:
     parallel_for(copy, len(source), cost=source.size // len(source))
 
 
-def _box(axes: list[_Axis]) -> list[int]:
+def _box(axes: list[_Axis], result_run: int) -> list[int]:
     """A box's sides, so that it holds runs of neighbours in each of the two arrays."""
     sides = [1] * len(axes)
     in_result = range(len(axes) - 1, -1, -1)
     in_source = sorted(in_result, key=lambda number: _distance(axes[number]))
-    for order, wanted in ((in_source, _SOURCE_RUN), (in_result, _RESULT_RUN)):
+    for order, wanted in ((in_source, SOURCE_RUN), (in_result, result_run)):
         for number in order:
             sides[number] = max(sides[number], min(axes[number].length, wanted))
             wanted //= min(sides[number], wanted)
     for number in in_result:
-        growth = max(_SOURCE_RUN * _RESULT_RUN // math.prod(sides), 1)
+        growth = max(_BOX_ELEMENTS // math.prod(sides), 1)
         sides[number] = min(axes[number].length, sides[number] * growth)
     return sides
 
@@ -102,22 +102,22 @@ def _flat(array: Array) -> tuple[Array, int]:
 
 
 def _copy_in_boxes(result: Array, source: Array, axes: list[_Axis]) -> None:
-    down, across = min(axes, key=_distance), axes[-1]
-    sides = _box(axes)
-    in_squares = (
-        down is not across
-        and down.source_step == across.result_step == 1
-        and min(sides[axes.index(down)], sides[-1]) >= LANES
-    )
+    down, last = axes.index(min(axes, key=_distance)), len(axes) - 1
+    is_wide = min(axes[down].length, axes[last].length) >= LANES
+    transposes = down != last and axes[last].result_step == 1 and is_wide
+    sides = _box(axes, RESULT_RUN if transposes else LANES)
+    if transposes:
+        sides[down], sides[last] = min(sides[down], SOURCE_RUN), min(sides[last], RESULT_RUN)
     (read, source_first), (written, result_first) = _flat(source), _flat(result)
     read.setflags(write=False)
     places = np.array([[source_first, result_first]])
-    for axis, side in zip(axes, sides, strict=True):
-        unit = LANES if in_squares and (axis is down or axis is across) else 1
-        indices = np.minimum(np.arange(0, side, unit), side - unit)
-        places = (places[:, None] + np.outer(indices, axis[1:])).reshape(-1, 2)
+    for number, (axis, side) in enumerate(zip(axes, sides, strict=True)):
+        if not (transposes and number in (down, last)):
+            places = (places[:, None] + np.outer(range(side), axis[1:])).reshape(-1, 2)
     table = np.array([(a.length, side, *a[1:]) for a, side in zip(axes, sides, strict=True)])
-    strides = (across.source_step, down.result_step) if in_squares else (0, 0)
     boxes = math.prod(-(-axis.length // side) for axis, side in zip(axes, sides, strict=True))
-    arguments = read, written, table, *places.T.copy(), *strides
-    parallel_for(copy_boxes, boxes, *arguments, cost=2 * math.prod(sides))
+    arguments, cost = (read, written, table, *places.T.copy()), 2 * math.prod(sides)
+    if transposes:
+        parallel_for(transpose_boxes, boxes, *arguments, down, cost=cost)
+    else:
+        parallel_for(copy_boxes, boxes, *arguments, cost=cost)

@@ -9,6 +9,7 @@ import numpy as np
 from numba import types
 
 from nqk._kernels.floats import (
+    fetch_stream,
     held_within,
     largest_of,
     load_floats,
@@ -23,7 +24,7 @@ from nqk._runtime.arithmetic import absolute, convert, select, splat
 from nqk._runtime.jit import by_type, inline, kernel, subroutine
 from nqk._runtime.lanes import any_lane, first_lanes
 from nqk._runtime.lookup import permute
-from nqk._runtime.memory import Array, element, gather, load, prefetch, stream
+from nqk._runtime.memory import STREAM_AHEAD, Array, element, gather, load, prefetch, stream
 from nqk._runtime.vector import LANES, Vector
 
 
@@ -88,10 +89,7 @@ def _encode_runs(
     at: int,
     stop: int,
 ) -> bool:
-    """Write codes, and fetch the input that lies `ahead`. True if there was a NaN.
-
-    A loop that only streams does best to leave fetching to the CPU, with 0.
-    """
+    """Write codes, and fetch the input that lies `ahead`. True if there was a NaN."""
     like, width = working_type(x), run_length(layout)
     is_nan = like != like
     while at < stop:
@@ -176,7 +174,7 @@ def encode_range(
     start: int,
     stop: int,
 ) -> bool:
-    return bool(encode(layout, x, scales, zero_points, codes, grid, 0, start, stop))
+    return bool(encode(layout, x, scales, zero_points, codes, grid, STREAM_AHEAD, start, stop))
 
 
 @inline
@@ -191,6 +189,7 @@ def _decode_vector(
 ) -> bool:
     """True if a value was too far outside the output's range to be clamped."""
     scale, zero_point = parameters
+    fetch_stream(codes, at, LANES)
     steps = level_of(load(codes, at, count), grid, scale) - zero_point
     values, is_lost = steps * scale, False
     if clamp and any_lane(absolute(values) > largest_of(out)):

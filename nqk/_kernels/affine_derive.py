@@ -7,7 +7,13 @@ from numba import types
 
 from nqk._kernels.affine import encode
 from nqk._kernels.affine_scale import parameters
-from nqk._kernels.floats import load_32_in_any_order, load_floats, store_floats, working_type
+from nqk._kernels.floats import (
+    fetch_stream,
+    load_32_in_any_order,
+    load_floats,
+    store_floats,
+    working_type,
+)
 from nqk._kernels.grids import Grid
 from nqk._kernels.layout import (
     COMMON_RUN,
@@ -36,6 +42,7 @@ def run_extremes(x: Array, at: int, stop: int) -> tuple[Vector, Vector]:
     least = splat(np.inf, working_type(x))
     greatest = -least
     while at + 2 * LANES <= stop:
+        fetch_stream(x, at, 2 * LANES)
         first, second = load_32_in_any_order(x, at)
         least = minimum(minimum(first, second), least)
         greatest = maximum(maximum(second, first), greatest)

@@ -9,6 +9,7 @@ from nqk._kernels.floats import (
     FLOAT16,
     Encoding,
     encoding_of,
+    fetch_stream,
     finish,
     held_within,
     largest_of,
@@ -66,6 +67,7 @@ def cast_nearest(
 ) -> None:
     """Round to nearest even, or widen."""
     for at in range(start, stop, WIDE):
+        fetch_stream(x, at, WIDE)
         values = _load_exactly(x, source, at, stop - at)
         stream(out, at, _nearest(values, out, target, saturate), stop - at)
 
@@ -115,6 +117,7 @@ def cast_directed(
     """Round toward zero or stochastically, to a format narrower than the working type."""
     encoding = _encoding(out, target)
     for at in range(start, stop, WIDE):
+        fetch_stream(x, at, WIDE)
         values = _load_exactly(x, source, at, stop - at)
         magnitude = _directed_codes(values, encoding, mode, seed, at)
         if saturate:

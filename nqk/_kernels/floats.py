@@ -23,10 +23,12 @@ from nqk._runtime.arithmetic import (
 )
 from nqk._runtime.jit import by_type, inline
 from nqk._runtime.memory import (
+    STREAM_AHEAD,
     Array,
     element,
     load,
     load_lanes,
+    prefetch,
     store,
     stream,
 )
@@ -184,6 +186,13 @@ def to_stored(values: Any, floats: Any) -> Any:
     if values.element == types.float32 and target.CONVERTS_FLOAT16:
         return lambda values, floats: convert(hardware_to_float16(values), floats)
     return lambda values, floats: convert(narrow(values, encoding_of(floats)), floats)
+
+
+@inline
+def fetch_stream(x: Array, at: int, count: int) -> None:
+    """For a loop that reads straight on, and is about to read `count` elements."""
+    for line in range(0, count if STREAM_AHEAD else 0, LANES):
+        prefetch(x, at + line + STREAM_AHEAD)
 
 
 @inline

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nqk._kernels.floats import load_floats, working_type
+from nqk._kernels.floats import fetch_stream, load_floats, working_type
 from nqk._runtime.arithmetic import absolute, convert, fma, maximum, select, splat
 from nqk._runtime.jit import kernel
 from nqk._runtime.lanes import greatest_lane, lane
@@ -17,6 +17,7 @@ def largest_magnitude(x: Array, start: int, stop: int) -> float:
     """A NaN counts as infinite."""
     largest = working_type(x)
     for at in range(start, stop, LANES):
+        fetch_stream(x, at, LANES)
         values = load_floats(x, at, stop - at)
         largest = maximum(select(values != values, np.inf, absolute(values)), largest)
     return float(greatest_lane(largest))

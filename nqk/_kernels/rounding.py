@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nqk._kernels.floats import encoding_of, stream_floats, to_working
+from nqk._kernels.floats import encoding_of, fetch_stream, stream_floats, to_working
 from nqk._kernels.random import random_words
 from nqk._runtime.arithmetic import (
     absolute,
@@ -53,6 +53,7 @@ def _rounded(values: Vector, mode: int, seed: int, at: int) -> Vector:
 @kernel
 def round_range(x: Array, out: Array, mode: int, seed: int, start: int, stop: int) -> None:
     for at in range(start, stop, WIDE):
+        fetch_stream(x, at, WIDE)
         values = to_working(load_lanes(WIDE, x, at, stop - at))
         quieted = bitcast(bits_of(values) | encoding_of(values).nan, values)
         result = select(values != values, quieted, _rounded(values, mode, seed, at))

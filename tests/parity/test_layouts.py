@@ -62,7 +62,9 @@ def test_other_types_in_tiles(dtype):
 def test_given_scales_with_one_zero_point_for_all():
     x, scale = weights((3000, 3)), np.float32([0.01, 0.002, 0.03])
     parameters = scale, np.uint8(7)
-    assert_parity("dequantize_linear", assert_parity("quantize_linear", x, *parameters), *parameters)
+    assert_parity(
+        "dequantize_linear", assert_parity("quantize_linear", x, *parameters), *parameters
+    )
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
