@@ -77,7 +77,7 @@ _LARGEST = {
 
 KINDS = {np.dtype(str(stored)): kind for kind, stored in enumerate(_ENCODINGS)}
 """A number for each type of array, for kernels that take their floats as bytes."""
-_BFLOAT16_KIND, _FLOAT16_KIND, _FLOAT32_KIND = range(3)
+BFLOAT16_KIND, FLOAT16_KIND, FLOAT32_KIND = range(3)
 
 
 def _element_type(given: Any) -> Any:
@@ -192,22 +192,8 @@ def load_floats(floats: Array, at: int, count: int) -> Vector:
 
 
 @inline
-def widen_any(raw: Array, kind: int, first: int, count: int, out: Array) -> None:
-    """Copy `count` floats to float32, from bytes whose type `kind` tells at run time.
-
-    One kernel then serves every type, where the copy costs little beside its other work.
-    """
-    for at in range(0, count, LANES):
-        place = (first + at) * itemsize_of(kind)
-        if kind == _BFLOAT16_KIND:
-            values = to_working(bitcast(load_lanes(32, raw, place), np.uint16))
-        elif kind == _FLOAT16_KIND:
-            values = to_working(bitcast(load_lanes(32, raw, place), np.int16))
-        elif kind == _FLOAT32_KIND:
-            values = bitcast(load_lanes(64, raw, place), np.float32)
-        else:
-            values = convert(bitcast(load_lanes(128, raw, place), np.float64), np.float32)
-        store(out, at, values)
+def load_float32(floats: Array, at: int) -> Vector:
+    return convert(to_working(load(floats, at)), np.float32)
 
 
 @inline

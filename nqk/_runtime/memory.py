@@ -212,6 +212,20 @@ def prefetch(array: Any, _: Any) -> Emitted:
 
 
 @instruction
+def viewed(array: Any, like: Any) -> Emitted:
+    """An array of bytes as one of `like`'s element type, for reading."""
+    view = types.Array(element_of(like), 1, "C", readonly=True)
+
+    def generate(context: Any, builder: Any, value: Any, _: Any) -> Any:
+        first, size = array_parts(context, builder, array, value)
+        first = builder.bitcast(first, context.get_data_type(view.dtype).as_pointer())
+        size = builder.udiv(size, I64(view.dtype.bitwidth // 8))
+        return flat_array(context, builder, view, first, size)
+
+    return view, generate
+
+
+@instruction
 def scratch(size: Any, like: Any) -> Emitted | None:
     """An uninitialized array on the stack, of a constant size and `like`'s element type."""
     if not isinstance(size, types.IntegerLiteral):

@@ -9,7 +9,7 @@ from nqk._kernels.blocks.recipes import RECIPES
 from nqk._kernels.blocks.statistics import sum_of_squares, with_row_variance
 from nqk._kernels.blocks.streamed import batch_encoder
 from nqk._kernels.blocks.tiles import WORDS, lane_items, load_blocks, load_tile, store_blocks
-from nqk._kernels.floats import itemsize_of, to_stored, to_working, widen_any
+from nqk._kernels.floats import itemsize_of, to_stored, to_working
 from nqk._runtime.arithmetic import absolute, bitcast, convert, maximum, select, splat
 from nqk._runtime.bitfields import bit_mover
 from nqk._runtime.jit import inline, kernel, specialized
@@ -78,11 +78,7 @@ def _tile_encoder(format: str, weighted: bool) -> Callable[..., tuple[Vector, Ve
         fields, words = scratch(FIELDS, np.int32), scratch(WORDS, np.int32)
         starts, variance = lane_items(first, first + count) * size, splat(0, np.float32)
         if takes_bytes:
-            widen_any(x, kind, first * size, count * size, weights)
-            largest, width = (
-                load_tile(weights, starts - first * size, size, tile),
-                itemsize_of(kind),
-            )
+            largest, width = load_tile((x, kind), starts, size, tile), itemsize_of(kind)
         else:
             largest, width = load_tile(x, starts, size, tile), 1
         if weighted:

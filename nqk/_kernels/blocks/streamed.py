@@ -11,7 +11,7 @@ import numpy as np
 
 from nqk._kernels.blocks.direct import finite_reciprocal, steps_away_from_ties
 from nqk._kernels.blocks.microscaled import fp4_code, mxfp4_exponent, mxfp4_reach, power_scale
-from nqk._kernels.floats import to_stored, to_working
+from nqk._kernels.floats import load_float32, to_stored
 from nqk._runtime.arithmetic import bitcast, bits_of, convert, maximum, minimum, select, splat
 from nqk._runtime.jit import inline
 from nqk._runtime.lanes import any_lane, greatest_of_rows, lane, mask_bits
@@ -32,14 +32,9 @@ class _Stream(NamedTuple):
 
 
 @inline
-def _floats(x: Array, at: int) -> Vector:
-    return convert(to_working(load(x, at)), np.float32)
-
-
-@inline
 def _fetched(x: Array, at: int) -> Vector:
     prefetch(x, at + _AHEAD)
-    return _floats(x, at)
+    return load_float32(x, at)
 
 
 @inline
@@ -49,7 +44,7 @@ def magnitudes(x: Array, first: int, count: int, size: int) -> Vector:
     for block in range(LANES):
         at, largest = (first + min(block, count - 1)) * size, splat(0, rows)
         for part in range(0, size, LANES):
-            largest = maximum(bitcast(_floats(x, at + part), rows) & 0x7FFFFFFF, largest)
+            largest = maximum(bitcast(load_float32(x, at + part), rows) & 0x7FFFFFFF, largest)
         store(rows, block * LANES, largest)
     return bitcast(greatest_of_rows(rows), np.float32)
 
@@ -60,7 +55,7 @@ def peaks(x: Array, first: int, count: int, size: int) -> Vector:
     signed, unsigned = scratch(256, np.int32), scratch(256, np.uint32)
     for block in range(LANES):
         at = (first + min(block, count - 1)) * size
-        low, high = _floats(x, at), _floats(x, at + LANES)
+        low, high = load_float32(x, at), load_float32(x, at + LANES)
         store(signed, block * LANES, maximum(bitcast(low, signed), bitcast(high, signed)))
         store(unsigned, block * LANES, maximum(bits_of(low), bits_of(high)))
     # As signed integers the positive floats are greatest, and as unsigned the negative ones.
@@ -71,7 +66,7 @@ def peaks(x: Array, first: int, count: int, size: int) -> Vector:
     for block in range(count if any_lane(is_tie) else 0):
         at, place = (first + block) * size, 0
         while lane(is_tie, block) and place < size:
-            bits = lane(bitcast(_floats(x, at + (place & LANES)), signed), place % LANES)
+            bits = lane(bitcast(load_float32(x, at + (place & LANES)), signed), place % LANES)
             if bits & 0x7FFFFFFF == signed[block]:
                 signed[block] = bits
                 break
@@ -139,7 +134,7 @@ def _put_tq2(x: Array, source: int, gain: float, _: float, data: Array, at: int)
         first, packed = source + byte // 32 * 128 + byte % 32, splat(0b01010101, np.int32)
         for plane in range(4):
             prefetch(x, source + LANES * 256 + 4 * byte + plane * LANES)  # the next 16 blocks
-            packed += steps_away_from_ties(_floats(x, first + 32 * plane) * gain) << 2 * plane
+            packed += steps_away_from_ties(load_float32(x, first + 32 * plane) * gain) << 2 * plane
         store(data, at + byte, convert(packed, data))
 
 

@@ -3,10 +3,11 @@
 from typing import Any, TypeAlias
 
 import numpy as np
+from numba import types
 
-from nqk._kernels.floats import to_working
-from nqk._runtime.arithmetic import bitcast, convert, maximum, minimum, splat
-from nqk._runtime.jit import inline
+from nqk._kernels.floats import BFLOAT16_KIND, FLOAT16_KIND, FLOAT32_KIND, load_float32
+from nqk._runtime.arithmetic import bitcast, maximum, minimum, splat
+from nqk._runtime.jit import by_type, inline
 from nqk._runtime.lanes import lane, lane_numbers, transpose
 from nqk._runtime.memory import (
     READ_AHEAD,
@@ -17,6 +18,7 @@ from nqk._runtime.memory import (
     scratch,
     store,
     stream,
+    viewed,
 )
 from nqk._runtime.vector import LANES, Vector
 
@@ -34,23 +36,53 @@ def lane_items(first: int, stop: int) -> Vector:
 
 
 @inline
-def load_tile(x: Array, starts: Vector, size: int, tile: Array) -> Vector:
-    """Read `size` elements from each lane's start. Returns each one's largest magnitude bits."""
+def _load_typed(x: Array, starts: Vector, column: int, square: Array) -> None:
+    for block in range(LANES):
+        store(square, block * LANES, load_float32(x, lane(starts, block) + column))
+
+
+def _load_by_kind(x: tuple[Array, int], starts: Vector, column: int, square: Array) -> None:
+    raw, kind = x
+    if kind == BFLOAT16_KIND:
+        _load_typed(viewed(raw, np.uint16), starts, column, square)
+    elif kind == FLOAT16_KIND:
+        _load_typed(viewed(raw, np.int16), starts, column, square)
+    elif kind == FLOAT32_KIND:
+        _load_typed(viewed(raw, np.float32), starts, column, square)
+    else:
+        _load_typed(viewed(raw, np.float64), starts, column, square)
+
+
+@by_type
+def _load_square(x: Any, starts: Any, column: Any, square: Any) -> Any:
+    return _load_by_kind if isinstance(x, types.BaseTuple) else _load_typed
+
+
+@inline
+def load_tile(x: Array | tuple[Array, int], starts: Vector, size: int, tile: Array) -> Vector:
+    """Read `size` elements from each lane's start. Returns each one's largest magnitude bits.
+
+    `x` is an array of floats, or `(bytes, kind)`, with which one kernel serves every type.
+    """
     square, largest = scratch(256, np.float32), splat(0, np.int32)
     for column in range(0, size, LANES):
-        for block in range(LANES):
-            values = to_working(load(x, lane(starts, block) + column))
-            store(square, block * LANES, convert(values, np.float32))
+        _load_square(x, starts, column, square)
         transpose(square, 0, LANES, tile, column * LANES, LANES)
         for at in range(column * LANES, (column + LANES) * LANES, LANES):
             largest = maximum(bitcast(load(tile, at), np.int32) & 0x7FFFFFFF, largest)
     return largest
 
 
+@by_type
+def _per_cache_line(x: Any) -> Any:
+    count = 512 // x.dtype.bitwidth
+    return lambda x: count
+
+
 @inline
 def fetch(upcoming: Upcoming, at: int, count: int) -> None:
     x, width = upcoming
-    for line in range(0, count * width, 64 // x.itemsize):
+    for line in range(0, count * width, _per_cache_line(x)):
         prefetch(x, at * width + line)
 
 
