@@ -25,7 +25,7 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         allow_abbrev=False,
         help="compile kernels into the cache ahead of their first use",
         description="Compile what `nqk quantize` and the common array calls need, as for a"
-        " container image. All of it takes minutes. The kernels serve only this kind of CPU.",
+        " container image. The kernels serve only this kind of CPU.",
         epilog=f"Format names: {', '.join(nqk.FORMATS)}.",
     )
     parser.add_argument(
