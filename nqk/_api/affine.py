@@ -6,11 +6,21 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from nqk._api.arrays import FLOAT16, Array, first_index, source, target, working_type
+from nqk._api.arrays import (
+    FLOAT16,
+    Array,
+    clean,
+    first_index,
+    is_clean,
+    source,
+    target,
+    working_type,
+)
 from nqk._api.blocks import Shape, grid_shape
 from nqk._api.encodings import CodeFormat, grid_of
 from nqk._api.layouts import Layout, layout_of, merged_axes
 from nqk._api.parameters import check_scales, check_zero_points
+from nqk._api.reorder import memory_order
 from nqk._api.results import AffineTensor, check_fields_fit, checked_group_index
 from nqk._api.scale_search import LARGEST_SMALL_BLOCK, search_large, search_small
 from nqk._api.values import refuse_non_finite
@@ -173,11 +183,20 @@ def quantize_affine(
     importance: Array | None = None,
     name: str = "x",
 ) -> AffineTensor:
-    blocks, grid = grid_shape(x.shape, block), grid_of(row, symmetric)
-    codes = np.empty(x.shape, row.dtype)
+    """`x` may be in any memory order."""
+    order, grid = None, grid_of(row, symmetric)
+    if importance is None and not is_clean(x) and is_clean(x.transpose(memory_order(x))):
+        order = memory_order(x)  # Codes are smaller than floats, so they are the ones to move.
+    values = clean(x if order is None else x.transpose(order))
+    sizes = block if order is None else tuple(block[axis] for axis in order)
+    blocks, codes = grid_shape(values.shape, sizes), np.empty(values.shape, row.dtype)
     scale, zero_point = np.empty(blocks, scale_dtype), np.empty(blocks, codes.dtype)
-    if derive_and_encode(x, scale, zero_point, codes, block, grid, importance):
-        _refuse(x, name, scale, block)
+    failed = derive_and_encode(values, scale, zero_point, codes, sizes, grid, importance)
+    if order is not None:
+        back = np.argsort(order)
+        codes, scale, zero_point = (clean(a.transpose(back)) for a in (codes, scale, zero_point))
+    if failed:
+        _refuse(clean(x), name, scale, block)
     return AffineTensor._unchecked(codes, scale, zero_point, row.name, block, None)
 
 

@@ -53,13 +53,23 @@ def as_array(value: object) -> Array:
     return np.asarray(value)
 
 
+def is_clean(array: Array) -> bool:
+    """Whether a kernel can work on it where it lies."""
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+
+
 def clean(array: Array) -> Array:
     """`array` itself, or a copy if it is strided, unaligned or in the other byte order."""
     dtype = array.dtype
-    if not (dtype.isnative and array.flags.c_contiguous and array.flags.aligned):
-        array, given = np.empty(array.shape, dtype.newbyteorder("=")), array
+    if not is_clean(array):
+        array, given = np.empty(array.shape, native(dtype)), array
         copy_bits(array, given)
     return array if dtype.metadata is None else array.view(dtype.type)
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def is_plain_python(value: object) -> bool:
@@ -67,15 +77,19 @@ def is_plain_python(value: object) -> bool:
     return type(value) in (int, float, list, tuple, range)
 
 
-def as_floats(value: object, name: str) -> Array:
-    """A clean array of one of the four float types. Python's numbers are float64."""
+def floats_in_any_order(value: object, name: str) -> Array:
+    """An array of one of the four float types, where it lies. Python's numbers are float64."""
     array = as_array(value)
     if array.dtype.kind in "iu" and is_plain_python(value):
         return array.astype(FLOAT64)
-    array = clean(array)
-    if array.dtype not in FLOATS:
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {array.dtype}")
+    if (dtype := native(array.dtype)) not in FLOATS:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {dtype}")
     return array
+
+
+def as_floats(value: object, name: str) -> Array:
+    """The same, made clean."""
+    return clean(floats_in_any_order(value, name))
 
 
 def as_integers(value: object, name: str) -> Array:

@@ -5,14 +5,23 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nqk._api.arrays import FLOAT32, MINIFLOATS, Array, as_array, as_floats, clean, source, target
+from nqk._api.arrays import (
+    FLOAT32,
+    MINIFLOATS,
+    Array,
+    as_array,
+    clean,
+    floats_in_any_order,
+    source,
+    target,
+)
 from nqk._api.encodings import encoding_of, holds_nan
 from nqk._api.output import Output
 from nqk._api.rounding import mode_and_seed
 from nqk._api.values import largest_magnitude, refuse_first
 from nqk._formats import FloatFormat, find_format
 from nqk._kernels.cast import cast_directed, cast_nearest
-from nqk._kernels.rounding import HALF_EVEN
+from nqk._kernels.rounding import HALF_EVEN, STOCHASTIC
 from nqk._runtime.float_mode import in_standard_float_mode
 from nqk._runtime.parallel import parallel_for
 from nqk._runtime.vector import LANES
@@ -40,14 +49,17 @@ def cast(
     row = find_format(dtype, FloatFormat, "dtype")
     mode, word = mode_and_seed(rounding, seed, _ROUNDINGS)
     given = MINIFLOATS.get(as_array(x).dtype) if hasattr(x, "dtype") else None
-    values = as_floats(x, "x") if given is None else clean(as_array(x))
+    values = floats_in_any_order(x, "x") if given is None else as_array(x)
     output = Output(out, values.shape, row.dtype, x)
-    if not holds_nan(row) and (given or largest_magnitude(values) == math.inf):
+    if not holds_nan(row) and (given or largest_magnitude(values := clean(values)) == math.inf):
         refuse_first(values, np.isnan, "x", f"which has no {row.name} code")
     encodings = given and encoding_of(given), encoding_of(row)
-    arguments = source(values), encodings[0], target(output.buffer), encodings[1], bool(saturate)
-    if mode == HALF_EVEN or row.dtype.itemsize >= max(values.itemsize, FLOAT32.itemsize):
-        parallel_for(cast_nearest, values.size, *arguments, multiple=4 * LANES)
-    else:
-        parallel_for(cast_directed, values.size, *arguments, mode, word, multiple=4 * LANES)
-    return output.deliver()
+
+    def fill(values: Array, result: Array) -> None:
+        arguments = source(values), encodings[0], target(result), encodings[1], bool(saturate)
+        if mode == HALF_EVEN or result.itemsize >= max(values.itemsize, FLOAT32.itemsize):
+            parallel_for(cast_nearest, values.size, *arguments, multiple=4 * LANES)
+        else:
+            parallel_for(cast_directed, values.size, *arguments, mode, word, multiple=4 * LANES)
+
+    return output.fill_from(values, fill, by_position=mode == STOCHASTIC)

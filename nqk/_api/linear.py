@@ -17,6 +17,7 @@ from nqk._api.arrays import (
     as_integers,
     clean,
     is_plain_python,
+    native,
     working_type,
 )
 from nqk._api.blocks import Shape, block_shape, grid_shape
@@ -62,8 +63,7 @@ def _format_of(value: object) -> str | None:
     """The format that an array's own type names."""
     if value is None or is_plain_python(value):
         return None
-    dtype = as_array(value).dtype
-    return _FORMAT_OF_TYPE.get(dtype if dtype.isnative else dtype.newbyteorder())
+    return _FORMAT_OF_TYPE.get(native(as_array(value).dtype))
 
 
 def _as_array_once(value: Any) -> Any:

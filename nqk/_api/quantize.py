@@ -3,7 +3,7 @@
 from numpy.typing import ArrayLike, DTypeLike
 
 from nqk._api.affine import dequantize_affine, quantize_affine
-from nqk._api.arrays import FLOATS, Array, as_floats
+from nqk._api.arrays import FLOATS, Array, clean, floats_in_any_order
 from nqk._api.block_formats import dequantize_blocks, quantize_blocks
 from nqk._api.blocks import Block, block_shape
 from nqk._api.encodings import CODE_FORMATS, CodeFormat
@@ -34,11 +34,11 @@ def quantize(
     searched for the least weighted error. NaN and infinity raise `QuantizationError`.
     """
     row = find_format(format, _FAMILIES)
-    values = as_floats(x, "x")
+    values = floats_in_any_order(x, "x")
     weights = None if importance is None else checked_importance(importance, values.shape)
     if isinstance(row, BlockFormat):
         refuse_fixed_options(row, block, symmetric, scale_dtype)
-        return quantize_blocks(values, row, weights)
+        return quantize_blocks(clean(values), row, weights)
     sizes, dtype = block_shape(block, values.shape), scale_type(scale_dtype)
     return quantize_affine(values, row, sizes, symmetric, dtype, weights)
 

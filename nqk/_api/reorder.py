@@ -22,6 +22,11 @@ class _Axis(NamedTuple):
     result_step: int
 
 
+def memory_order(array: Array) -> list[int]:
+    """Its axes, from the one whose neighbours lie farthest apart."""
+    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+
+
 def copy_bits(result: Array, source: Array) -> None:
     """`result[...] = source` for arrays of one type, in either byte order. A NaN keeps its bits."""
     if source.itemsize not in (1, 2, 4, 8) or source.dtype.hasobject:
@@ -66,8 +71,7 @@ def _axes(result: Array, source: Array) -> list[_Axis]:
 
 def _copy_with_numpy(result: Array, source: Array) -> None:
     """Threads share the outermost axis that is long enough."""
-    order = sorted(range(result.ndim), key=lambda axis: -abs(result.strides[axis]))
-    axis = max(order, key=lambda axis: min(result.shape[axis], _LONG_ROW))
+    axis = max(memory_order(result), key=lambda axis: min(result.shape[axis], _LONG_ROW))
     result, source = result.swapaxes(0, axis), source.swapaxes(0, axis)
 
     def copy(start: int, stop: int) -> None:

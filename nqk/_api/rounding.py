@@ -3,9 +3,10 @@
 import secrets
 from collections.abc import Sequence
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from nqk._api.arrays import Array, as_floats, source, target
+from nqk._api.arrays import Array, floats_in_any_order, source, target
 from nqk._api.output import Output
 from nqk._errors import unknown_name, whole_number
 from nqk._kernels.rounding import MODES, STOCHASTIC, round_range
@@ -37,8 +38,11 @@ def round(
     `seed` fixes the result. Signs of zero and infinities stay; a NaN is quieted.
     """
     number, word = mode_and_seed(mode, seed, MODES)
-    values = as_floats(x, "x")
-    output = Output(out, values.shape, values.dtype, x)
-    arrays = source(values), target(output.buffer)
-    parallel_for(round_range, values.size, *arrays, number, word, multiple=4 * LANES)
-    return output.deliver()
+    values = floats_in_any_order(x, "x")
+    output = Output(out, values.shape, np.dtype(values.dtype.type), x)
+
+    def fill(values: Array, result: Array) -> None:
+        arrays = source(values), target(result)
+        parallel_for(round_range, values.size, *arrays, number, word, multiple=4 * LANES)
+
+    return output.fill_from(values, fill, by_position=number == STOCHASTIC)

@@ -1,5 +1,7 @@
 """Every kind of block layout and memory order takes its own path to the same bytes."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -110,9 +112,37 @@ def test_a_copy_between_any_two_memory_orders(dtype, data):
     assert_same(whole, expected)
 
 
-@pytest.mark.parametrize("count", [1, 3])
-def test_a_large_transposed_input_and_output(count):
-    x, out = weights((1031, 523)).T, np.empty((1031, 523), "bfloat16").T
-    with threads(count):
-        nqk.cast(x, "bfloat16", out=out)
-    assert_same(out, assert_parity("cast", x.copy(), "bfloat16"))
+ORDERS = {
+    "dense": lambda x: x.copy(),
+    "transposed": np.asfortranarray,
+    "reversed": lambda x: np.flip(np.flip(x).copy()),
+    "big-endian": lambda x: x.astype(x.dtype.newbyteorder()),
+}
+
+
+@pytest.mark.parametrize("shape", [(1031, 523), (3, 180_001), (67, 90, 91)], ids=str)
+@pytest.mark.parametrize("order", ORDERS)
+def test_large_arrays_in_any_order(shape, order):
+    x = 100 * weights(shape)
+    given = ORDERS[order](x)
+    with threads(3):
+        assert_same(nqk.quantize(given, "uint4", block=20), nqk.quantize(x, "uint4", block=20))
+        for call in (
+            partial(nqk.round),
+            partial(nqk.round, mode="stochastic", seed=1),
+            partial(nqk.cast, dtype="float16"),
+            partial(nqk.cast, dtype="float16", rounding="stochastic", seed=1),
+        ):
+            assert_same(call(given), expected := call(x))
+            for arrange in ORDERS.values():
+                out = arrange(np.zeros_like(expected))
+                assert call(given, out=out) is out
+                assert_same(out.astype(expected.dtype), expected)
+        assert_same(nqk.round(given, out=given).astype(np.float32), nqk.round(x))
+
+
+def test_an_error_names_its_place_in_a_transposed_input():
+    x = np.asfortranarray(weights((5, 64)))
+    x[3, 40] = 1e30
+    with pytest.raises(nqk.QuantizationError, match=r"starts at index \(3, 32\)"):
+        nqk.quantize(x, "uint4", block=32, scale_dtype="float16")
