@@ -9,6 +9,7 @@ import pytest
 
 import nqk
 from tests import reference
+from tests.support.answers import ask_reference
 from tests.support.guards import GUARD_BYTES, POISON, guarded_arrays
 
 THREAD_COUNTS = (1, 2, 3)
@@ -111,7 +112,7 @@ def assert_parity(name, *args, **options):
     Returns nqk's result.
     """
     __tracebackhide__ = True
-    expected = accepted(partial(getattr(reference, name), *args, **options))
+    expected = accepted(partial(ask_reference, name, *args, **options))
     call = partial(getattr(nqk, name), *args, **options)
     inputs = [array for arg in (*args, *options.values()) for array in _arrays_in(arg)]
     before = [array.tobytes() for array in inputs]

@@ -7,6 +7,7 @@ import pytest
 
 import nqk
 from tests import reference
+from tests.support import answers
 from tests.support.compare import (
     assert_both_refuse,
     assert_parity,
@@ -85,6 +86,20 @@ def test_one_wrong_cast_among_a_million_is_seen(monkeypatch, start, place):
     monkeypatch.setattr(nqk, "cast", faulty)
     with pytest.raises(AssertionError, match=f"input .*{start + (1 << 19) + place:X}"):
         assert_every_cast(start, start + (1 << 20), "bfloat16")
+
+
+def test_a_kept_answer_serves_only_the_same_question(monkeypatch, tmp_path):
+    asked, round = [], reference.round
+    monkeypatch.setenv("NQK_TEST_ANSWERS", str(tmp_path))
+    monkeypatch.setattr(answers, "WORTH_KEEPING", 0)
+    monkeypatch.setattr(reference, "round", lambda *a, **k: asked.append(1) or round(*a, **k))
+    for _ in range(2):
+        for x, mode in [(ONES / 4, "ceil"), (ONES / 4, "floor"), (ONES * 2.5, "floor")]:
+            assert_parity("round", x, mode=mode)
+        assert len(asked) == 3
+    monkeypatch.setattr(nqk, "round", lambda x, mode: x)
+    with pytest.raises(AssertionError, match="differs"):
+        assert_parity("round", ONES / 4, mode="ceil")
 
 
 @pytest.mark.parametrize(("place", "side"), [(-1, "before"), (17, "past")])
