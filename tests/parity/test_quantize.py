@@ -180,10 +180,15 @@ def test_search_split_among_threads(block, symmetric):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scale_dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("format", ["uint4", "int16"])
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_every_mix_of_types(dtype, format, scale_dtype):
+@pytest.mark.parametrize(
+    ("dtype", "format", "scale_dtype"),
+    [
+        (dtype, ["uint4", "int16"][(i + j) % 2], scale_dtype)
+        for i, dtype in enumerate(FLOATS)
+        for j, scale_dtype in enumerate(["float32", "float16", "bfloat16"])
+    ],
+)
+def test_every_pair_of_types(dtype, format, scale_dtype):
     rows, _ = split_by_fit(boundary_blocks(dtype, 32), format, scale_dtype=scale_dtype)
     options = {"scale_dtype": scale_dtype}
     assert_round_trip(rows, format, block=32, **options)

@@ -20,7 +20,7 @@ CAST_MODES = ("half_even", "toward_zero", "stochastic")
 LARGE = (523, 1009)
 
 # (input, formats, scale). Each mix of these types compiles its own kernels, so the default run
-# covers each value once and the slow tests cover the product.
+# covers each value once and the slow tests cover each pair.
 AFFINE_TYPES = {
     "float32": ("float32", NARROW_INTEGERS, "float32"),
     "bfloat16": ("bfloat16", NARROW_INTEGERS, "float32"),
