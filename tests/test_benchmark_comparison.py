@@ -96,9 +96,18 @@ def compared(*slowdowns, **goals):
     return comparison
 
 
-@pytest.mark.parametrize("slowdowns", [[1.24], [0.1], [2, 1], [2, 2, 2, 1.2]])
+@pytest.mark.parametrize(
+    "slowdowns", [[1.24], [0.1], [2, 1, 1], [1.4, 1.4, 1.4, 1.2], [2, 2, 1, 1.4]]
+)
 def test_a_slip_that_is_small_or_does_not_repeat_passes(slowdowns):
     assert compared(*slowdowns).has_passed
+
+
+def test_one_lucky_timing_does_not_hide_a_large_slip():
+    assert not compared(2, 2, 1, 2).has_passed
+    comparison = Comparison(timings={JOB: [{"nqk": [1, 1, 2], "earlier": [1, 1, 1]}]})
+    comparison.retime(lambda trials: [{"nqk": [2], "earlier": [1]}])
+    assert comparison.slipped == [JOB]
 
 
 def test_a_slip_in_every_timing_fails():

@@ -9,9 +9,9 @@ from benchmarks.ratios import Ratio, paired, table
 EARLIER = "earlier"
 Seconds = dict[str, list[float]]
 
-_SLIP = 1.25
+_SLIP, _LARGE_SLIP = 1.25, 1.5
 # One process can be lucky in its pages for as long as it lives, so more rounds would not do.
-_RETIMINGS = 3
+_TIMINGS = 4
 
 
 class Trial(NamedTuple):
@@ -40,20 +40,34 @@ class Comparison:
     def _slowdowns(self, trial: Trial) -> list[float]:
         return [1 / self._gain(trial, timing).value for timing in self.timings[trial]]
 
+    def _is_suspect(self, trial: Trial) -> bool:
+        """It slipped in every timing so far, or by a large amount in all but one.
+
+        After a single timing, one round with a large slip is enough for another look.
+        """
+        first, *later = self.timings[trial]
+        slowdowns = sorted(self._slowdowns(trial))
+        if slowdowns[0] > _SLIP:
+            return True
+        if later:
+            return slowdowns[1] > _LARGE_SLIP
+        rounds = zip(first["nqk"], first[EARLIER], strict=False)
+        return any(now / before > _LARGE_SLIP for now, before in rounds)
+
     @property
     def slipped(self) -> list[Trial]:
-        """Those that took over a quarter longer in every timing."""
-        return [trial for trial in self.timings if min(self._slowdowns(trial)) > _SLIP]
+        retimed = (trial for trial, each in self.timings.items() if len(each) == _TIMINGS)
+        return list(filter(self._is_suspect, retimed))
 
     def retime(self, in_new_processes: Callable[[list[Trial]], list[Seconds]]) -> None:
-        for _ in range(_RETIMINGS):
-            if trials := self.slipped:
+        for _ in range(_TIMINGS - 1):
+            if trials := list(filter(self._is_suspect, self.timings)):
                 for trial, seconds in zip(trials, in_new_processes(trials), strict=True):
                     self.timings[trial].append(seconds)
 
     @property
     def has_passed(self) -> bool:
-        return bool(self.timings) and not self.slipped
+        return bool(self.timings) and not any(map(self._is_suspect, self.timings))
 
     def lines(self) -> Iterator[str]:
         """A case's gain is the median over the rounds of all its timings."""
