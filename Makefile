@@ -4,8 +4,6 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 MODEL = $(DEMO_MODEL)
 # Further arguments for pytest or `nqk report`, such as ARGS="-k cast".
 ARGS =
-# What `make bench` saves, and `make bench-compare` and `make bench-publish` read.
-RUN_FILE = build/bench.json
 # Where llama.cpp is, or is to be installed.
 LLAMA_CPP ?= build/llama.cpp
 export LLAMA_CPP
@@ -19,9 +17,9 @@ INSTALLED := $(VENV)/.installed
 HOST_EXTRAS := $(VENV)/.modelopt $(VENV)/overlays/keras-3.15/.done $(VENV)/overlays/numpy-1.26/.done
 SANITIZERS := -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
-.PHONY: demo test test-slow test-hosts lint bench bench-compare bench-publish llama-cpp
+.PHONY: demo test test-slow test-hosts lint llama-cpp
 .PHONY: test-sanitized test-oldest test-newest test-wheel test-generic test-avx2 test-bounds test-mutants
-.PHONY: test-arm install-test install-lint install-hosts install-oldest install-newest
+.PHONY: test-arm test-next-numba install-test install-lint install-hosts install-oldest install-newest
 
 # Status 3 means that the hub did not answer. Only the default model has a stand-in.
 demo: $(INSTALLED)
@@ -82,6 +80,15 @@ test-oldest: build/oldest/.installed
 test-newest: build/newest/.installed
 	build/newest/bin/python $(PYTEST) @tests/selections/core.txt $(ARGS)
 
+# Numba's newest release, even if pyproject.toml does not allow it yet. Raise the bound if it passes.
+test-next-numba:
+	$(PYTHON) -m venv --clear build/next-numba
+	build/next-numba/bin/python -m pip install --quiet --editable . cffi hypothesis pytest
+	build/next-numba/bin/python -m pip install --quiet --upgrade --no-warn-conflicts numba
+	@build/next-numba/bin/python -m pip freeze | grep -E '^(numba|llvmlite)=='
+	build/next-numba/bin/python $(PYTEST) @tests/selections/core.txt $(ARGS)
+	build/next-numba/bin/python $(PYTEST) tests/runtime $(ARGS)
+
 test-wheel: $(INSTALLED)-test
 	$(RUN) $(PYTEST) tests/install -k wheel $(ARGS)
 
@@ -90,13 +97,7 @@ lint: $(INSTALLED)-lint
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 
-bench: RUN_OPTION := --save
-bench-compare: RUN_OPTION := --against
-bench bench-compare: $(INSTALLED)-test $(INSTALLED)-hosts llama-cpp
-	$(RUN) -m pytest benchmarks --benchmark-columns=median,min,iqr,rounds $(RUN_OPTION)=$(RUN_FILE) $(ARGS)
-
-bench-publish: $(INSTALLED)-test $(INSTALLED)-hosts
-	$(RUN) -m benchmarks.publish $(RUN_FILE)
+include benchmarks/targets.mk
 
 install-test install-lint: install-%: $(INSTALLED)-%
 install-hosts: $(INSTALLED)-test $(INSTALLED)-hosts $(HOST_EXTRAS)

@@ -94,7 +94,7 @@ def _pattern_of(table: Array) -> Pattern:
 def _blocks_along(axis: Array, count: int, inner: Array) -> Array:
     """The blocks of `count` copies of `inner` along an axis, which is a row of the table."""
     _, size, stride = axis
-    return np.add.outer(np.arange(count) // size * stride, inner).reshape(-1)
+    return np.ravel(np.add.outer(np.arange(count) // size * stride, inner))
 
 
 def _members(blocks: Array) -> tuple[Array, int]:

@@ -4,9 +4,11 @@ import math
 import warnings
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 import nqk
 from nqk._api.block_gptq import SOLVABLE
@@ -60,7 +62,7 @@ def fit_layer(
     with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
         result = nqk.gptq(
             wanted,
-            inputs.factoring,
+            cast(ArrayLike, inputs.factoring),  # gptq also takes this private type
             format,
             **options,
             damp=damp,

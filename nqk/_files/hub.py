@@ -1,5 +1,6 @@
 """Fetches a checkpoint's weights from the Hugging Face hub into its local cache."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +52,8 @@ def _fetch(name: str, companions: bool, before: TypeListener | None) -> Path:
     counts = info.safetensors.parameters if info.safetensors else {}
     commonest = max(counts, key=counts.__getitem__, default="")
     if before and commonest in _KERNEL_TYPES:
-        before(_KERNEL_TYPES[commonest])
+        with suppress(Exception):  # No fault of the hub's; the real work meets it and reports it.
+            before(_KERNEL_TYPES[commonest])
     first, *_ = [Path(hf_hub_download(name, file)) for file in files]
     if first.name.endswith(INDEX_SUFFIX):
         for shard in read_index(first):

@@ -83,8 +83,8 @@ def _must_compile(rehearsal: Rehearsal, permission: _Permission) -> bool:
 
 
 def _start(rehearsals: Iterable[Rehearsal], *, left_for_us: int) -> "Children | None":
-    permission, spare = _permission, min(get_num_threads() - 1, _MOST_CHILDREN)
-    if permission is None or not spare:
+    permission = _permission
+    if permission is None or not (spare := min(get_num_threads() - 1, _MOST_CHILDREN)):
         return None
     while permission.children:
         permission.children.pop().finish()

@@ -35,8 +35,8 @@ def picked(builder: Any, table: Any, places: Any) -> Any:
             some = rows[first : first + _LONGEST_TABLE]
             near = builder.sub(piece, _REGISTER(first * _REGISTER.count))
             # Where a place lies outside the table, `tbx` keeps what was found before.
-            name, before = ("tbl", []) if found is None else ("tbx", [found])
-            name = f"llvm.aarch64.neon.{name}{len(some)}.v16i8"
+            before: list[Any] = [] if found is None else [found]
+            name = f"llvm.aarch64.neon.{'tbx' if before else 'tbl'}{len(some)}.v16i8"
             found = call(builder, name, _REGISTER, *before, *some, near)
         results.append(found)
     whole = _joined(builder, results)

@@ -63,10 +63,11 @@ def test_other_types_in_tiles(dtype):
 
 def test_given_scales_with_one_zero_point_for_all():
     x, scale = weights((3000, 3)), np.float32([0.01, 0.002, 0.03])
-    parameters = scale, np.uint8(7)
-    assert_parity(
-        "dequantize_linear", assert_parity("quantize_linear", x, *parameters), *parameters
-    )
+    one, each = np.uint8(7), np.full(3, 7, np.uint8)
+    codes = assert_parity("quantize_linear", x, scale, each)
+    restored = assert_parity("dequantize_linear", codes, scale, each)
+    assert nqk.quantize_linear(x, scale, one).tobytes() == codes.tobytes()
+    assert nqk.dequantize_linear(codes, scale, one).tobytes() == restored.tobytes()
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

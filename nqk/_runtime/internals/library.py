@@ -3,9 +3,7 @@
 from typing import Any
 
 from llvmlite import binding
-from numba.core import (
-    codegen,
-)
+from numba.core import codegen
 
 from nqk._runtime import interrupts
 from nqk._runtime.internals import settings
