@@ -4,6 +4,12 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 MODEL = $(DEMO_MODEL)
 # Further arguments for pytest or `nqk report`, such as ARGS="-k cast".
 ARGS =
+# Where the benchmarks' runs, and the snapshot of the last one's code, are saved.
+BENCH_FOLDER = build/bench
+# For bench-compare: a commit to time in place of the snapshot.
+COMMIT =
+# For bench-compare: a public function to run at half speed, or "each", to see it fail.
+SLOW =
 # Where llama.cpp is, or is to be installed.
 LLAMA_CPP ?= build/llama.cpp
 export LLAMA_CPP
@@ -97,7 +103,24 @@ lint: $(INSTALLED)-lint
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 
-include benchmarks/targets.mk
+BENCH = $(RUN) -m pytest benchmarks --quiet --benchmark-quiet --folder=$(BENCH_FOLDER)
+
+.PHONY: bench bench-quick bench-compare bench-shapes bench-publish
+
+bench: $(INSTALLED)-test $(INSTALLED)-hosts llama-cpp
+	$(BENCH) --save $(ARGS)
+
+bench-quick: $(INSTALLED)-test $(INSTALLED)-hosts llama-cpp
+	$(BENCH) --save --suite=quick $(ARGS)
+
+bench-compare: $(INSTALLED)-test $(INSTALLED)-hosts
+	$(BENCH) --compare $(if $(COMMIT),--commit="$(COMMIT)") $(if $(SLOW),--slow=$(SLOW)) $(ARGS)
+
+bench-shapes: $(INSTALLED)-test
+	$(BENCH) --suite=shapes $(ARGS)
+
+bench-publish: $(INSTALLED)-test $(INSTALLED)-hosts
+	$(RUN) -m benchmarks.publish $(BENCH_FOLDER)
 
 install-test install-lint: install-%: $(INSTALLED)-%
 install-hosts: $(INSTALLED)-test $(INSTALLED)-hosts $(HOST_EXTRAS)

@@ -61,7 +61,7 @@ def private_uses(path):
     names += re.findall(r"\b(?:numba|llvmlite|extending)\.\w+", text)
     if path.parts[1] in ("_runtime", "_kernels"):
         names += re.findall(r"\bcontext\.\w+", text)
-        names += re.findall(r"(?<!self)(?<!nqk)(?<!\bos)\._[a-z]\w*", text)
+        names += re.findall(r"(?<!self)(?<!nqk)(?<!\bos)\._(?!replace\()[a-z]\w*", text)
     return set(names) - DOCUMENTED
 
 
