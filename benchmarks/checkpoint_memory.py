@@ -16,7 +16,8 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks.generate_checkpoint import describe_llama
-from nqk._files.safetensors.writer import Entry, Writer
+from nqk._files.safetensors.header import TYPE_OF_DTYPE, Entry
+from nqk._files.safetensors.writer import make_header
 
 _SEEDED_WEIGHTS = 1 << 20
 
@@ -24,14 +25,14 @@ _SEEDED_WEIGHTS = 1 << 20
 def write_sparse(folder: Path, layers: int, width: int) -> list[int]:
     """Returns the number of weights in each tensor."""
     shapes = describe_llama(folder, layers, width)
-    entries = [Entry.of(name, "BF16", shape) for name, shape in shapes.items()]
+    entries = [Entry(name, TYPE_OF_DTYPE["bfloat16"], shape) for name, shape in shapes.items()]
     weights = np.random.default_rng(0).normal(0, 0.02, _SEEDED_WEIGHTS).astype(ml_dtypes.bfloat16)
     with (folder / "model.safetensors").open("wb") as file:
-        writer = Writer(file, entries, {})
-        size = file.tell() + sum(entry.nbytes for entry in entries)
+        head, ranges = make_header(entries, {})
+        file.truncate(file.write(head) + sum(entry.nbytes for entry in entries))
         for name, shape in shapes.items():
-            writer.append(name, weights[: math.prod(shape)])
-        file.truncate(size)
+            file.seek(ranges[name].start)
+            file.write(weights[: math.prod(shape)].tobytes())
     return [math.prod(shape) for shape in shapes.values()]
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import gguf
 
-from nqk._files.gguf.model import open_model
+from nqk._files.gguf.model import GgufModel
 from tests.support import gguf_models as models
 from tests.support.llama_cpp import program
 
@@ -86,7 +86,7 @@ def measure(name: str | None, *command: object) -> float:
 def main(arguments: argparse.Namespace, folder: Path) -> None:
     make = generate_tenfold if arguments.tenfold else generate
     model = arguments.model or make(folder / "model.gguf")
-    sizes = [tensor.size for tensor in open_model(model).tensors]
+    sizes = [tensor.size for tensor in GgufModel(model).tensors]
     print(f"{sum(sizes):,} weights, at most {max(sizes):,} in a tensor")
     print(f"{arguments.format} on {arguments.threads} threads")
     ours, theirs = folder / "nqk.gguf", folder / "llama.gguf"

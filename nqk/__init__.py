@@ -19,10 +19,10 @@ if _TYPE_CHECKING:
     from nqk._api.results import BlockTensor as BlockTensor
     from nqk._api.results import GptqResult as GptqResult
     from nqk._api.rounding import round as round
+    from nqk._convert.pipeline import quantize_file as quantize_file
     from nqk._errors import QuantizationError as QuantizationError
     from nqk._errors import QuantizationWarning as QuantizationWarning
     from nqk._files.errors import CheckpointError as CheckpointError
-    from nqk._files.quantize import quantize_file as quantize_file
     from nqk._files.results import FileResult as FileResult
     from nqk._files.results import TensorResult as TensorResult
     from nqk._formats import FORMATS as FORMATS
@@ -50,7 +50,7 @@ _HOMES = {
     "pack_bits": "_api.packing",
     "patch": "compat._patching",
     "quantize": "_api.quantize",
-    "quantize_file": "_files.quantize",
+    "quantize_file": "_convert.pipeline",
     "quantize_linear": "_api.linear",
     "round": "_api.rounding",
     "set_num_threads": "_runtime.parallel",

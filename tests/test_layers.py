@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tomllib
 from importlib.util import resolve_name
+from pathlib import Path
 
 import pytest
 
@@ -13,17 +14,10 @@ from tests import ROOT
 
 # From the top down. The package's own __init__ offers the layers below it by name.
 LAYERS = [
-    {"__main__"},
-    {"_cli"},
-    {"compat", "_files", "_calibration"},
-    {"__init__"},
-    {"_api"},
-    {"_formats"},
-    {"_kernels"},
-    {"_runtime"},
-    {"_errors"},
+    *("__main__", "_cli", "_convert", "_calibration", "_inference", "_architectures", "_files"),
+    *("compat", "__init__", "_api", "_formats", "_kernels", "_runtime", "_errors"),
 ]
-DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+DEPTH = {name: depth for depth, name in enumerate(LAYERS)}
 SOURCES = sorted(path.relative_to(ROOT) for path in (ROOT / "nqk").rglob("*.py"))
 DOCUMENTED = {
     *("numba", "numba.__version__", "numba.types", "llvmlite", "llvmlite.__version__"),
@@ -42,16 +36,28 @@ def imported_by(path):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("path", SOURCES, ids=str)
-def test_no_import_points_up(path):
+def upward_imports(path):
     layer = path.parts[1].removesuffix(".py")
     assert layer in DEPTH, f"give {layer} a place in LAYERS"
     for name in imported_by(path):
         package, part, *_ = [*name.split("."), "__init__"]
-        assert package not in ("tests", "benchmarks", "cffi"), f"{path} imports {name}"
+        points_up = package == "nqk" and DEPTH.get(part, DEPTH["__init__"]) < DEPTH[layer]
         # The package also offers `patch` and `quantize_file` from above. They load on first use.
-        if package == "nqk" and not (layer == "__init__" and part in ("compat", "_files")):
-            assert DEPTH.get(part, DEPTH["__init__"]) >= DEPTH[layer], f"{path} imports {name}"
+        if package in ("tests", "benchmarks", "cffi") or (points_up and layer != "__init__"):
+            yield name
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=str)
+def test_no_import_points_up(path):
+    assert not list(upward_imports(path))
+
+
+def test_an_import_inside_a_function_is_seen(tmp_path, monkeypatch):
+    (tmp_path / "nqk" / "_files").mkdir(parents=True)
+    path = Path("nqk", "_files", "late.py")
+    (tmp_path / path).write_text("def f():\n    from .._calibration import job\n")
+    monkeypatch.setitem(globals(), "ROOT", tmp_path)
+    assert list(upward_imports(path)) == ["nqk._calibration.job"]
 
 
 def private_uses(path):

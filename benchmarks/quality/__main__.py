@@ -11,10 +11,10 @@ import nqk
 from benchmarks.quality import texts
 from benchmarks.quality.results import Row, draw, table
 from benchmarks.quality.runs import Runs
-from nqk._calibration.gguf_tokenizer import gguf_tokenizer
 from nqk._calibration.settings import CONTEXT, SAMPLES
-from nqk._calibration.text import read_text
-from nqk._files.gguf.model import open_model
+from nqk._files.gguf.model import GgufModel
+from nqk._inference.gguf_tokenizer import gguf_tokenizer
+from nqk._inference.text import read_text
 
 _PURE = ("--pure", "--token-embedding-type", "q8_0")
 # The name, the format with its options, nqk's text, the peer's text and the goal.
@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def write_texts(arguments: argparse.Namespace) -> dict[str, Path]:
-    tokenizer = gguf_tokenizer(open_model(arguments.gguf).metadata, arguments.gguf)
+    tokenizer = gguf_tokenizer(GgufModel(arguments.gguf).metadata, arguments.gguf)
     prose, tokens = read_text(arguments.calibration), arguments.samples * arguments.context
     contents = {
         "prose": lambda: texts.cut_to(prose, tokens, tokenizer),
@@ -61,7 +61,7 @@ def write_texts(arguments: argparse.Namespace) -> dict[str, Path]:
 
 
 def tensor_types(path: Path) -> dict[str, str]:
-    return {tensor.name: tensor.stored_as for tensor in open_model(path).tensors}
+    return {tensor.name: tensor.stored_as for tensor in GgufModel(path).tensors}
 
 
 def measure(arguments: argparse.Namespace, runs: Runs, paths: dict[str, Path]) -> Iterator[Row]:

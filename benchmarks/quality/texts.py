@@ -5,7 +5,7 @@ from itertools import chain
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from nqk._calibration.tokenizer import Tokenizer
+from nqk._inference.tokens import Tokenizer
 
 _PIECE = 2048
 

@@ -1,5 +1,6 @@
 """`nqk.Hessian`."""
 
+import os
 import threading
 from typing import Any
 
@@ -19,6 +20,17 @@ _FEW_SAMPLES, _SAMPLES_IN_A_BATCH = 128, 512
 _LARGEST_SUM = 1e38
 
 
+def _check_room(columns: int, nbytes: int) -> None:
+    """The system may promise more memory than it has. Windows, which has no `sysconf`, does not."""
+    if not hasattr(os, "sysconf"):
+        return
+    if nbytes > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise MemoryError(
+            f"a Hessian of {columns:,} columns needs {nbytes // 10**9:,} GB, and the limit is"
+            f" this machine's memory, {memory / 1e9:,.0f} GB"
+        )
+
+
 class Hessian:
     """`X'X` over a layer's inputs `X`, summed in float32 as they arrive.
 
@@ -35,6 +47,7 @@ class Hessian:
         self._lock = threading.RLock()
         self._panels = -(-self._columns // WIDTH)
         # Only the tiles on and below the diagonal are kept.
+        _check_room(self._columns, self._panels * (self._panels + 1) // 2 * TILE * FLOAT32.itemsize)
         self._places = np.column_stack(np.tril_indices(self._panels)).astype(np.int64)
         self._tiles = aligned_floats(len(self._places), WIDTH, WIDTH)
         # A pass over the tiles costs as much as many samples do, so a few wait for company.

@@ -1,1 +1,1 @@
-"""Runs whole models in torch: to calibrate their quantization, and to compare the result."""
+"""Fits each layer of a model to its activations, and solves for its codes."""

@@ -14,24 +14,24 @@ import nqk
 from nqk._api.block_gptq import SOLVABLE
 from nqk._api.factor import Factoring
 from nqk._calibration.layers import Layer
-from nqk._calibration.outcome import Fitted, Tensor
-from nqk._files.recipes import Recipe
+from nqk._calibration.store import Fitted
+from nqk._files.storage import Quantized, Storage
 from nqk._formats import IntegerFormat
 
 _DAMP_GROWTH, _REFIT_TRIES = 10, 4
 
 
-def can_solve(target: Recipe) -> bool:
+def can_solve(target: Storage) -> bool:
     return target.format.name in SOLVABLE or isinstance(target.format, IntegerFormat)
 
 
-def plainly_rounded(values: torch.Tensor, target: Recipe) -> torch.Tensor:
+def plainly_rounded(values: torch.Tensor, target: Storage) -> torch.Tensor:
     """What the file will restore for a tensor that is not calibrated."""
     with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
         return _restored(target.quantize(values))
 
 
-def _restored(tensor: Tensor) -> torch.Tensor:
+def _restored(tensor: Quantized) -> torch.Tensor:
     return torch.from_numpy(nqk.dequantize(tensor))
 
 
@@ -46,7 +46,7 @@ class LayerInput:
 
 
 def fit_layer(
-    layer: Layer, target: Recipe, inputs: LayerInput, cross: torch.Tensor, damp: float
+    layer: Layer, target: Storage, inputs: LayerInput, cross: torch.Tensor, damp: float
 ) -> tuple[torch.Tensor, Fitted | None]:
     """The matrix that the layer has from now on, and what to store unless it is only rounded."""
     matrix, stored, hessian = layer.matrix, layer.module.weight, inputs.hessian
@@ -104,7 +104,7 @@ def _output_error(matrix: torch.Tensor, rounded: torch.Tensor, hessian: torch.Te
     return math.sqrt(max(error, 0) / size) if size > 0 else 0.0
 
 
-def _as_in_file(tensor: Tensor, layer: Layer) -> Tensor:
+def _as_in_file(tensor: Quantized, layer: Layer) -> Quantized:
     if isinstance(tensor, nqk.BlockTensor):
         rows = layer.stored.file_rows
         return tensor if rows is None else replace(tensor, data=tensor.data[np.argsort(rows)])

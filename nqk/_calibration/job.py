@@ -1,7 +1,8 @@
 """Calibrates a whole model, a block at a time, and hands its tensors to the file's writer."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,39 +13,33 @@ import nqk
 from nqk._calibration.fit import LayerInput, can_solve, fit_layer, plainly_rounded
 from nqk._calibration.layers import Layer, find_wiring, layers_of
 from nqk._calibration.lockstep import Lockstep
-from nqk._calibration.model import StreamedModel
-from nqk._calibration.outcome import Calibration, Tensor
 from nqk._calibration.sampling import sample_text
 from nqk._calibration.settings import Settings, StageProgress
-from nqk._calibration.source import Source
-from nqk._calibration.store import Store
-from nqk._calibration.text import read_text
-from nqk._calibration.tokens import Tokens, spread_samples
-from nqk._calibration.torch_state import borrowed_torch
-from nqk._files.errors import CheckpointError, OptionError
-from nqk._files.recipes import Recipe
-from nqk._files.results import TensorResult, some_of
+from nqk._calibration.store import Fitted, Solved, Store
+from nqk._files.errors import OptionError, some_of
+from nqk._files.storage import Storage
+from nqk._files.tensors import Model
+from nqk._inference.model import StreamedModel
+from nqk._inference.text import read_text
+from nqk._inference.tokens import Tokens, spread_samples
+from nqk._inference.torch_state import borrowed_torch
 
 _TOKENS_IN_A_BATCH = 512
 _ROWS_ROUNDED_AT_ONCE = 4096
 _TOKENS_FOR_A_COLUMN = 2
 
 
-class Job(Calibration):
+class Job:
     """Making one refuses all that can be refused. `run` does the work."""
 
     def __init__(
-        self,
-        open_source: Callable[[], Source],
-        targets: Mapping[str, Recipe],
-        settings: Settings,
-        destination: Path,
+        self, source: Model, targets: Mapping[str, Storage], settings: Settings, destination: Path
     ) -> None:
         """`targets` has each tensor that is to be quantized, by the file's name for it."""
         self._targets, self._settings = targets, settings
         text = None if settings.text is None else read_text(settings.text)
         with borrowed_torch():
-            self._model = model = StreamedModel(open_source())
+            self._model = model = StreamedModel(source)
             model.check_context(settings.context)
             self._layers = [layers_of(model, block) for block in model.blocks]
             self._solvable = self._find_solvable()
@@ -56,8 +51,8 @@ class Job(Calibration):
                 self._wiring = find_wiring(model, model.embedding.embedding_dim)
         heard = None if self._tokens is None else hashlib.sha256(self._tokens.data).hexdigest()
         job = sorted(targets.items()), replace(settings, text=None), heard
-        self._store = Store(destination, model.source.files, job)
-        self._figures: dict[str, tuple[float, float, float]] = {}
+        self._store = Store(destination, source.files, job)
+        self._solved: dict[str, Solved] = {}
         self.notes = list(self._first_notes())
 
     def _find_solvable(self) -> set[str]:
@@ -71,7 +66,7 @@ class Job(Calibration):
         return solvable
 
     def _first_notes(self) -> Iterator[str]:
-        yield from self._tokenizer.notes
+        yield from (*self._tokenizer.notes, *self._model.source.notes)
         if rounded := sorted(self._targets.keys() - self._solvable):
             yield f"Rounded plainly, without calibration: {some_of(rounded)}."
         tokens = self._settings.samples * self._settings.context
@@ -90,23 +85,19 @@ class Job(Calibration):
         self._model.check_tokens(tokens)
         return tokens
 
-    def run(self) -> None:
-        folder = self._store.folder
-        with borrowed_torch():
-            self._model.check_finite()
-            self._store.create()
-            try:
+    @contextmanager
+    def run(self) -> Iterator[Mapping[str, Solved]]:
+        """Yields the solved tensors by name. They stay on disk until the block succeeds."""
+        with self._store.held():
+            with borrowed_torch():
+                self._model.check_finite()
                 if (tokens := self._tokens) is None:
                     tokens = sample_text(self._model, self._tokenizer, self._settings, self._store)
                 self._calibrate(tokens, self._settings.progress)
-            except BaseException as error:
-                if not any(folder.glob("*.npz")):
-                    self._store.remove()
-                elif isinstance(error, KeyboardInterrupt):
-                    error.add_note(f"the same command goes on from the work in {folder}")
-                raise
-        if silent := sorted(self._solvable - self._figures.keys()):
-            self.notes.append(f"Rounded plainly, since the text gave no input: {some_of(silent)}.")
+            if silent := sorted(self._solvable - self._solved.keys()):
+                note = f"Rounded plainly, since the text gave no input: {some_of(silent)}."
+                self.notes.append(note)
+            yield self._solved
 
     def _embedded(self, tokens: Tokens) -> list[torch.Tensor]:
         """Each batch from the original table, then from the table as the file will hold it."""
@@ -149,12 +140,12 @@ class Job(Calibration):
             raise nqk.QuantizationError(f"tensor {name}: {error}") from None
         if fitted:
             self._store.save_fitted(name, fitted)
-            self._figures[name] = fitted.figures
+            self._record(name, fitted)
         return matrix
 
     def _save_state(self, finished: int, streams: list[torch.Tensor]) -> None:
         arrays = {f"stream{number}": stream.numpy() for number, stream in enumerate(streams)}
-        self._store.save("state", {"finished": finished, "names": list(self._figures), **arrays})
+        self._store.save("state", {"finished": finished, "names": list(self._solved), **arrays})
 
     def _resume(self) -> tuple[int, list[torch.Tensor]]:
         """How many blocks an earlier run finished, and the last one's outputs."""
@@ -162,28 +153,14 @@ class Job(Calibration):
             return 0, []
         for name in state.pop("names").tolist():
             if (fitted := self._store.load_fitted(name)) is None:
-                self._figures.clear()
+                self._solved.clear()
                 return 0, []
-            self._figures[name] = fitted.figures
+            self._record(name, fitted)
         finished = int(state.pop("finished"))
         self.notes.append(f"Resumed after block {finished} of {len(self._layers)}.")
         return finished, [torch.from_numpy(stream) for stream in state.values()]
 
-    def tensor(self, name: str) -> "Tensor | None":
-        if name not in self._figures:
-            return None
-        if (fitted := self._store.load_fitted(name)) is None:
-            raise CheckpointError(f"{self._store.folder} lost the tensor {name}; run this again")
-        return fitted.tensor
-
-    def annotated(self, result: TensorResult) -> TensorResult:
-        if (figures := self._figures.get(result.name)) is None:
-            return result
-        error, plain_error, damp = figures
-        raised = damp if damp != self._settings.damp else None
-        return replace(
-            result, output_error=error, plain_output_error=plain_error, raised_damp=raised
-        )
-
-    def finish(self) -> None:
-        self._store.remove()
+    def _record(self, name: str, fitted: Fitted) -> None:
+        raised = fitted.damp if fitted.damp != self._settings.damp else None
+        errors = fitted.output_error, fitted.plain_output_error
+        self._solved[name] = Solved(self._store, name, *errors, raised)

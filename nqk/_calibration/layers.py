@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from nqk._calibration.model import StreamedModel, forwards_replaced
-from nqk._calibration.source import Weight
 from nqk._files.errors import CheckpointError
+from nqk._inference.model import StreamedModel, forwards_replaced
+from nqk._inference.source import Weight
 
 _TRIAL_SHAPE = (2, 3)
 

@@ -16,9 +16,9 @@ from greenlet import getcurrent, greenlet
 
 from nqk._calibration.fit import LayerInput
 from nqk._calibration.layers import Layer, Wiring, layers_of, stream_of
-from nqk._calibration.model import StreamedModel, forwards_replaced
 from nqk._calibration.moments import Moments
 from nqk._files.errors import CheckpointError
+from nqk._inference.model import StreamedModel, forwards_replaced
 
 Fit = Callable[[Layer, LayerInput, torch.Tensor], torch.Tensor]
 """Takes a layer, `Y'Y`, and `E'Y` for the error `E` of its output. Gives its new matrix."""

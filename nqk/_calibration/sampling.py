@@ -9,12 +9,11 @@ from transformers.cache_utils import DynamicLayer
 
 import nqk
 from nqk._calibration.layers import layers_of
-from nqk._calibration.model import StreamedModel
 from nqk._calibration.settings import Settings
 from nqk._calibration.store import Store
-from nqk._calibration.tokenizer import Tokenizer
-from nqk._calibration.tokens import Tokens
 from nqk._files.errors import CheckpointError
+from nqk._inference.model import StreamedModel
+from nqk._inference.tokens import Tokenizer, Tokens
 
 
 class _ReservedLayer(DynamicLayer):  # type: ignore[misc]

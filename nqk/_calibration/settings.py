@@ -17,7 +17,7 @@ StageProgress = Callable[[str, int, int], None]
 SAMPLES, CONTEXT, DAMP = 64, 512, 0.1
 SHORTEST_CONTEXT = 4
 _LARGEST_DAMP = 100
-_EXTRA = ("torch", "transformers", "greenlet")
+_EXTRA = ("torch", "transformers", "greenlet", "filelock")
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ import hashlib
 import json
 import shutil
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +15,78 @@ import numpy as np
 from numpy.typing import NDArray
 
 import nqk
-from nqk._calibration.outcome import Fitted
+from nqk._files.errors import CheckpointError
 from nqk._files.output import atomic_output
+from nqk._files.reading import SourceFile
+from nqk._files.storage import Quantized
 
 Arrays = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A layer's codes, with the relative error of its output."""
+
+    tensor: Quantized
+    output_error: float
+    plain_output_error: float
+    damp: float
+
+
+@dataclass(frozen=True)
+class Solved:
+    """A tensor that waits in a store."""
+
+    store: "Store"
+    name: str
+    output_error: float
+    plain_output_error: float
+    raised_damp: float | None
+
+    def read(self) -> Quantized:
+        if (fitted := self.store.load_fitted(self.name)) is None:
+            raise CheckpointError(
+                f"{self.store.folder} lost the tensor {self.name}; run this again"
+            )
+        return fitted.tensor
 
 
 class Store:
     """A folder beside the destination, named by all that the work depends on."""
 
-    def __init__(self, destination: Path, sources: Iterable[Path], job: object) -> None:
-        states = [(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in sources]
+    def __init__(self, destination: Path, sources: Iterable[SourceFile], job: object) -> None:
+        states = [(file.path.name, file.size, file.times[0]) for file in sources]
         digest = hashlib.sha256(ascii((nqk.__version__, states, job)).encode()).hexdigest()
         place = destination.resolve()
         self._destination = destination
         self.folder = place.with_name(f"{place.name[:40]}.{digest[:12]}.calibration")
 
-    def create(self) -> None:
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps other runs out. The folder is removed unless the block fails with work in it."""
+        from filelock import FileLock, Timeout
+
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
+            (lock := FileLock(self.folder / "lock")).acquire(timeout=0)
+        except Timeout:
+            raise CheckpointError(
+                f"the same calibration is running already, in {self.folder}; wait for it to end"
+            ) from None
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self._destination)) from None
+        is_wanted = False
+        try:
+            yield
+        except BaseException as error:
+            is_wanted = any(self.folder.glob("*.npz"))
+            if is_wanted and isinstance(error, KeyboardInterrupt):
+                error.add_note(f"the same command goes on from the work in {self.folder}")
+            raise
+        finally:
+            lock.release()
+            if not is_wanted:
+                shutil.rmtree(self.folder, ignore_errors=True)
 
     def others(self) -> list[Path]:
         """The unfinished work of other jobs for the same destination."""
@@ -57,8 +110,11 @@ class Store:
             return None
 
     def save_fitted(self, name: str, fitted: Fitted) -> None:
-        tensor = fitted.tensor
-        facts: dict[str, Any] = {"format": tensor.format, "figures": fitted.figures}
+        tensor, figures = (
+            fitted.tensor,
+            (fitted.output_error, fitted.plain_output_error, fitted.damp),
+        )
+        facts: dict[str, Any] = {"format": tensor.format, "figures": figures}
         if isinstance(tensor, nqk.BlockTensor):
             arrays = {"data": tensor.data}
         else:
@@ -77,6 +133,3 @@ class Store:
         fields = arrays["codes"], scale, arrays["zero_point"]
         tensor = nqk.AffineTensor(*fields, facts["format"], tuple(facts["block"]))
         return Fitted(tensor, *facts["figures"])
-
-    def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)

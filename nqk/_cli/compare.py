@@ -13,7 +13,7 @@ from nqk._errors import printable
 from nqk._files.errors import OptionError
 
 if TYPE_CHECKING:
-    from nqk._calibration.compare import Comparison
+    from nqk._inference.compare import Comparison
 
 
 def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
@@ -46,11 +46,11 @@ def run(arguments: argparse.Namespace) -> None:
         raise OptionError("--text: the file's name is empty")
     require_extra("nqk compare")
     prepare_process(arguments)
-    from nqk._calibration.compare import compare
+    from nqk._inference.compare import compare
 
     models, sizes = (arguments.original, arguments.quantized), (arguments.context, arguments.chunks)
     with staged_progress() as progress:
-        result = compare(*models, Path(arguments.text), *sizes, progress)
+        result = compare(*models, Path(arguments.text), *sizes, progress, arguments.revision)
     if arguments.json:
         print_json(result)
     else:

@@ -2,20 +2,20 @@
 
 import argparse
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import nqk
+from nqk._architectures.checkpoints import MODEL_TYPES
 from nqk._calibration.settings import CONTEXT, DAMP, SAMPLES, SHORTEST_CONTEXT
 from nqk._cli.cluster import cluster_executor
 from nqk._cli.options import add_shared_options, at_least, prepare_process, print_json
 from nqk._cli.progress import staged_progress
+from nqk._convert.presets import PRESETS
 from nqk._files.errors import OptionError
-from nqk._files.gguf.presets import PRESETS
-from nqk._files.recipes import ROW
 from nqk._files.results import FileResult
-from nqk._files.safetensors.architectures import MODEL_TYPES
-from nqk._files.safetensors.scheme import CASTS
+from nqk._files.storage import CASTS, ROW
 
 
 def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
@@ -40,9 +40,21 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         metavar="DESTINATION",
         help="a file for GGUF; a folder for safetensors, or a .safetensors file for a cast",
     )
-    add("--format", required=True, help="one of those below, in any letter case")
+    add("--format", required=True, action="append", help="one of those below, in any letter case")
     add("--dry-run", action="store_true", help="show the sizes and choices, and write nothing")
     add("--force", action="store_true", help="replace the destination if it exists")
+    for option, meaning in (
+        ("--include", "also quantize these, such as lm_head or ffn_gate_inp"),
+        ("--exclude", "keep these as they are, such as down_proj or 'blk.[01]'"),
+    ):
+        add(
+            option,
+            action="append",
+            default=[],
+            metavar="PATTERN",
+            help=f"{meaning}; may be repeated",
+        )
+    add("--scheduler", metavar="ADDRESS", help="a Dask cluster that shares this storage")
     add_shared_options(parser)
     _add_calibration_options(parser)
     _add_gguf_options(parser)
@@ -110,18 +122,6 @@ def _add_safetensors_options(parser: argparse.ArgumentParser) -> None:
         help="how many weights share a scale, or 'row' (default: 32 for int4, otherwise row)",
     )
     add("--symmetric", action="store_true", help="store no zero points (float8 never does)")
-    for option, meaning in (
-        ("--include", "also quantize these, such as lm_head or 'embed_*'"),
-        ("--exclude", "keep these as they are, such as down_proj or 'layers.[01]'"),
-    ):
-        add(
-            option,
-            action="append",
-            default=[],
-            metavar="PATTERN",
-            help=f"{meaning}; may be repeated",
-        )
-    add("--scheduler", metavar="ADDRESS", help="a Dask cluster that shares this storage")
 
 
 def _pattern_and_type(text: str) -> tuple[str, str]:
@@ -135,7 +135,12 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.threads and arguments.scheduler is not None:
         raise OptionError("--threads does not reach a cluster; set NQK_NUM_THREADS on its workers")
     prepare_process(arguments)
-    result = _quantize(arguments)
+    result, (*ignored, last) = _quantize(arguments), arguments.format
+    if ignored := [format for format in ignored if format.lower() != last.lower()]:
+        note = (
+            f"Only the last --format counts, {last}; nothing was written as {', '.join(ignored)}."
+        )
+        result = replace(result, notes=(*result.notes, note))
     if arguments.json:
         print_json(result)
     else:
@@ -155,7 +160,7 @@ def _quantize(arguments: argparse.Namespace) -> FileResult:
         return nqk.quantize_file(
             arguments.source,
             arguments.destination,
-            arguments.format,
+            arguments.format[-1],
             block=arguments.block,
             symmetric=arguments.symmetric,
             include=arguments.include,
@@ -176,4 +181,5 @@ def _quantize(arguments: argparse.Namespace) -> FileResult:
             seed=arguments.seed,
             damp=arguments.damp,
             calibration_progress=progress,
+            revision=arguments.revision,
         )

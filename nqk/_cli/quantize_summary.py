@@ -1,14 +1,15 @@
 """The closing summary of `nqk quantize`, as plain lines."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from nqk._cli.layer_errors import layer_error_lines
 from nqk._cli.text import counted, with_prefix
 from nqk._errors import printable
 from nqk._files.results import FileResult, TensorResult
 
 _WORST = 3
+_BLOCK_AND_ROLE = re.compile(r"(?:.*?\.)?(\d+)\.(.*?)(?:\.weight)?")
 
 
 def lines(result: FileResult) -> Iterator[str]:
@@ -17,9 +18,9 @@ def lines(result: FileResult) -> Iterator[str]:
 
 def _lines(result: FileResult) -> Iterator[str]:
     yield f"{'Would write' if result.dry_run else 'Wrote'} {result.destination} as {result.format}"
-    share = f" ({result.bytes / result.source_bytes:.1%})" if result.source_bytes else ""
-    before, after = with_prefix(result.source_bytes, "B"), with_prefix(result.bytes, "B")
-    yield f"Size: {before} -> {after}{share}"
+    before, after = result.source_file_bytes or 0, result.file_bytes or 0
+    share = f" ({after / before:.1%})" if before else ""
+    yield f"Size: {with_prefix(before, 'B')} -> {with_prefix(after, 'B')}{share}"
     if result.relative_error is not None:
         yield (
             f"Error: {_percent(result.relative_error)} (RMS error over RMS weight);"
@@ -36,7 +37,7 @@ def _lines(result: FileResult) -> Iterator[str]:
         yield from ("", "Worst tensors")
         for error, name in sorted(measured, reverse=True)[:_WORST]:
             yield f"  {_percent(error)}  {name}"
-    yield from layer_error_lines(result.tensors)
+    yield from _layer_error_lines(result.tensors)
     for title, is_quantized in (("Given another format", True), ("Left unquantized", False)):
         if chosen := [t for t in result.tensors if t.reason and t.quantized == is_quantized]:
             yield from ("", title)
@@ -45,6 +46,31 @@ def _lines(result: FileResult) -> Iterator[str]:
                 yield from _names(group)
     for note in result.notes:
         yield from ("", f"Note: {note}")
+
+
+def _layer_error_lines(tensors: Sequence[TensorResult]) -> Iterator[str]:
+    """How each calibrated layer fared: a row for each block, and a column for each layer."""
+    cells: dict[int, dict[str, str]] = {}
+    ratios = []
+    for tensor in tensors:
+        error, plain = tensor.output_error, tensor.plain_output_error
+        if error is None or plain is None or not (match := _BLOCK_AND_ROLE.fullmatch(tensor.name)):
+            continue
+        cells.setdefault(int(match[1]), {})[match[2]] = f"{100 * error:.2f}/{100 * plain:.2f}"
+        ratios += [error / plain] if plain else []
+    if not cells:
+        return
+    roles = list(dict.fromkeys(role for row in cells.values() for role in row))
+    short = [role.rpartition(".")[2] for role in roles]
+    rows = [["block", *(short if len(set(short)) == len(short) else roles)]]
+    rows += [[str(block), *(cells[block].get(r, "-") for r in roles)] for block in sorted(cells)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield from ("", "Error of each layer's output, in percent: calibrated/plain rounding")
+    yield from ("  " + "  ".join(map(str.rjust, row, widths)) for row in rows)
+    if ratios:
+        yield f"  The median layer has {statistics.median(ratios):.2f} of plain rounding's error."
+    for tensor in (tensor for tensor in tensors if tensor.raised_damp is not None):
+        yield f"  Damping was raised to {tensor.raised_damp:g} for {tensor.name}."
 
 
 def _grouped(

@@ -9,9 +9,11 @@ from nqk._cli.options import add_shared_options, at_least, prepare_process, prin
 from nqk._cli.progress import progress_bar
 from nqk._cli.report_plot import check_plot, save_plot
 from nqk._cli.text import counted
+from nqk._convert.report import downloaded, make_report
 from nqk._files.destination import check_destination
 from nqk._files.errors import CheckpointError, OptionError
-from nqk._files.recipes import DEFAULT_BLOCK, parse_recipe
+from nqk._files.opening import open_model
+from nqk._files.storage import DEFAULT_BLOCK, Storage
 
 DEFAULT_FORMATS = (
     "bfloat16",
@@ -82,7 +84,7 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
 def run(arguments: argparse.Namespace) -> None:
     texts = ",".join(arguments.format or DEFAULT_FORMATS).split(",")
     try:
-        recipes = list(dict.fromkeys(parse_recipe(text, arguments.scale_dtype) for text in texts))
+        storages = list(dict.fromkeys(Storage.parse(t, arguments.scale_dtype) for t in texts))
     except ValueError as error:
         raise OptionError(str(error)) from None
     if arguments.plot:
@@ -91,26 +93,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise OptionError("--force applies only to --plot")
     prepare_process(arguments)
 
-    # Each import waits until it is needed, so that a mistake is answered before Numba loads.
-    from nqk._files.checkpoint import open_checkpoint
-    from nqk._files.gguf.header import is_gguf
-    from nqk._files.gguf.model import open_model
-    from nqk._files.rehearsals import Conversion, rehearsals
-    from nqk._runtime.ahead import compile_meanwhile
-
-    def compile_for(dtype: Any) -> None:
-        compile_meanwhile(rehearsals(Conversion(dtype, recipe) for recipe in recipes))
-
-    path = Path(arguments.model)
-    gguf = is_gguf(path)
-    tensors = open_model(path).tensors if gguf else open_checkpoint(arguments.model, compile_for)
-    sources = {tensor.path for tensor in tensors}
+    model = open_model(arguments.model, arguments.revision)
     if arguments.plot:
+        sources = {tensor.file.path for tensor in model.tensors if tensor.file.location}
         check_destination(arguments.plot, sources, force=arguments.force)
+    model = downloaded(model, storages)
     with progress_bar("Quantizing") as progress:
-        from nqk._files.report import make_report
-
-        report = make_report(arguments.model, tensors, recipes, progress, is_gguf=gguf)
+        report = make_report(arguments.model, model, storages, progress)
     if arguments.plot and not report.damaged:
         save_plot(report, arguments.plot, sources, force=arguments.force)
     if arguments.json:
@@ -121,6 +110,5 @@ def run(arguments: argparse.Namespace) -> None:
         print(render(report, arguments.worst), end="")
     if names := {damage.name for damage in report.damaged or ()}:
         count = counted(len(names), "damaged tensor", "damaged tensors")
-        raise CheckpointError(
-            f"{path} has {count}{', so no plot was drawn' if arguments.plot else ''}"
-        )
+        unplotted = ", so no plot was drawn" if arguments.plot else ""
+        raise CheckpointError(f"{arguments.model} has {count}{unplotted}")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from nqk._files.report import Report
+    from nqk._convert.report import Report
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _LONGEST_TITLE = 70

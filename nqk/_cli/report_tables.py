@@ -7,10 +7,10 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
 from nqk._cli.text import counted, with_prefix
+from nqk._convert.report import FormatResult, Report, SkippedTensor, StoredTotal
 from nqk._errors import printable
 from nqk._files.damage import Damage
 from nqk._files.gguf.tensor_types import TYPES
-from nqk._files.report import FormatResult, Report, SkippedTensor, StoredType
 
 _EXAMPLES = 2
 _MOST_DAMAGE_LISTED = 20
@@ -52,7 +52,7 @@ def _measurements(report: Report, worst: int) -> Iterator[RenderableType]:
         yield table
 
 
-def _stored(rows: list[StoredType]) -> Table:
+def _stored(rows: list[StoredTotal]) -> Table:
     table = _table(["Stored as"], ["Tensors", "Weights", "Bits/weight", "Size"])
     for row in rows:
         bits = f"{8 * row.bytes / row.weights:.2f}" if row.weights else "-"

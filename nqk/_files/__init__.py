@@ -1,1 +1,1 @@
-"""Checkpoints on disk and on the model hub: finding, reading and measuring them."""
+"""Reads and writes the containers, GGUF and safetensors, on disk and on the model hub."""

@@ -1,16 +1,37 @@
-"""Numbers that a model should not hold, and where they lie, whatever the kind of file."""
+"""Finds NaN, infinite and broken numbers among a tensor's floats, or among its scales."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from nqk._errors import QuantizationError
-from nqk._files.tensors import StoredTensor
+from nqk._files.tensors import Bytes, StoredTensor, StoredType
 
 NAN, INFINITE, BROKEN = "NaN", "infinite", "broken"
+
+_Flags = Iterator[tuple[str, Any]]
+
+# A float's unsigned type, and the bits of its infinity.
+_FLOAT_BITS = {
+    "float16": ("<u2", 0x7C00),
+    "bfloat16": ("<u2", 0x7F80),
+    "float32": ("<u4", 0x7F80 << 16),
+    "float64": ("<u8", 0x7FF0 << 48),
+}
+# The bytes of a block that hold its float16 scale, and its minimum if it has one.
+_FLOAT16_FIELDS = {
+    **dict.fromkeys(("q4_0", "q5_0", "q8_0", "q1_0", "iq4_nl", "iq4_xs"), slice(0, 2)),
+    **dict.fromkeys(("iq1_s", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"), slice(0, 2)),
+    **dict.fromkeys(("q4_1", "q5_1", "q8_1", "q4_k", "q5_k"), slice(0, 4)),
+    **dict.fromkeys(("q3_k", "q6_k", "tq1_0", "tq2_0"), slice(-2, None)),
+    "q2_k": slice(-4, None),
+}
+_E8M0_NAN, _E4M3_NAN = 0xFF, 0x7F
+_LARGEST_MXFP4_SCALE = 252  # Above it, the largest code overflows float32.
 
 
 @dataclass(frozen=True)
@@ -24,32 +45,81 @@ class Damage:
     first_index: list[int]
 
 
-def add_up(slabs: Iterable[Damage]) -> list[Damage]:
-    """From what each slab of a tensor holds, in order: one entry for each kind of problem."""
+def _float_flags(fields: NDArray[Any], name: str) -> _Flags:
+    unsigned, infinity = _FLOAT_BITS[name]
+    magnitudes = np.ascontiguousarray(fields).view(unsigned) & (np.iinfo(unsigned).max >> 1)
+    if magnitudes.max() >= infinity:
+        yield NAN, (magnitudes > infinity).any(axis=1)
+        yield INFINITE, (magnitudes == infinity).any(axis=1)
+
+
+def _flags(kind: StoredType, slab: Bytes) -> _Flags:
+    """Each problem, with the blocks that have it."""
+    name, blocks = kind.name, slab.reshape(-1, kind.block_bytes)
+    if kind.dtype is not None and kind.is_float:
+        yield from _float_flags(blocks, kind.dtype.name)
+    elif kind.dtype is not None and kind.dtype.kind != "i":
+        with np.errstate(invalid="ignore"):
+            flags = np.isnan(kind.decode(slab)), np.isinf(kind.decode(slab))
+        yield from zip((NAN, INFINITE), flags, strict=True)
+    elif name in _FLOAT16_FIELDS:
+        yield from _float_flags(blocks[:, _FLOAT16_FIELDS[name]], "float16")
+    elif name == "q8_k":
+        yield from _float_flags(blocks[:, :4], "float32")
+    elif name == "iq1_m":
+        # Its scale is spread over the top four bits of its last four words.
+        nibbles = (blocks[:, -7::2] >> 4).astype("<u2") << np.array([0, 4, 8, 12], "<u2")
+        yield from _float_flags(nibbles.sum(axis=1, dtype="<u2", keepdims=True), "float16")
+    elif name == "mxfp4":
+        yield NAN, blocks[:, 0] == _E8M0_NAN
+        yield BROKEN, (blocks[:, 0] > _LARGEST_MXFP4_SCALE) & (blocks[:, 0] != _E8M0_NAN)
+    elif name == "nvfp4":
+        # ggml reads this NaN as zero, and ignores the sign that a scale must not have.
+        yield BROKEN, (blocks[:, :4] >= _E4M3_NAN).any(axis=1)
+
+
+def _scale_flags(kind: StoredType, slab: Bytes) -> _Flags:
+    """A tensor of scales must not hold zero either. Plain bytes there are powers of two."""
+    if kind.dtype is None:
+        kind = replace(kind, dtype=np.dtype(ml_dtypes.float8_e8m0fnu))
+    yield from _flags(kind, slab)
+    with np.errstate(invalid="ignore"):
+        is_zero = kind.decode(slab).astype(np.float64) == 0
+    yield BROKEN, is_zero
+
+
+def _damage_in(tensor: StoredTensor, first: int, flags: _Flags) -> Iterator[Damage]:
+    for problem, is_bad in flags:
+        if count := int(np.count_nonzero(is_bad)):
+            index = tensor.index_of(first + int(is_bad.argmax()) * tensor.type.block_size)
+            yield Damage(tensor.name, tensor.type.name, problem, count, index)
+
+
+def find_damage(
+    tensor: StoredTensor, advance: Callable[[int], None], *, is_scales: bool = False
+) -> list[Damage]:
+    """One entry for each kind of problem in the tensor. `advance` is told of each slab's size."""
     found: dict[str, Damage] = {}
-    for damage in slabs:
-        known = found.get(damage.problem, replace(damage, count=0))
-        found[damage.problem] = replace(known, count=known.count + damage.count)
+    for first, slab in tensor.slabs():
+        flags = (_scale_flags if is_scales else _flags)(tensor.type, slab)
+        for damage in _damage_in(tensor, first, flags):
+            known = found.get(damage.problem, replace(damage, count=0))
+            found[damage.problem] = replace(known, count=known.count + damage.count)
+        advance(slab.nbytes * tensor.size // tensor.nbytes)
     return list(found.values())
 
 
-def is_non_finite(values: NDArray[Any]) -> Any:
-    return ~np.isfinite(values)
-
-
-def refuse_weight(
-    tensor: StoredTensor,
-    start: int,
-    run: NDArray[Any],
-    is_bad: Callable[[NDArray[Any]], NDArray[Any]],
-    advice: str = "",
+def refuse_non_finite(
+    tensor: StoredTensor, first: int, slab: Bytes, *, allow_infinity: bool = False
 ) -> None:
-    """Raises for the first bad weight of a run, by its index in the whole tensor."""
-    with np.errstate(invalid="ignore"):
-        bad = is_bad(run).astype(bool, copy=False)
-    if bad.any():
-        position = int(bad.argmax())
-        value = run.flat[position].item()
-        what = "NaN" if np.isnan(value) else "an infinity" if np.isinf(value) else f"{value:g}"
-        index = tensor.index_of(start + position)
-        raise QuantizationError(f"tensor {tensor.name} holds {what} at {index}{advice}") from None
+    """Raises for a slab's first NaN or infinity. `first` is where it starts in the tensor."""
+    refused = (NAN,) if allow_infinity else (NAN, INFINITE)
+    found = _damage_in(tensor, first, _flags(tensor.type, slab))
+    if not (damages := [damage for damage in found if damage.problem in refused]):
+        return
+    damage = min(damages, key=lambda damage: damage.first_index)
+    if tensor.type.is_quantized:
+        what = f"{'a NaN' if damage.problem == NAN else 'an infinite'} scale in the block"
+    else:
+        what = "NaN" if damage.problem == NAN else "an infinity"
+    raise QuantizationError(f"tensor {tensor.name} holds {what} at {damage.first_index}")

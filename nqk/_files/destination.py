@@ -1,20 +1,22 @@
 """Where output may go: never over the source, and over anything else only when forced."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from nqk._files.companions import is_companion
 from nqk._files.errors import CheckpointError
-from nqk._files.shards import is_written_name
-
-_DESKTOP_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
+from nqk._files.safetensors.names import is_companion, is_litter, is_written_name
 
 
 def check_destination(
-    destination: Path, sources: Iterable[Path], *, force: bool, folder: bool = False
+    destination: Path, sources: Iterable[Path], *, force: bool, names: Collection[str] | None = None
 ) -> Path:
-    """The path to write, with links followed. `sources` are all the files and folders read."""
+    """The path to write, with links followed.
+
+    `sources` are all the files and folders that are read. `names` are those of the files that a
+    folder will hold, or None for a file.
+    """
+    folder = names is not None
     target = Path(os.path.realpath(destination))
     for source in sources:
         real = Path(os.path.realpath(source))
@@ -29,8 +31,8 @@ def check_destination(
     if not (target.is_dir() if folder else target.is_file()):
         kind = "folder" if folder else "plain file"
         raise CheckpointError(f"{destination} exists, and is not a {kind} as the output will be")
-    if folder:
-        _check_replaceable(destination, target)
+    if names is not None:
+        _check_replaceable(destination, target, names)
     if not force:
         raise CheckpointError(f"{destination} exists; pass --force (force=True) to replace it")
     return target
@@ -56,25 +58,26 @@ def _is_within(inner: Path, outer: Path) -> bool:
     return any(_same(place, outer) for place in (inner, *inner.parents))
 
 
-def _is_litter(path: Path) -> bool:
-    """On a foreign disk, macOS keeps each file's attributes in a twin whose name starts "._"."""
-    return path.name in _DESKTOP_LITTER or (path.name.startswith("._") and path.is_file())
-
-
-def _check_replaceable(destination: Path, target: Path) -> None:
+def _check_replaceable(destination: Path, target: Path, names: Collection[str]) -> None:
     """A folder is replaced whole, so a slip of the keys must not cost a folder of other work."""
     if _same(target, Path.cwd()):
         raise CheckpointError(f"{destination} is the current folder; name a new folder")
-    entries = sorted(entry for entry in target.iterdir() if not _is_litter(entry))
-    others = [e.name for e in entries if not (is_written_name(e.name) or is_companion(e.name))]
-    if inner := [entry.name for entry in entries if entry.is_dir()]:
-        cause = f"the folder {inner[0]}"
-    elif entries and not any(entry.suffix == ".safetensors" for entry in entries):
-        cause = "files, but no checkpoint"
-    elif others:
-        cause = f"{others[0]}, which is not a file that nqk writes"
+    expected = {*names, *(parent.as_posix() for name in names for parent in Path(name).parents)}
+    has_files = has_weights = False
+    for entry in target.rglob("*"):
+        name, is_file = entry.relative_to(target).as_posix(), not entry.is_dir()
+        if is_file and is_litter(name):
+            continue
+        if not (name in expected or (is_file and (is_written_name(name) or is_companion(name)))):
+            cause = (
+                f"{name}, which is not a file that nqk writes" if is_file else f"the folder {name}"
+            )
+            break
+        has_files, has_weights = True, has_weights or entry.suffix == ".safetensors"
     else:
-        return
+        if has_weights or not has_files:
+            return
+        cause = "files, but no checkpoint"
     raise CheckpointError(
         f"{destination} exists and holds {cause}, so not even --force replaces it;"
         " name a new folder"

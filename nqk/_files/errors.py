@@ -1,5 +1,7 @@
 """What goes wrong with a checkpoint. Each message names the file and the cause."""
 
+from collections.abc import Sequence
+
 
 class CheckpointError(ValueError):
     """The checkpoint is missing, damaged or of a kind that nqk does not read."""
@@ -17,3 +19,8 @@ class OptionError(ValueError):
 
 class MissingExtraError(ImportError):
     """An optional dependency is not installed."""
+
+
+def some_of(names: Sequence[str]) -> str:
+    """For a message: the first name, and a count of the rest."""
+    return f"{names[0]} and {len(names) - 1:,} more" if names[1:] else names[0]

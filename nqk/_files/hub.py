@@ -1,80 +1,134 @@
-"""Fetches a checkpoint's weights from the Hugging Face hub into its local cache."""
+"""One revision of a model on the Hugging Face hub, fetched file by file into its local cache."""
 
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
-from huggingface_hub import hf_hub_download, model_info, snapshot_download
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
+import huggingface_hub as hub
+from huggingface_hub import errors
 
-from nqk._files.companions import is_companion
 from nqk._files.errors import CheckpointError, HubUnreachableError
-from nqk._files.safetensors.writer import TYPE_NAMES
-from nqk._files.shards import INDEX_SUFFIX, choose_files, read_index
-from nqk._files.tensors import TypeListener
+from nqk._files.folders import Folder
+from nqk._files.reading import SourceFile
+from nqk._files.safetensors.header import Shard, shard_of
+from nqk._files.safetensors.names import is_within_folder
 
 _PATIENCE_SECONDS = 20
-_KERNEL_TYPES = {stored: np.dtype(name) for name, stored in TYPE_NAMES.items()}
+_RATE_LIMIT = "the hub's rate limit was reached; wait a few minutes, or run `hf auth login`"
 
 
-def download(
-    name: str, *, companions: bool, before: TypeListener | None = None
-) -> tuple[Path, bool]:
-    """The cache's folder for the model `name`, and whether an earlier download had to serve."""
-    try:
-        return _fetch(name, companions, before), False
-    except CheckpointError:
-        raise
-    except HFValidationError:
-        raise CheckpointError(f"{name}: no such file or folder, and not a valid hub name") from None
-    except GatedRepoError:
-        raise CheckpointError(
-            f"{name} is gated: accept its terms on the hub, then run `hf auth login`"
-        ) from None
-    except HfHubHTTPError as error:
-        status = error.response.status_code
-        if status in (401, 403, 404):
-            raise CheckpointError(
-                f"{name}: no such file or folder, and the hub has no such model for you"
-                f" (HTTP {status}); check the name, or run `hf auth login` if it is private"
-            ) from None
-        return _cached(name, f"HTTP {status}"), True
-    except Exception as error:  # The client's transport, and so its errors, vary by release.
-        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-            raise  # The cache's disk is full or read-only.
-        return _cached(name, type(error).__name__), True
+class HubFolder(Folder):
+    def __init__(self, name: str, revision: str | None) -> None:
+        super().__init__(Path(name))
+        self._name, self._revision = name, revision or "main"
+        with self._explained():
+            info = hub.model_info(
+                name, revision=revision, timeout=_PATIENCE_SECONDS, files_metadata=True
+            )
+        self._commit = info.sha
+        self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        for outside in (file for file in self._sizes if not is_within_folder(file)):
+            raise CheckpointError(f"{name} lists a file outside its folder: {outside}")
+
+    def describe(self, name: str = "") -> str:
+        return f"{self._name}/{name}".removesuffix("/")
+
+    def advice(self, name: str) -> str:
+        return f"download one and name it, such as {name}"
+
+    def entries(self, inner: str = "") -> list[str]:
+        within = (name.removeprefix(inner) for name in self._sizes if name.startswith(inner))
+        return sorted({inner + "".join(name.partition("/")[:2]) for name in within})
+
+    def has(self, name: str) -> bool:
+        return name in self._sizes
+
+    def file(self, name: str) -> SourceFile:
+        cached = hub.try_to_load_from_cache(self._name, name, revision=self._commit)
+        if isinstance(cached, str):
+            return SourceFile.at(Path(cached))
+        return SourceFile(Path(self.describe(name)), self._sizes[name])
+
+    def fetch(self, name: str) -> SourceFile:
+        with self._explained(name):
+            path = Path(hub.hf_hub_download(self._name, name, revision=self._commit))
+        self.path = path.parents[name.count("/")]
+        return SourceFile.at(path)
+
+    def shard(self, name: str) -> Shard:
+        if (file := self.file(name)).location:
+            return super().shard(name)
+        with self._explained(name):
+            header = hub.parse_safetensors_file_metadata(self._name, name, revision=self._commit)
+        entries = {tensor: vars(entry) for tensor, entry in header.tensors.items()}
+        return shard_of(file, entries, header.metadata, 0)
+
+    def download(self, names: Iterable[str]) -> bool:
+        for name in names:
+            self.fetch(name)
+        # A run with no network looks in the cache for the revision's commit.
+        if self._commit and self._revision != self._commit:
+            with suppress(OSError):
+                reference = self.path.parents[1] / "refs" / self._revision
+                reference.parent.mkdir(parents=True, exist_ok=True)
+                reference.write_text(self._commit, encoding="ascii")
+        return True
+
+    @contextmanager
+    def _explained(self, file: str = "") -> Iterator[None]:
+        """Turns the client's errors into one line that names the cause."""
+        name = self._name
+        try:
+            yield
+        except errors.HFValidationError:
+            cause = "no such file or folder, and not a valid hub name"
+        except errors.GatedRepoError:
+            cause = "the model is gated; accept its terms on the hub, then run `hf auth login`"
+        except errors.DisabledRepoError:
+            cause = "the hub has disabled this model"
+        except errors.RevisionNotFoundError:
+            cause = f"the hub has no revision {self._revision} of this model"
+        except errors.SafetensorsParsingError:
+            cause = f"{file} has a damaged header, or one too large to read before it is downloaded"
+        except errors.HfHubHTTPError as error:
+            cause = _refusal(error, file)
+        except Exception as error:  # The client's transport, and so its errors, vary by release.
+            if (
+                isinstance(error, OSError)
+                and error.errno
+                and not isinstance(error, ConnectionError)
+            ):
+                raise  # The cache's disk is full or read-only.
+            if isinstance(error.__cause__, errors.HfHubHTTPError):
+                cause = _refusal(error.__cause__, file)
+            else:
+                raise _unreachable(type(error).__name__) from None
+        else:
+            return
+        raise CheckpointError(f"{name}: {cause}") from None
 
 
-def _fetch(name: str, companions: bool, before: TypeListener | None) -> Path:
-    info = model_info(name, timeout=_PATIENCE_SECONDS)
-    listing = info.siblings or []
-    files = choose_files([f.rfilename for f in listing if "/" not in f.rfilename], name)
-    counts = info.safetensors.parameters if info.safetensors else {}
-    commonest = max(counts, key=counts.__getitem__, default="")
-    if before and commonest in _KERNEL_TYPES:
-        with suppress(Exception):  # No fault of the hub's; the real work meets it and reports it.
-            before(_KERNEL_TYPES[commonest])
-    first, *_ = [Path(hf_hub_download(name, file)) for file in files]
-    if first.name.endswith(INDEX_SUFFIX):
-        for shard in read_index(first):
-            if shard not in (file.rfilename for file in listing):
-                raise CheckpointError(f"{name} is missing the shard {shard}")
-            hf_hub_download(name, shard)
-    for file in listing:
-        if companions and is_companion(file.rfilename):
-            hf_hub_download(name, file.rfilename)
-    return first.parent
+def _unreachable(cause: str) -> HubUnreachableError:
+    return HubUnreachableError(f"cannot reach the model hub ({cause})")
 
 
-def _cached(name: str, cause: str) -> Path:
-    try:
-        folder = Path(snapshot_download(name, local_files_only=True, allow_patterns=[]))
-        first = choose_files([path.name for path in folder.iterdir()], name)[0]
-        shards = read_index(folder / first) if first.endswith(INDEX_SUFFIX) else {}
-        if all((folder / shard).is_file() for shard in shards):
-            return folder
-    except (OSError, CheckpointError):
-        pass
-    raise HubUnreachableError(
-        f"cannot reach the model hub ({cause}), and {name} is neither in its cache nor a path here"
+def _refusal(error: errors.HfHubHTTPError, file: str) -> str:
+    """Why the hub refused. Raises instead if it may serve later."""
+    status = error.response.status_code
+    if status == 402:
+        said = f" ({error.server_message})" if error.server_message else ""
+        return f"the hub asks for payment, for this model or for more downloads{said}"
+    if status not in (401, 403, 404):
+        raise HubUnreachableError(_RATE_LIMIT) if status == 429 else _unreachable(f"HTTP {status}")
+    if file:
+        return f"the hub refuses its file {file} (HTTP {status}); it may be gated or paid"
+    return (
+        f"no such file or folder, and the hub has no such model for you (HTTP {status});"
+        " check the name, or run `hf auth login` if it is private"
     )
+
+
+def cached_folder(name: str, revision: str | None, cause: str) -> Folder:
+    """What earlier downloads left of the model. An `OSError` means that there is nothing."""
+    path = hub.snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[])
+    return Folder(Path(path), cause)

@@ -6,7 +6,7 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,11 +19,14 @@ _PAUSES = 0.05, 0.2, 0.75, 2.0  # seconds
 
 @contextmanager
 def atomic_output(
-    destination: Path, sources: Iterable[Path], *, force: bool, folder: bool = False
+    destination: Path, sources: Iterable[Path], *, force: bool, names: Collection[str] | None = None
 ) -> Iterator[Path]:
-    """Yields an empty file or folder beside `destination`, and renames it if the block ends."""
-    sources = list(sources)
-    target = check_destination(destination, sources, force=force, folder=folder)
+    """Yields an empty file or folder beside `destination`, and renames it if the block ends.
+
+    The arguments are those of `check_destination`.
+    """
+    sources, folder = list(sources), names is not None
+    target = check_destination(destination, sources, force=force, names=names)
     stem = f"{target.name[:40]}.{secrets.token_hex(4)}"
     partial, aside = target.with_name(f"{stem}.partial"), target.with_name(f"{stem}.replaced")
 
@@ -43,10 +46,10 @@ def atomic_output(
             else:
                 partial.touch(exist_ok=False)
             yield partial
-            for path in (*(partial.iterdir() if folder else ()), partial):
+            for path in (*(partial.rglob("*") if folder else ()), partial):
                 _sync(path)
             # Something may have taken the name during a long run.
-            check_destination(target, sources, force=force, folder=folder)
+            check_destination(target, sources, force=force, names=names)
             if folder and target.exists():
                 _move(target, aside)  # No rename replaces a folder that holds files.
             _move(partial, target)

@@ -1,12 +1,6 @@
-"""What `quantize_file` tells its caller, whatever the kind of file."""
+"""What `quantize_file` tells its caller. Stored pickles name this module, so it cannot move."""
 
-from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-
-from nqk._files.tally import Tally
-
-Progress = Callable[[int, int], None]
-"""Takes the weights written so far, and their total. It is called on the caller's thread."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,37 +45,10 @@ class FileResult:
     largest_error: float | None
     tensors: tuple[TensorResult, ...]
     notes: tuple[str, ...] = ()
+    source_file_bytes: int | None = None
+    """Of the source's files that the output stands for."""
+    file_bytes: int | None = None
+    """Of the output on disk: the file, or all the files of the folder."""
 
     def __repr__(self) -> str:
         return f"<FileResult: {self.destination!r}, {self.format}, {self.bytes:,} bytes>"
-
-
-def some_of(names: Sequence[str]) -> str:
-    """For a note: the first name, and a count of the rest."""
-    return f"{names[0]} and {len(names) - 1:,} more" if names[1:] else names[0]
-
-
-def summarize(
-    source: object,
-    destination: object,
-    format: str,
-    tensors: Iterable[TensorResult],
-    tallies: Iterable[Tally],
-    *,
-    dry_run: bool,
-    notes: Iterable[str] = (),
-) -> FileResult:
-    """`tallies` are those of the tensors that were quantized and measured."""
-    tensors, total = tuple(tensors), sum(tallies, Tally())
-    return FileResult(
-        source=str(source),
-        destination=str(destination),
-        format=format,
-        dry_run=dry_run,
-        source_bytes=sum(tensor.source_bytes for tensor in tensors),
-        bytes=sum(tensor.bytes for tensor in tensors),
-        relative_error=total.relative_error if total.weights else None,
-        largest_error=total.largest_error if total.weights else None,
-        tensors=tensors,
-        notes=tuple(notes),
-    )

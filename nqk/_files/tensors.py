@@ -1,40 +1,84 @@
-"""A tensor that lies in a file, and is read a few rows at a time."""
+"""A model's tensors as they lie in its files, read a slab at a time from any container."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nqk._files.errors import CheckpointError
+import nqk
+from nqk._files.reading import SourceFile
 
-SLAB_WEIGHTS = 1 << 22
+SLAB_WEIGHTS = 1 << 21
+FLOATS = ("bfloat16", "float16", "float32", "float64")
 _SHORTEST_ROW = 32
 
-TypeListener: TypeAlias = Callable[[np.dtype[Any]], None]
-"""Is told the type of most of a model's weights, before they are here."""
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class StoredType:
+    """How a container stores elements: `block_size` of them in `block_bytes` bytes."""
+
+    name: str
+    """The container's own name for it."""
+    block_size: int
+    block_bytes: int
+    dtype: np.dtype[Any] | None = None
+    """None unless NumPy can read the elements as they are."""
+    ggml_number: int | None = None
+
+    @property
+    def is_float(self) -> bool:
+        """Whether the kernels take it: a float of 16 bits or more."""
+        return self.dtype is not None and self.dtype.name in FLOATS
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it is one of ggml's block formats."""
+        return self.ggml_number is not None and self.block_size > 1
+
+    @property
+    def label(self) -> str:
+        """As a summary names it."""
+        is_plain = self.is_float and self.ggml_number is None
+        return str(self.dtype) if is_plain else self.name.lower()
+
+    def nbytes(self, weights: int) -> int:
+        return weights // self.block_size * self.block_bytes
+
+    def decode(self, slab: Bytes) -> NDArray[Any]:
+        """The numbers that a slab's bytes stand for."""
+        if self.dtype is not None:
+            return slab.view(self.dtype)
+        with np.errstate(all="ignore"):
+            if self.name in nqk.FORMATS:
+                return nqk.dequantize(nqk.BlockTensor(slab, self.name))
+            import gguf  # It is slow to import, and few files need it.
+
+            return np.asarray(gguf.dequantize(slab, gguf.GGMLQuantizationType[self.name.upper()]))
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor's bytes are, whatever the kind of file."""
+    """Where a tensor's bytes are."""
 
     name: str
     shape: tuple[int, ...]
-    stored_as: str
-    """The file's own name for the element type."""
-    dtype: np.dtype[Any] | None
-    """None unless the elements are floats that the kernels take."""
-    path: Path
+    type: StoredType
+    file: SourceFile
     offset: int
-    nbytes: int
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes(self.size)
 
     @property
     def columns(self) -> int:
@@ -44,26 +88,77 @@ class StoredTensor:
     @property
     def reason_to_leave(self) -> str | None:
         """Why the kernels have nothing to take from it, or None if they have."""
-        if self.dtype is None:
-            return f"stored as {self.stored_as}, not as floats of 16 bits or more"
+        if not self.type.is_float:
+            return f"stored as {self.type.name}, not as floats of 16 bits or more"
         return None if self.size else "empty"
 
     def index_of(self, position: int) -> list[int]:
         return [int(i) for i in np.unravel_index(position, self.shape)]
 
-    def slabs(self) -> Iterator[NDArray[Any]]:
-        """Runs of whole rows, in order. Each overwrites the one before it."""
-        for _, run in self.runs(max(1, SLAB_WEIGHTS // self.columns) * self.columns):
-            yield run.reshape(-1, self.columns)
+    def slabs(self, multiple: int = 1, period: int = 0) -> Iterator[tuple[int, Bytes]]:
+        """Each slab's first weight, and its bytes, which the next slab overwrites.
 
-    def runs(self, length: int = SLAB_WEIGHTS) -> Iterator[tuple[int, NDArray[Any]]]:
-        """Flat runs of `length` elements, each with its start. Each overwrites the one before."""
+        A slab starts at a `multiple` of weights. A new one also starts at every `period`.
+        """
+        if not self.size:
+            return
+        multiple, period = math.lcm(multiple, self.type.block_size), period or self.size
+        step = max(SLAB_WEIGHTS // multiple, 1) * multiple
         # Not a memory map: its pages count as ours, and a file that shrinks kills the process.
-        buffer = np.empty(min(length, self.size), self.dtype)
-        with self.path.open("rb") as file:
+        buffer = np.empty(self.type.nbytes(min(step, period)), np.uint8)
+        with self.file.open() as file:
             file.seek(self.offset)
-            for start in range(0, self.size, length):
-                run = buffer[: self.size - start]
-                if file.readinto(run.view(np.uint8).data) != run.nbytes:
-                    raise CheckpointError(f"{self.path} was truncated while it was being read")
-                yield start, run
+            for start in range(0, self.size, period):
+                for done in range(0, period, step):
+                    slab = buffer[: self.type.nbytes(period - done)]
+                    if file.readinto(slab.data) != slab.nbytes:  # type: ignore[attr-defined]
+                        raise self.file.changed()
+                    yield start + done, slab
+
+    def read(self) -> NDArray[Any]:
+        """The whole tensor, which must not be empty, in its own type."""
+        [(_, data)] = self.slabs(self.size)
+        return self.type.decode(data).reshape(self.shape)
+
+    def read_floats(self, out: NDArray[np.float32]) -> None:
+        """Fills `out` with the tensor's values."""
+        for first, slab in self.slabs():
+            values = self.type.decode(slab)
+            nqk.cast(values, "float32", out=out.reshape(-1)[first : first + values.size])
+
+
+@dataclass(frozen=True)
+class CodedMatrix:
+    """A matrix that is quantized already, and the tensors that hold it."""
+
+    format: str
+    size: int
+    tensors: list[StoredTensor]
+    scales: list[StoredTensor]
+    """Those of the tensors that hold nothing but scales."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+
+class Model:
+    """What the pipeline needs of any container. Opening one reads no weight."""
+
+    path: Path
+    tensors: list[StoredTensor]
+    files: list[SourceFile]
+    """Those that hold the tensors, and the settings by which they are read."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether some file is still on the hub."""
+        return any(file.location is None for file in self.files)
+
+    def coded_matrices(self) -> list[CodedMatrix]:
+        quantized = (tensor for tensor in self.tensors if tensor.type.is_quantized)
+        return [CodedMatrix(tensor.type.name, tensor.size, [tensor], []) for tensor in quantized]
+
+    def downloaded(self, *, companions: bool) -> "Model":
+        """The model with its weights here, and with its other files if `companions`."""
+        return self

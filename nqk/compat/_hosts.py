@@ -1,7 +1,13 @@
-"""Importing a host, with an error that says what to install."""
+"""What all drop-ins need: importing a host, and declaring what a patch replaces in it.
 
+Each host's `patch` module defines `HOST`, and imports no host.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from types import ModuleType
+from typing import Any, NamedTuple
 
 
 def import_host(module: str, distribution: str) -> ModuleType:
@@ -17,3 +23,42 @@ def import_host(module: str, distribution: str) -> ModuleType:
             name=package,
         ) from None
     return import_module(module)
+
+
+class MisfitError(ImportError):
+    """The host's code is not what its patch was written for."""
+
+
+class Hook(NamedTuple):
+    module: str
+    """The host's module that defines what is replaced."""
+    signatures: Mapping[str, tuple[str, ...]]
+    """For `function` or `Class.method`, each parameter list that fits, such as "a, b=, *, c".
+
+    Annotations and the values of defaults are left out.
+    """
+    replacements: Callable[[ModuleType], Mapping[str, object]]
+    """From the checked module, the new value of each `function` or `Class.method`.
+
+    It changes nothing, and may raise `MisfitError`. Under `nqk run` the rest of the host may be
+    only half imported, so the adapter is best imported when a replacement is called.
+    """
+
+
+class Host(NamedTuple):
+    distribution: str
+    """The name that pip knows."""
+    versions: str
+    """The releases that are tested, for the message that refuses another."""
+    hooks: tuple[Hook, ...]
+
+
+def forwarding(original: Callable[..., Any], adapter: str) -> Callable[..., Any]:
+    """Calls `original`'s namesake in `nqk.compat.<adapter>`, which finds it as `__wrapped__`."""
+
+    @functools.wraps(original)
+    def replacement(*arguments: Any, **options: Any) -> Any:
+        module = import_module(f"nqk.compat.{adapter}")
+        return getattr(module, original.__name__)(*arguments, **options)
+
+    return replacement

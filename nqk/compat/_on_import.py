@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from nqk._errors import printable
-from nqk.compat._patches import Hook, Host, MisfitError
+from nqk.compat._hosts import Hook, Host, MisfitError
 from nqk.compat._patching import HOST_NAMES, declaration, swap_in
 
 

@@ -13,15 +13,15 @@ from types import ModuleType
 from typing import Any, Self
 
 from nqk._errors import unknown_name
-from nqk.compat._hosts import import_host
-from nqk.compat._patches import Hook, Host, MisfitError
+from nqk.compat._hosts import Hook, Host, MisfitError, import_host
 
-HOST_NAMES = ("gguf", "coremltools", "keras", "modelopt")
+_DROP_INS = {"gguf": "gguf", "coremltools": "coremltools", "keras": "keras", "modelopt": "onnx"}
+HOST_NAMES = tuple(_DROP_INS)
 _INHERITED = object()
 
 
 def declaration(name: str) -> Host:
-    host: Host = import_module(f"nqk.compat._patches.{name}").HOST
+    host: Host = import_module(f"nqk.compat._{_DROP_INS[name]}.patch").HOST
     return host
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nqk._api.arrays import Array as _Array
-from nqk._api.hosts import coreml as _coreml
+from nqk.compat._coremltools import quantizers as _coreml
 from nqk.compat._hosts import import_host as _import_host
 
 __all__ = [

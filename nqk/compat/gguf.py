@@ -7,7 +7,8 @@ import sys as _sys
 from functools import partial as _partial
 from typing import Any as _Any
 
-from nqk.compat import _gguf_rows, _hosts
+from nqk.compat import _hosts
+from nqk.compat._gguf import rows as _gguf_rows
 
 _host = _hosts.import_host("gguf", "gguf")
 _quants = _host.quants

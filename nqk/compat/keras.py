@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from nqk._api import arrays as _arrays
-from nqk._api.hosts import keras as _solver
-from nqk._api.hosts.keras_zero_points import mended as _mended
 from nqk.compat._hosts import import_host as _import_host
+from nqk.compat._keras import solver as _solver
+from nqk.compat._keras.zero_points import mended as _mended
 
 __all__ = ["gptq_quantize_matrix"]
 

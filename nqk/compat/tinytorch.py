@@ -7,7 +7,7 @@ import numpy as np
 
 from nqk._api.arrays import Array as _Array
 from nqk._api.arrays import as_array as _as_array
-from nqk._api.hosts import tinytorch as _tinytorch
+from nqk.compat import _tinytorch
 
 __all__ = ["dequantize_int8", "quantize_int8"]
 

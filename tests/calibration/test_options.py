@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 from nqk._calibration import settings
-from nqk._calibration.tokenizer import Tokenizer
-from nqk._calibration.tokens import leading_chunks, spread_samples
 from nqk._cli import progress
+from nqk._inference.tokens import Tokenizer, leading_chunks, spread_samples
 from tests.cli.support import run_here
 from tests.support.gguf_models import save_llama
 

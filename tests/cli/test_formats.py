@@ -81,5 +81,4 @@ def test_a_block_too_large_is_placed_within_its_tensor(report, tmp_path, monkeyp
     weight = matrix()
     weight[5, 40] = 1e8
     message = report(save(tmp_path / "m.safetensors", huge=weight), "--format=q8_0").refusal()
-    assert "tensor huge as q8_0, counting from row 4" in message
-    assert "(1, 32)" in message
+    assert "tensor huge holds 1e+08 at [5, 40], which is too large for q8_0\n" in message

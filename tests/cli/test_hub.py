@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import socket
 import threading
 import time
@@ -9,34 +10,44 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+import nqk
 from tests.cli.support import INDEX, SHARDS, matrix, run_process, save, save_sharded, write_index
-from tests.quantize.support import contents, save_llama
+from tests.convert.support import add_files, contents, save_llama
 
 NAME, COMMIT = "owner/model", "a" * 40
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves `server.folder` as the one model it knows."""
+    """Serves `server.folder` as the one model it knows. Its main branch moves once it is listed."""
 
     def do_GET(self):
-        folder, path = self.server.folder, self.path.partition("?")[0]
-        files = {file.name: file for file in folder.iterdir()}
-        status, body, name = 200, b"", path.rpartition("/")[2]
-        if path == f"/api/models/{NAME}":
-            siblings = [{"rfilename": name} for name in files]
-            counts = {"parameters": {"I64": 1, "F32": 2}, "total": 3}
-            info = {"id": NAME, "sha": COMMIT, "siblings": siblings, "safetensors": counts}
-            body = json.dumps(info).encode()
-        elif path.startswith(f"/{NAME}/resolve/") and name in files:
-            self.server.asked.add(name)
-            self.server.hold()
-            body = files[name].read_bytes()
+        server, path = self.server, self.path.partition("?")[0]
+        files, status, body, headers = contents(server.folder), 200, b"", {}
+        revision, _, name = path.removeprefix(f"/{NAME}/resolve/").partition("/")
+        if server.refusal and path.startswith(server.refusal[0]):
+            _, status, headers = server.refusal
+        elif path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/v1"):
+            siblings = [{"rfilename": name, "size": len(files[name])} for name in files]
+            body = json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode()
+        elif path.startswith(f"/api/models/{NAME}/revision/"):
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+        elif revision == COMMIT and name in files:
+            body = files[name]
+            if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                status, body = 206, body[int(span[1]) : int(span[2]) + 1]
+                server.peeked.add(name)
+            elif self.command == "GET":
+                server.asked.add(name)
+                server.hold(name)
         else:
             status = 404
         self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
+        headers = headers | {
+            "ETag": f'"{hashlib.sha256(body).hexdigest()}"',
+            "X-Repo-Commit": COMMIT,
+        }
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
@@ -51,7 +62,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.asked = save_sharded(tmp_path / "hub"), set()
-        server.hold = lambda: None
+        server.peeked, server.refusal, server.hold = set(), None, lambda name: None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -93,12 +104,69 @@ def test_only_the_weights_are_fetched_and_then_serve_offline(report_from, hub, n
     assert "cannot reach" in report_from(no_hub).refusal(status=3)
 
 
-def test_quantize_also_fetches_the_config_and_tokenizer(report_from, hub, tmp_path):
-    save_llama(hub.folder)
-    (hub.folder / "pytorch_model.bin").write_bytes(b"not wanted")
-    report_from(hub.socket, NAME, tmp_path / "out", command="quantize").json()
-    assert hub.asked == {INDEX, *SHARDS, "config.json", "tokenizer.json"}
+def test_quantize_fetches_all_but_other_copies_from_one_revision(
+    report_from, hub, no_hub, tmp_path
+):
+    add_files(save_llama(hub.folder), "1_Pooling/config.json", "pytorch_model.bin", "onnx/a.onnx")
+    arguments = NAME, tmp_path / "out", "--revision=v1", "--force"
+    result = report_from(hub.socket, *arguments, command="quantize").json()
+    assert hub.asked == {INDEX, *SHARDS, "config.json", "tokenizer.json", "1_Pooling/config.json"}
     assert contents(tmp_path / "out").keys() == hub.asked
+    assert result["notes"][0].endswith("onnx/a.onnx, pytorch_model.bin.")
+    assert (
+        report_from(no_hub, *arguments, command="quantize").json()["tensors"] == result["tensors"]
+    )
+
+
+def test_a_dry_run_fetches_settings_and_headers(report_from, hub, tmp_path):
+    save_llama(hub.folder)
+    planned = report_from(
+        hub.socket, NAME, tmp_path / "out", "--dry-run", command="quantize"
+    ).json()
+    assert (hub.asked, hub.peeked) == ({INDEX, "config.json"}, {*SHARDS})
+    assert (
+        planned["file_bytes"] == nqk.quantize_file(hub.folder, tmp_path / "out", "int4").file_bytes
+    )
+
+
+def test_a_config_is_refused_before_any_weight_is_asked_for(report_from, hub, tmp_path):
+    save_llama(hub.folder, {"model_type": "unheard_of"})
+    outcome = report_from(hub.socket, NAME, tmp_path / "out", command="quantize")
+    assert "'unheard_of'" in outcome.refusal()
+    assert (hub.asked, hub.peeked) == ({"config.json"}, set())
+
+
+@pytest.mark.parametrize(
+    ("refusal", "status", "cause"),
+    [
+        (("/api", 429, {}), 3, "rate limit"),
+        ((f"/{NAME}", 403, {"X-Error-Code": "GatedRepo"}), 1, "is gated"),
+        ((f"/{NAME}", 402, {}), 1, "asks for payment"),
+        ((f"/{NAME}/resolve/{COMMIT}/{SHARDS[1]}", 403, {}), 1, f"refuses its file {SHARDS[1]}"),
+    ],
+)
+def test_the_hubs_refusal_is_named(report_from, hub, refusal, status, cause):
+    hub.refusal = refusal
+    assert cause in report_from(hub.socket).refusal(status)
+
+
+def test_a_revision_that_is_not_there(report_from, hub, report, model):
+    assert "no revision v2" in report_from(hub.socket, NAME, "--revision=v2").refusal()
+    assert "only to a hub name" in report(model, "--revision=v1").refusal(2)
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["a/model.safetensors"], "only in subfolders (a); download one"),
+        (["model.fp16.safetensors", "model.bf16.safetensors"], "variants bf16, fp16"),
+        (["imatrix.gguf", "z.gguf"], "download one and name it, such as z.gguf"),
+    ],
+)
+def test_weights_in_another_place(report_from, hub, tmp_path, names, cause):
+    hub.folder = add_files(tmp_path / "other", *names)
+    assert cause in report_from(hub.socket).refusal()
+    assert not hub.asked
 
 
 def test_offline_output_says_what_the_cache_lacked(report_from, hub, no_hub, tmp_path):
@@ -114,7 +182,9 @@ def test_offline_output_says_what_the_cache_lacked(report_from, hub, no_hub, tmp
 
 
 def test_kernels_compile_while_the_download_waits(report_from, hub, tmp_path):
-    def hold():
+    def hold(name):
+        if name not in SHARDS:
+            return
         deadline = time.monotonic() + 300
         while not any(kernels.rglob("*.bin")) and time.monotonic() < deadline:
             time.sleep(0.05)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from nqk._files import tensors
-from nqk._files.checkpoint import open_checkpoint
 from nqk._files.errors import CheckpointError
+from nqk._files.opening import open_model
 from tests.cli.support import matrix, save
 
 
@@ -29,7 +29,7 @@ def test_file_truncated_anywhere(report, tmp_path):
 
 
 def test_file_truncated_after_it_was_opened(model):
-    last = open_checkpoint(str(model))[-1]
+    last = open_model(str(model)).tensors[-1]
     model.write_bytes(model.read_bytes()[:-1])
     with pytest.raises(CheckpointError, match="truncated"):
         list(last.slabs())
@@ -81,7 +81,7 @@ def test_weight_that_is_not_finite(report, tmp_path, monkeypatch, format, dtype,
 
 def test_scale_too_large_for_its_type(report, tmp_path):
     path = save(tmp_path / "m.safetensors", huge=1e9 * matrix())
-    assert "tensor huge as uint4:32" in report(path, "--format=uint4").refusal()
+    assert "too large for uint4:32 with float16 scales" in report(path, "--format=uint4").refusal()
     assert report(path, "--format=uint4", "--scale-dtype=float32").status == 0
 
 
@@ -101,3 +101,10 @@ def test_scale_too_large_for_its_type(report, tmp_path):
 )
 def test_bad_arguments(report, model, arguments, cause):
     assert cause in report(model, *arguments).refusal(status=2)
+
+
+def test_a_header_over_the_limit_names_it(report, model):
+    with model.open("wb") as file:
+        file.write((100_000_008).to_bytes(8, "little") + b"{")
+        file.truncate(100_000_016)
+    assert "the limit is 100,000,000" in report(model).refusal()

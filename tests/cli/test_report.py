@@ -9,7 +9,9 @@ import pytest
 
 import nqk
 from nqk._cli.report import DEFAULT_FORMATS
-from nqk._files import measure, recipes, tensors
+from nqk._convert import encode as encoding
+from nqk._files import tensors
+from nqk._files.storage import Storage
 from tests.cli.support import matrix, save
 
 
@@ -126,14 +128,14 @@ def test_threads_change_no_figure(report, tmp_path):
 
 def test_speed_leaves_out_the_call_that_compiles(report, model, monkeypatch):
     clock, costs = [0], itertools.chain([1000], itertools.repeat(2))
-    encode = recipes.Recipe.encode
+    encode = Storage.quantize
 
-    def slow_at_first(recipe, weights):
+    def slow_at_first(*arguments):
         clock[0] += next(costs)
-        return encode(recipe, weights)
+        return encode(*arguments)
 
-    monkeypatch.setattr(recipes.Recipe, "encode", slow_at_first)
-    monkeypatch.setattr(measure, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(Storage, "quantize", slow_at_first)
+    monkeypatch.setattr(encoding, "perf_counter", lambda: clock[0])
     [result] = report(model, "--format=uint4", "--json").json()["formats"]
     assert result["weights_per_second"] == 8 * 64 / 2
 

@@ -5,9 +5,9 @@ from itertools import combinations
 import pytest
 
 from nqk._cli import report_plot
-from nqk._files.checkpoint import open_checkpoint
-from nqk._files.recipes import parse_recipe
-from nqk._files.report import make_report
+from nqk._convert.report import make_report
+from nqk._files.opening import open_model
+from nqk._files.storage import Storage
 
 
 @pytest.mark.parametrize(
@@ -22,8 +22,8 @@ def test_the_suffix_picks_the_kind_of_file(report, model, suffix, signature):
 
 def test_each_format_is_at_its_figures_and_no_labels_overlap(model):
     names = ["float32", *(f"uint4:{block}" for block in range(32, 50)), "uint8"]
-    recipes = [parse_recipe(name, "float16") for name in names]
-    result = make_report("model", open_checkpoint(str(model)), recipes, lambda *_: None)
+    storages = [Storage.parse(name, "float16") for name in names]
+    result = make_report("model", open_model(str(model)), storages, lambda *_: None)
     figure = report_plot.draw(result)
     figure.draw_without_rendering()
     labels = figure.axes[0].texts

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import nqk
-from nqk._api.hosts import coreml
 from nqk.compat import coremltools as adapter
+from nqk.compat._coremltools import quantizers as coreml
 from tests.reference import hosts
 from tests.support.cases import boundary_blocks, weights
 from tests.support.host_cases import assert_twins

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nqk
-from nqk._api.hosts.keras import Fit, gptq
+from nqk.compat._keras.solver import Fit, gptq
 from nqk.compat.keras import gptq_quantize_matrix
 from tests.reference import hosts
 from tests.support.cases import weights

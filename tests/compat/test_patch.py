@@ -112,7 +112,7 @@ def test_a_reloaded_host_can_be_patched_again():
         "import importlib, gguf, nqk; nqk.patch('gguf'); importlib.reload(gguf.quants)\n"
         "nqk.patch('gguf'); print(gguf.quants.Q4_K.quantize_blocks.__module__)"
     )
-    assert outcome.out == "nqk.compat._gguf_rows\n", outcome.err
+    assert outcome.out == "nqk.compat._gguf.rows\n", outcome.err
 
 
 @pytest.mark.parametrize(

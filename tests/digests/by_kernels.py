@@ -2,7 +2,9 @@
 
 import nqk
 from nqk._api import error
-from nqk._api.hosts import coreml, keras, tinytorch
+from nqk.compat import _tinytorch as tinytorch
+from nqk.compat._coremltools import quantizers as coreml
+from nqk.compat._keras import solver as keras
 from tests.support.flush import flushed_subnormals
 from tests.support.host_inputs import min_max_grid
 

@@ -3,8 +3,8 @@
 import gguf
 import pytest
 
-from nqk._files.gguf.header import read_header
 from nqk._files.gguf.metadata import decoded
+from nqk._files.gguf.model import GgufModel
 from tests.support.gguf_models import save
 
 Kind = gguf.GGUFValueType
@@ -32,7 +32,7 @@ def test_values_and_arrays_of_each_type(tmp_path, kind, value):
         writer.add_key_value("one", value, kind)
         writer.add_key_value("several", several, Kind.ARRAY, kind)
 
-    metadata = read_header(save(tmp_path / "model.gguf", {}, describe)).metadata
+    metadata = GgufModel(save(tmp_path / "model.gguf", {}, describe)).metadata
     assert repr(decoded(metadata, "one")) == repr(value)
     assert repr(decoded(metadata, "several")) == repr(several)
     assert decoded(metadata, "absent") is None

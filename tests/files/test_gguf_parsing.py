@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import nqk
 from nqk._errors import QuantizationError
+from nqk._files.damage import find_damage
 from nqk._files.errors import CheckpointError
 from nqk._files.gguf import header
-from nqk._files.gguf.damage import find_damage
 from nqk._files.gguf.imatrix import read_imatrix
-from nqk._files.gguf.model import open_model
-from nqk._files.gguf.quantize import quantize_gguf
-from nqk._files.gguf.writer import write_gguf
+from nqk._files.gguf.model import GgufModel
+from nqk._files.gguf.writer import lay_out
 from tests.support import gguf_models as models
 
 
@@ -73,7 +73,7 @@ BAD_FILES = [
 def test_a_bad_header_is_refused_with_its_cause(tmp_path, content, cause):
     (path := tmp_path / "bad.gguf").write_bytes(content)
     with pytest.raises(CheckpointError, match=cause) as refusal:
-        open_model(path)
+        GgufModel(path)
     assert str(path) in str(refusal.value)
 
 
@@ -82,13 +82,13 @@ def test_a_header_past_the_limit_is_not_read(tmp_path):
     path.write_bytes(file([key(b"k", 8, struct.pack("<Q", header.LARGEST_HEADER))]))
     os.truncate(path, 2 * header.LARGEST_HEADER)
     with pytest.raises(CheckpointError, match="header of over 100,000,000 bytes"):
-        open_model(path)
+        GgufModel(path)
 
 
 def test_tensors_lie_where_the_gguf_package_finds_them(tmp_path):
     path = models.save_llama(tmp_path / "model.gguf", layers=1, experts=2)
     theirs = [(t.name, t.data_offset, t.n_bytes) for t in gguf.GGUFReader(path).tensors]
-    assert [(t.name, t.offset, t.nbytes) for t in header.read_header(path).tensors] == theirs
+    assert [(t.name, t.offset, t.nbytes) for t in GgufModel(path).tensors] == theirs
 
 
 def test_metadata_of_every_type_is_copied_exactly(tmp_path):
@@ -100,7 +100,7 @@ def test_metadata_of_every_type_is_copied_exactly(tmp_path):
         key(b"words", 9, struct.pack("<IQ", 8, 2) + text(b"") + text(b"a")),
     ]
     (source := tmp_path / "in.gguf").write_bytes(file(keys))
-    write_gguf(tmp_path / "out.gguf", open_model(source).metadata, 32, [], None)
+    lay_out(GgufModel(source).metadata, 32, [], {}, keep_shapes=False).create(tmp_path / "out.gguf")
     assert (tmp_path / "out.gguf").read_bytes().rstrip(b"\0") == file(keys).rstrip(b"\0")
 
 
@@ -111,7 +111,7 @@ def shards(tmp_path):
 
 
 def test_shards_make_one_model(shards):
-    model = open_model(shards[0])
+    model = GgufModel(shards[0])
     assert {tensor.name for tensor in model.tensors} == set(models.llama_shapes(layers=1))
     assert model.files == shards
     assert not any(key.startswith("split.") for key in model.metadata)
@@ -120,7 +120,7 @@ def test_shards_make_one_model(shards):
 def test_what_goes_wrong_with_shards(shards):
     def refused(path, cause):
         with pytest.raises(CheckpointError, match=cause):
-            open_model(path)
+            GgufModel(path)
 
     refused(shards[1], "shard 2 of 3; name the first")
     shards[2].write_bytes(file([key(b"split.no", 2, b"\2\0")]))
@@ -156,7 +156,7 @@ def test_a_model_cut_anywhere_is_refused(samples, tmp_path):
     for length in range(len(b"GGUF"), len(content)):
         path.write_bytes(content[:length])
         with pytest.raises(CheckpointError, match="truncated"):
-            open_model(path)
+            GgufModel(path)
 
 
 @pytest.mark.parametrize(
@@ -194,11 +194,11 @@ def test_a_corrupted_file_is_read_or_refused(samples, victim, patches, cut):
     source, imatrix = (path, None) if victim == "model" else (samples["model"], path)
     out = path.with_name("out.gguf")
     with suppress(CheckpointError, QuantizationError):
-        planned = quantize_gguf(source, out, "Q4_0", imatrix=imatrix, dry_run=True, force=True)
+        planned = nqk.quantize_file(source, out, "Q4_0", imatrix=imatrix, dry_run=True, force=True)
         assert planned.source_bytes <= source.stat().st_size
         if victim == "model":
-            for stored in open_model(source).tensors:
+            for stored in GgufModel(source).tensors:
                 find_damage(stored, lambda _: None)
-            quantize_gguf(source, out, "COPY", force=True)
+            nqk.quantize_file(source, out, "COPY", force=True)
             sizes = [np.prod(tensor.shape, dtype=object) for tensor in planned.tensors]
-            assert [tensor.size for tensor in header.read_header(out).tensors] == sizes
+            assert [tensor.size for tensor in GgufModel(out).tensors] == sizes

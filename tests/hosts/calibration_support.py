@@ -4,7 +4,7 @@ import tokenizers
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from nqk._calibration.compare import compare
+from nqk._inference.compare import compare
 from tests import ROOT
 from tests.hosts.tiny_models import save_tiny
 from tests.support.gguf_models import describe_llama, save

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 import nqk
-from nqk._calibration.compare import open_source
 from nqk._calibration.layers import find_wiring
-from nqk._calibration.model import StreamedModel
 from nqk._calibration.moments import Moments
 from nqk._calibration.sampling import sample
 from nqk._calibration.settings import choose_settings
-from nqk._calibration.torch_state import borrowed_torch
+from nqk._files.opening import open_model
+from nqk._inference.model import StreamedModel
+from nqk._inference.torch_state import borrowed_torch
 from tests.cli.support import run_here, run_process
 from tests.hosts.calibration_support import SMALL, TEXT, compared, judged, save_checkpoint
 from tests.support.compare import threads
@@ -58,7 +58,7 @@ def test_llama_cpp_finds_less_error_than_plain_rounding_leaves(source, format):
 @pytest.mark.parametrize("model_type", WRITERS)
 def test_checkpoints_of_several_families(tmp_path, model_type):
     auto = save_checkpoint(source := tmp_path / "model", model_type)
-    model = StreamedModel(open_source(str(source)))
+    model = StreamedModel(open_model(str(source)))
     with torch.no_grad(), model.loaded(model.outer):
         assert find_wiring(model, 64).writers == WRITERS[model_type]
 
@@ -69,7 +69,7 @@ def test_checkpoints_of_several_families(tmp_path, model_type):
 
     tokens = torch.arange(2, 50)[None]
     for folder in (source, ours):
-        model = StreamedModel(open_source(str(folder)))
+        model = StreamedModel(open_model(str(folder)))
         with torch.no_grad(), model.streaming():
             expected = auto.from_pretrained(folder).eval()(tokens).logits
             torch.testing.assert_close(model.network(tokens).logits, expected)
@@ -86,7 +86,7 @@ def test_later_layers_make_up_for_earlier_ones(source):
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_sampled_text_follows_the_models_probabilities(tmp_path, model_type):
     auto = save_checkpoint(tmp_path, model_type)
-    model = StreamedModel(open_source(str(tmp_path)))
+    model = StreamedModel(open_model(str(tmp_path)))
     settings = choose_settings(True, 6, 32, 5, None, None)
     with torch.no_grad():
         tokens = sample(model, model.source.tokenizer(), settings, range(6), lambda _: None)
@@ -158,7 +158,7 @@ def test_resuming_a_checkpoint(tmp_path, model_type):
 @pytest.mark.parametrize("which", [min, max])
 def test_damaged_work_is_done_again(source, which):
     folder = interrupted(source, "resumed.gguf", **stop_at(0.34))
-    finished = sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime_ns)[:8]
+    finished = sorted(folder.glob("*.npz"), key=lambda path: path.stat().st_mtime_ns)[:8]
     victim = which(finished, key=lambda path: path.stat().st_size)
     content = bytearray(victim.read_bytes())
     content[len(content) // 2] ^= 1
@@ -177,6 +177,27 @@ def test_another_jobs_work_is_neither_used_nor_removed(source, change):
     assert not any("Resumed" in note for note in result.notes)
     assert folder.is_dir()
     assert any(note.startswith(f"{folder} holds unfinished work") for note in result.notes)
+
+
+def test_the_same_calibration_is_refused_while_it_runs(source):
+    def again(stage, done, total):
+        with pytest.raises(nqk.CheckpointError, match="the same calibration is running already"):
+            calibrated(source, "out.gguf")
+
+    path, _ = calibrated(
+        source, "out.gguf", calibration_progress=lambda *step: step[1] == step[2] and again(*step)
+    )
+    assert path.read_bytes() == calibrated(source, "alone.gguf")[0].read_bytes()
+
+
+def test_a_source_that_changes_during_a_calibration(source):
+    other = save_llama(source.with_name("other.gguf"), layers=3)
+    with pytest.raises(nqk.CheckpointError, match="was changed"):
+        calibrated(
+            source,
+            "out.gguf",
+            calibration_progress=lambda *_: other.exists() and other.replace(source),
+        )
 
 
 def test_ctrl_c_says_where_the_work_is(source):

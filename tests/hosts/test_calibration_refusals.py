@@ -50,7 +50,7 @@ def test_checkpoint_that_does_not_fit_its_config(tmp_path, refusal):
     config = json.loads((folder / "config.json").read_text())
     for change, cause in (
         ({"intermediate_size": 128}, "has shape (96, 64), and the model's settings need (128, 64)"),
-        ({"num_hidden_layers": 3}, "has no weight for model.layers.2."),
+        ({"num_hidden_layers": 3}, "call for model.layers.2, which it lacks"),
         ({"num_hidden_layers": 1}, "settings have no place for model.layers.1."),
     ):
         (folder / "config.json").write_text(json.dumps(config | change))
@@ -74,8 +74,16 @@ def yarn(writer):
         ("gemma", None, {}, "architecture 'gemma'"),
         ("llama", yarn, {}, "yarn rope scaling"),
         ("llama", lambda writer: writer.add_rope_dimension_count(32), {}, "a part of each head"),
+        ("llama", lambda writer: writer.add_causal_attention(False), {}, "causal to False"),
+        (
+            "llama",
+            lambda writer: writer.add_rope_scaling_attn_factors(1.5),
+            {},
+            "attn_factor to 1.5",
+        ),
+        ("llama", lambda writer: writer.add_float32("llama.new", 2), {}, "sets llama.new to 2.0"),
         ("llama", lambda writer: writer.add_expert_count(4), {}, "a mixture of experts"),
-        ("llama", None, {"blk.0.attn_sinks.weight": (4,)}, "a tensor blk.0.attn_sinks.weight"),
+        ("llama", None, {"blk.0.attn_sinks.weight": (4,)}, "no place for blk.0.attn_sinks"),
         ("llama", None, {"blk.0.attn_q.bias": (256,)}, "no place for blk.0.attn_q.bias"),
     ],
 )

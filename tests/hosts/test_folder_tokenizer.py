@@ -8,8 +8,8 @@ import tokenizers
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from nqk._calibration.folder_tokenizer import folder_tokenizer
 from nqk._files.errors import CheckpointError
+from nqk._inference.folder_tokenizer import folder_tokenizer
 
 TOKENS = ["<s>", "</s>", *sorted(ByteLevel.alphabet())]
 
@@ -33,7 +33,7 @@ def save(folder, template="$A"):
     ("template", "first"), [("$A", None), ("<s> $A", 0), ("$A </s>", None), ("</s> $A </s>", 1)]
 )
 def test_text_stays_plain_and_unmarked(tmp_path, caplog, monkeypatch, template, first):
-    tokenizer = folder_tokenizer(save(tmp_path, template))
+    tokenizer = folder_tokenizer(save(tmp_path, template), len(TOKENS) + 2)
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     assert tokenizer.encode("a<s>b</s>") == [TOKENS.index(c) for c in "a<s>b</s>"]
     assert "sequence length" not in caplog.text

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from nqk._files.gguf.presets import PRESETS
-from nqk._files.gguf.quantize import quantize_gguf
-from nqk._files.gguf.roles import KEPT_PARTS
+import nqk
+from nqk._convert.presets import PRESETS
+from nqk._convert.roles import KEPT_PARTS
 from tests.support import gguf_models as models
 from tests.support.llama_cpp import program
 
@@ -20,7 +20,7 @@ def assert_same_choice(path, preset, *flags, **options):
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr[-500:]
     theirs = [(name, (new or old).lower()) for name, old, new in LINE.findall(done.stderr)]
-    ours = quantize_gguf(path, path.with_name("out.gguf"), preset, dry_run=True, **options)
+    ours = nqk.quantize_file(path, path.with_name("out.gguf"), preset, dry_run=True, **options)
     assert [(tensor.name, tensor.format) for tensor in ours.tensors] == theirs, preset
 
 
@@ -130,7 +130,7 @@ def test_names_and_shapes_that_are_kept(tmp_path):
         {"token_embedding_type": "q5_1"},
         {"output_tensor_type": "F32"},
         {"token_embedding_type": "q4_0", "output_tensor_type": "q8_0"},
-        {"tensor_types": [(r"\.[0-2]\.ATTN_V", "q4_k"), ("3.attn|[14].ffn_down|embd", "Q8_0")]},
+        {"tensor_types": {r"\.[0-2]\.ATTN_V": "q4_k", "3.attn|[14].ffn_down|embd": "Q8_0"}},
     ],
     ids=lambda options: "+".join(options),
 )
@@ -138,7 +138,7 @@ def test_options(tmp_path, options, preset, pure, tied):
     flags = ["--pure"] * pure
     for option, value in options.items():
         if option == "tensor_types":
-            flags += [word for pair in value for word in ("--tensor-type", "=".join(pair))]
+            flags += [word for pair in value.items() for word in ("--tensor-type", "=".join(pair))]
         else:
             flags += ["--" + option.replace("_", "-"), value]
     path = hollow(tmp_path, layers=12, tied=tied)

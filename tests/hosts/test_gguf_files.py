@@ -4,10 +4,10 @@ import cffi
 import numpy as np
 import pytest
 
-from nqk._files.gguf.damage import find_damage
-from nqk._files.gguf.model import open_model
-from nqk._files.gguf.presets import PRESETS
-from nqk._files.gguf.quantize import quantize_gguf
+import nqk
+from nqk._convert.presets import PRESETS
+from nqk._files.damage import find_damage
+from nqk._files.gguf.model import GgufModel
 from nqk._files.gguf.tensor_types import TYPES
 from tests.support import gguf_models as models
 from tests.support.llama_cpp import library_path, run
@@ -22,7 +22,7 @@ def same_file(tmp_path):
         if imatrix := options.get("imatrix"):
             flags += ("--imatrix", imatrix)
         run("llama-quantize", *flags, source, theirs, preset, 1)
-        quantize_gguf(source, ours, preset, force=True, **options)
+        nqk.quantize_file(source, ours, preset, force=True, **options)
         assert np.array_equal(np.fromfile(ours, np.uint8), np.fromfile(theirs, np.uint8))
         return ours
 
@@ -71,7 +71,7 @@ def test_with_llama_imatrix_in_its_old_form(same_file, model, measure):
 
 @pytest.mark.parametrize("form", ["gguf", "dat", "first dat"])
 def test_each_expert_has_its_own_importance(same_file, tmp_path, monkeypatch, form):
-    monkeypatch.setattr("nqk._files.gguf.slabs.SLAB_WEIGHTS", 100 * 256)
+    monkeypatch.setattr("nqk._files.tensors.SLAB_WEIGHTS", 100 * 256)
     sizes = {"layers": 1, "hidden": 256, "experts": 3}
     sums = models.importance_sums(models.llama_shapes(**sizes))
     del sums["blk.0.attn_q.weight"]
@@ -95,7 +95,7 @@ def test_other_floats(same_file, tmp_path, dtype, preset):
 
 def test_options(same_file, model):
     flags = "--tensor-type", "ffn_up=nvfp4", "--token-embedding-type", "f32"
-    options = {"tensor_types": [("ffn_up", "nvfp4")], "token_embedding_type": "f32"}
+    options = {"tensor_types": {"ffn_up": "nvfp4"}, "token_embedding_type": "f32"}
     same_file(model, "Q4_K", *flags, **options)
     same_file(model, "Q4_0", "--pure", pure=True)
 
@@ -136,13 +136,22 @@ def test_llama_cpp_runs_the_result(tmp_path, alignment):
     shapes = enumerate(models.llama_shapes(**SIZES).items())
     tensors = {name: models.weights(shape, seed=seed) for seed, (name, shape) in shapes}
     source = models.save(tmp_path / "model.gguf", tensors, describe)
-    quantize_gguf(source, tmp_path / "ours.gguf", "Q4_K_M")
+    nqk.quantize_file(source, tmp_path / "ours.gguf", "Q4_K_M")
     # llama-quantize ignores an alignment that it copies, so it is given a model without one.
     plain = models.save_llama(tmp_path / "plain.gguf", **SIZES)
     run("llama-quantize", plain, tmp_path / "theirs.gguf", "Q4_K_M", 1)
     text = completion(tmp_path / "ours.gguf")
     assert len(text.strip()) > len("w1 w2")
     assert text == completion(tmp_path / "theirs.gguf")
+
+
+def test_llama_cpp_runs_what_include_and_exclude_chose(tmp_path):
+    source, out = models.save_llama(tmp_path / "model.gguf", experts=3), tmp_path / "out.gguf"
+    nqk.quantize_file(source, out, "Q4_0", include="ffn_gate_inp", exclude="blk.1")
+    routers = [t.type.name for t in GgufModel(out).tensors if "gate_inp" in t.name]
+    assert routers == ["q4_0", "bf16"]
+    options = "-p", "w1 w2", "-n", 4, "--temp", 0, "-t", 1
+    assert len(run("llama-completion", "-m", out, *options, last_words="total time").strip()) > 5
 
 
 @pytest.fixture(scope="module")
@@ -160,9 +169,9 @@ def ggml():
 @pytest.mark.parametrize("kind", TYPES.values(), ids=TYPES)
 def test_the_table_of_types(ggml, kind):
     ffi, library = ggml
-    assert ffi.string(library.ggml_type_name(kind.number)).decode().lower() == kind.name
-    assert library.ggml_blck_size(kind.number) == kind.block_size
-    assert library.ggml_type_size(kind.number) == kind.block_bytes
+    assert ffi.string(library.ggml_type_name(kind.ggml_number)).decode().lower() == kind.name
+    assert library.ggml_blck_size(kind.ggml_number) == kind.block_size
+    assert library.ggml_type_size(kind.ggml_number) == kind.block_bytes
 
 
 # ggml's check does not know q8_1, and lets every nvfp4 scale pass.
@@ -173,9 +182,9 @@ def test_damage_is_what_ggml_refuses(ggml, tmp_path, capfd, name):
     kind = TYPES[name]
     blocks = np.random.default_rng(0).integers(0, 256, (3000, kind.block_bytes), np.uint8)
     check = ggml[1].ggml_validate_row_data
-    refused = [not check(kind.number, block.tobytes(), len(block)) for block in blocks]
+    refused = [not check(kind.ggml_number, block.tobytes(), len(block)) for block in blocks]
     path = models.save(tmp_path / "model.gguf", {"x": (blocks, models.Type[name.upper()])})
-    found = find_damage(open_model(path).tensors[0], lambda _: None)
+    found = find_damage(GgufModel(path).tensors[0], lambda _: None)
     found = [damage for damage in found if damage.problem != "broken"]
     assert min(damage.first_index for damage in found) == [refused.index(True), 0]
     # A block with two scales may count under both problems.

@@ -10,10 +10,10 @@ import pytest
 import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from nqk._calibration.byte_pairs import RULES
-from nqk._calibration.gguf_tokenizer import gguf_tokenizer
 from nqk._files.errors import CheckpointError
-from nqk._files.gguf.header import read_header
+from nqk._files.gguf.model import GgufModel
+from nqk._inference.byte_pairs import RULES
+from nqk._inference.gguf_tokenizer import gguf_tokenizer
 from tests.support.gguf_models import describe_llama, save
 from tests.support.llama_cpp import program
 
@@ -97,7 +97,7 @@ def write(folder, fields):
 
 
 def load(path):
-    return gguf_tokenizer(read_header(path).metadata, path)
+    return gguf_tokenizer(GgufModel(path).metadata, path)
 
 
 def assert_same_ids(path):

@@ -3,13 +3,24 @@
 import pytest
 import torch
 import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 
 import nqk
-from nqk._files.safetensors.architectures import MIXTURES, MODEL_TYPES, RESTORED_ON_LOADING
-from tests.hosts.tiny_models import check_loads, outputs, restores_on_loading, save_tiny
+from nqk._architectures.checkpoints import MIXTURES, MODEL_TYPES, NOT_LINEAR, RUN_IN_PARTS
+from tests.hosts.tiny_models import (
+    add_tokenizer,
+    as_users_run_it,
+    check_loads,
+    outputs,
+    restores_on_loading,
+    save_tiny,
+)
 
 # The hosts warn of their own deprecations as they are imported and run.
-pytestmark = pytest.mark.filterwarnings("ignore:::(torch|transformers|compressed_tensors)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:::(torch|transformers|compressed_tensors|sentence_transformers)"
+)
 
 MAIN_TYPES = ("llama", "gpt2", "bert")
 SCHEMES = [
@@ -46,7 +57,8 @@ def test_every_model_type(source, tmp_path_factory, model_type):
     auto = save_tiny(source, model_type, **SETTINGS.get(model_type, {}))
     usual, everything = tmp_path_factory.mktemp("usual"), tmp_path_factory.mktemp("everything")
     check_loads(auto, source, usual, symmetric=model_type in MIXTURES)
-    assert restores_on_loading(usual) == (model_type in RESTORED_ON_LOADING)
+    assert restores_on_loading(usual) == (model_type in NOT_LINEAR | RUN_IN_PARTS)
+    assert torch.equal(*(as_users_run_it(auto, usual / name) for name in ("quantized", "restored")))
     check_loads(auto, source, everything, symmetric=model_type in MIXTURES, include="*")
 
 
@@ -95,3 +107,29 @@ def test_what_a_cast_excludes_loads_as_it_was(source, tmp_path):
     nqk.quantize_file(source, tmp_path / "cast", "float16", exclude="lm_head")
     heads = (auto.from_pretrained(folder).lm_head.weight for folder in (source, tmp_path / "cast"))
     torch.testing.assert_close(*heads, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "qwen3"])
+def test_a_sentence_model_keeps_its_modules(source, tmp_path, model_type):
+    save_tiny(base := tmp_path / "base", model_type, auto=transformers.AutoModel)
+    add_tokenizer(base)
+    parts = modules.Transformer(str(base)), modules.Pooling(64, "max"), modules.Dense(64, 8)
+    SentenceTransformer(modules=parts, device="cpu").save(str(source), create_model_card=False)
+    nqk.quantize_file(source, tmp_path / "out", "int8")
+    before, after = (
+        SentenceTransformer(str(folder), device="cpu").encode(["a b a"], convert_to_tensor=True)
+        for folder in (source, tmp_path / "out")
+    )
+    assert before.shape == after.shape == (1, 8)
+    assert 0 < (before - after).norm() < 0.02 * before.norm()
+
+
+@pytest.mark.parametrize(("model_type", "format"), [("glm4_moe", "bfloat16"), ("t5", "float16")])
+def test_a_cast_keeps_what_transformers_loads_wide(source, tmp_path, model_type, format):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2} if model_type != "t5" else {}
+    auto = save_tiny(source, model_type, **experts)
+    nqk.quantize_file(source, tmp_path / "cast", format)
+    cast = auto.from_pretrained(tmp_path / "cast").state_dict()
+    expected = auto.from_pretrained(source, dtype=getattr(torch, format)).state_dict()
+    assert any(tensor.dtype == torch.float32 for tensor in expected.values())
+    torch.testing.assert_close(cast, expected, rtol=0, atol=0)

@@ -4,9 +4,11 @@ import json
 
 import ml_dtypes
 import numpy as np
+import tokenizers
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
+from sentence_transformers import SentenceTransformer
 
 import nqk
 
@@ -43,6 +45,29 @@ def save_tiny(folder, model_type, dtype=torch.float32, shard_size="1GB", auto=No
     model = auto.from_config(kind(**sizes | settings))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return auto
+
+
+def as_users_run_it(auto, folder):
+    """An encoder's sentence embeddings, or what another model generates. A first call matters."""
+    if auto is transformers.AutoModelForMaskedLM:
+        add_tokenizer(folder)
+        return SentenceTransformer(str(folder), device="cpu").encode(
+            ["a b"], convert_to_tensor=True
+        )
+    model, tokens = auto.from_pretrained(folder).eval(), torch.arange(2, 14).reshape(1, -1)
+    options = {"decoder_start_token_id": 1} if model.config.is_encoder_decoder else {}
+    options |= {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    return model.generate(tokens, do_sample=False, **options).logits[0]
+
+
+def add_tokenizer(folder):
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({"?": 0, "_": 1, "a": 2, "b": 3}, "?")
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="_").save_pretrained(
+        folder
+    )
 
 
 def outputs(auto, folder, **options):

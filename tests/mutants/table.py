@@ -31,7 +31,7 @@ def _family(name, tests, cases, *faults):
 
 
 def _parity(name, module, cases, *faults):
-    return _family(name, f"parity/test_{module}.py", cases, *faults)
+    return _family(name, f"kernels/test_{module}.py", cases, *faults)
 
 
 def _block(format, *faults):

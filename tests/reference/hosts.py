@@ -1,4 +1,4 @@
-"""The hosts' conventions, with the arguments of the drivers in nqk/_api/hosts/."""
+"""The hosts' conventions, with the arguments of the drivers in nqk/compat/."""
 
 import math
 

@@ -113,15 +113,16 @@ def test_the_command_says_once_that_it_compiles_and_rehearses_just_what_it_needs
     program = """if True:
         import sys
         from nqk._cli import main
-        from nqk._files.gguf import quantize
+        from nqk._convert import write
         from tests.runtime.support import compiled_kernels
 
-        def write_gguf(*arguments, write=quantize.write_gguf):
+        def write_tensor(*arguments, real=write.write_tensor):
             with compiled_kernels() as compiled:
-                write(*arguments)
+                tally = real(*arguments)
             assert not compiled, compiled
+            return tally
 
-        quantize.write_gguf = write_gguf
+        write.write_tensor = write_tensor
         sys.exit(main())
     """
     arguments = "quantize", source, tmp_path / "out.gguf", "--format=Q4_0", "--pure", "--force"

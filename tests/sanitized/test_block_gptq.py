@@ -3,7 +3,7 @@
 import gguf
 import pytest
 
-from tests.parity.test_block_gptq import FORMATS, awkward_problem
+from tests.kernels.test_block_gptq import FORMATS, awkward_problem
 from tests.reference.solver import gptq_onto_blocks
 from tests.support.compare import assert_same
 

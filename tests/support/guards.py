@@ -19,6 +19,7 @@ import nqk._api
 GUARD_BYTES = 512  # the widest store: 64 lanes of float64
 POISON = 0xA5
 _GUARD = bytes([POISON]) * GUARD_BYTES
+_DROP_INS = [f"nqk.compat._{n}" for n in ("coremltools.quantizers", "keras.solver", "tinytorch")]
 
 
 class _GuardedNumPy:
@@ -62,7 +63,7 @@ class _GuardedNumPy:
 @cache
 def _api_modules():
     found = pkgutil.walk_packages(nqk._api.__path__, "nqk._api.")
-    return [importlib.import_module(module.name) for module in found]
+    return [*map(importlib.import_module, [*(module.name for module in found), *_DROP_INS])]
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""GGUF files: reading, checking and quantizing them as llama.cpp does."""
+"""GGUF files: their headers and types, importance matrices, a reader and a writer."""

@@ -1,13 +1,12 @@
 """Reads a binary file's fields, and never past its end or past a limit."""
 
-import io
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 from nqk._files.errors import CheckpointError
+from nqk._files.reading import SourceFile
 
 LONGEST_NAME = 65_535
 _LENGTH_BYTES = 8
@@ -23,10 +22,9 @@ def to_bytes(text: str) -> bytes:
 
 
 class Cursor:
-    def __init__(self, path: Path, file: BinaryIO, limit: int | None) -> None:
-        self.path, self._file = path, file
-        self.size = file.seek(0, io.SEEK_END)
-        self.position = file.seek(0)
+    def __init__(self, source: SourceFile, file: BinaryIO, limit: int | None) -> None:
+        self.source, self.path, self.size = source, source.path, source.size
+        self._file, self.position = file, 0
         self._end = self.size if limit is None else min(self.size, limit)
 
     def refuse(self, cause: str) -> NoReturn:
@@ -52,7 +50,7 @@ class Cursor:
         self.require(nbytes, what)
         data = self._file.read(nbytes)
         if len(data) != nbytes:
-            raise CheckpointError(f"{self.path} was truncated while it was being read")
+            raise self.source.changed()
         self.position += nbytes
         return data
 
@@ -88,10 +86,6 @@ class Cursor:
 
 
 @contextmanager
-def open_cursor(path: Path, limit: int | None = None) -> Iterator[Cursor]:
-    if not path.is_file():  # Opening a pipe would wait for ever.
-        raise CheckpointError(
-            f"{path} is not a plain file" if path.exists() else f"{path}: no such file"
-        )
-    with path.open("rb") as file:
-        yield Cursor(path, file, limit)
+def open_cursor(source: SourceFile, limit: int | None = None) -> Iterator[Cursor]:
+    with source.open() as file:
+        yield Cursor(source, file, limit)

@@ -12,7 +12,7 @@ from nqk._files.errors import CheckpointError
 from nqk._files.gguf.cursor import Cursor, open_cursor
 from nqk._files.gguf.metadata import Metadata, first_integer, read_value
 from nqk._files.gguf.tensor_types import TYPE_OF_NUMBER
-from nqk._files.signatures import refuse_lookalike
+from nqk._files.reading import SourceFile, refuse_lookalike
 from nqk._files.tensors import StoredTensor
 
 MAGIC = b"GGUF"
@@ -41,8 +41,8 @@ def is_gguf(path: Path) -> bool:
         return is_named_so or file.read(len(MAGIC)) == MAGIC
 
 
-def read_header(path: Path) -> Header:
-    with open_cursor(path, LARGEST_HEADER) as cursor:
+def read_header(source: SourceFile) -> Header:
+    with open_cursor(source, LARGEST_HEADER) as cursor:
         tensor_count, key_count = _read_counts(cursor)
         metadata: Metadata = {}
         for _ in range(key_count):
@@ -93,7 +93,7 @@ def _read_entry(cursor: Cursor) -> tuple[str, tuple[int, ...], int, int]:
     if axes > _MOST_AXES:
         cursor.refuse(f"the tensor {name} has {axes:,} axes, and ggml allows {_MOST_AXES}")
     *lengths, number, offset = cursor.fields(f"{axes}QIQ", what)
-    return name, tuple(reversed(lengths)) or (1,), number, offset
+    return name, tuple(reversed(lengths)), number, offset
 
 
 def _locate(
@@ -109,8 +109,8 @@ def _locate(
         raise CheckpointError(
             f"{cursor.path}: the tensor {name} has ggml type {number}, which nqk does not know"
         )
-    if shape[-1] % kind.block_size:
-        cursor.refuse(f"the rows of {name}, {shape[-1]:,} long, do not fill {kind.name} blocks")
+    if (columns := math.prod(shape[-1:])) % kind.block_size:
+        cursor.refuse(f"the rows of {name}, {columns:,} long, do not fill {kind.name} blocks")
     if offset % alignment:
         cursor.refuse(f"the tensor {name} is not aligned to {alignment} bytes")
     nbytes = kind.nbytes(math.prod(shape))
@@ -119,5 +119,4 @@ def _locate(
             f"{cursor.path} is truncated: the tensor {name} ends at byte {end:,},"
             f" and the file at {cursor.size:,}"
         )
-    where = start + offset if nbytes else 0
-    return StoredTensor(name, shape, kind.name, kind.dtype, cursor.path, where, nbytes)
+    return StoredTensor(name, shape, kind, cursor.source, start + offset if nbytes else 0)

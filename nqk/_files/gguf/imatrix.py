@@ -16,56 +16,48 @@ from nqk._files.gguf.metadata import (
     string_value,
     uint32_value,
 )
-from nqk._files.signatures import refuse_lookalike
+from nqk._files.gguf.tensor_types import TYPES
+from nqk._files.reading import SourceFile, refuse_lookalike
+from nqk._files.tensors import StoredTensor
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
-_FLOAT_BYTES = 4
+_FLOAT = TYPES["f32"]
 _LONGEST_RECORDED_TEXT = 127
 
 
 @dataclass(frozen=True)
-class _Floats:
-    offset: int
-    size: int
+class Importance:
+    """One tensor's sums of squared activations: one for each column of each expert."""
 
-
-@dataclass(frozen=True)
-class Entry:
-    """Sums of squared activations: one for each column of each expert."""
-
-    sums: _Floats
-    counts: _Floats | int
+    name: str
+    sums: StoredTensor
+    counts: StoredTensor | int
     """What to divide by: a count for each expert, or the .dat form's one number."""
+
+    def read(self, columns: int) -> NDArray[np.float32]:
+        """A row for each expert, with llama-quantize's float32 arithmetic."""
+        sums = self.sums.read()
+        with np.errstate(all="ignore"):
+            if isinstance(self.counts, int):
+                means = sums / np.float32(max(self.counts, 1))
+            else:
+                # An expert that no token reached counts all its columns alike.
+                counts = self.counts.read().reshape(-1, 1)
+                means = np.where(counts > 0, sums.reshape(len(counts), -1) / counts, np.float32(1))
+            if (bad := means[~(np.isfinite(means) & (means >= 0))]).size:
+                raise CheckpointError(
+                    f"{self.sums.file.path} is damaged: it gives {self.name} an importance of"
+                    f" {bad[0]:g}"
+                )
+        return np.reshape(means, (-1, columns))
 
 
 @dataclass(frozen=True)
 class Imatrix:
     path: Path
-    entries: dict[str, Entry]
+    entries: dict[str, Importance]
     dataset: str | None
     chunks: int
-
-    def importance(self, name: str, columns: int) -> NDArray[np.float32]:
-        """A row for each expert, with llama-quantize's float32 arithmetic."""
-        entry = self.entries[name]
-        sums = self._read(entry.sums)
-        with np.errstate(all="ignore"):
-            if isinstance(entry.counts, int):
-                means = sums / np.float32(max(entry.counts, 1))
-            else:
-                # An expert that no token reached counts all its columns alike.
-                counts = self._read(entry.counts)[:, None]
-                means = np.where(counts > 0, sums.reshape(len(counts), -1) / counts, np.float32(1))
-            if (bad := means[~(np.isfinite(means) & (means >= 0))]).size:
-                raise CheckpointError(
-                    f"{self.path} is damaged: it gives {name} an importance of {bad[0]:g}"
-                )
-        return means.reshape(-1, columns)
-
-    def _read(self, floats: _Floats) -> NDArray[np.float32]:
-        with open_cursor(self.path) as cursor:
-            cursor.skip(floats.offset, "its entries")
-            return np.frombuffer(cursor.take(floats.size * _FLOAT_BYTES, "its entries"), "<f4")
 
     def provenance(self) -> Metadata:
         """What llama-quantize records of the matrix in the model."""
@@ -83,12 +75,12 @@ def _shortened(text: str) -> str:
 
 
 def read_imatrix(path: Path) -> Imatrix:
-    with open_cursor(path) as cursor:
-        return _from_gguf(path) if cursor.peek(len(MAGIC)) == MAGIC else _from_dat(cursor)
+    with open_cursor(source := SourceFile.at(path)) as cursor:
+        return _from_gguf(source) if cursor.peek(len(MAGIC)) == MAGIC else _from_dat(cursor)
 
 
-def _from_gguf(path: Path) -> Imatrix:
-    header = read_header(path)
+def _from_gguf(source: SourceFile) -> Imatrix:
+    header, path = read_header(source), source.path
     tensors = {tensor.name: tensor for tensor in header.tensors}
     entries = {}
     for name in (name.rpartition(".")[0] for name in tensors if name.endswith((_SUMS, _COUNTS))):
@@ -96,12 +88,12 @@ def _from_gguf(path: Path) -> Imatrix:
         if not (
             sums
             and counts
-            and sums.stored_as == counts.stored_as == "f32"
+            and sums.type == counts.type == _FLOAT
             and 0 < counts.size <= sums.size
             and sums.size % counts.size == 0
         ):
             raise CheckpointError(f"{path} is damaged: the sums and counts of {name} do not match")
-        entries[name] = Entry(_Floats(sums.offset, sums.size), _Floats(counts.offset, counts.size))
+        entries[name] = Importance(name, sums, counts)
     if not entries:
         raise CheckpointError(f"{path} is a GGUF file, but not an importance matrix")
     dataset = first_string(header.metadata, "imatrix.datasets")
@@ -120,8 +112,9 @@ def _from_dat(cursor: Cursor) -> Imatrix:
         name = cursor.name("I", "an entry's name")
         what = f"the entry for {name}"
         calls, size = cursor.fields("iI", what)
-        entries[name] = Entry(_Floats(cursor.position, size), calls)
-        cursor.skip(size * _FLOAT_BYTES, what)
+        sums = StoredTensor(name, (size,), _FLOAT, cursor.source, cursor.position)
+        entries[name] = Importance(name, sums, calls)
+        cursor.skip(sums.nbytes, what)
     if cursor.position == cursor.size:
         return Imatrix(cursor.path, entries, None, 0)
     (chunks,) = cursor.fields("i", "the count of chunks")

@@ -1,58 +1,55 @@
 """A model in one GGUF file, or split over several."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from nqk._files.errors import CheckpointError
 from nqk._files.gguf.header import MOST_ENTRIES, Header, read_header
-from nqk._files.gguf.metadata import Metadata, first_integer
-from nqk._files.tensors import StoredTensor
+from nqk._files.gguf.metadata import first_integer, first_string
+from nqk._files.reading import SourceFile
+from nqk._files.tensors import Model, StoredTensor
 
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 _LAYER = re.compile(r"blk\.([0-9]{1,9})")
 
 
-@dataclass(frozen=True)
-class Model:
-    metadata: Metadata
-    """Without the keys that describe the split."""
-    alignment: int
-    tensors: list[StoredTensor]
-    """In llama.cpp's order: by layer, then by name."""
-    files: list[Path]
-
-
 def layer_of(name: str) -> int:
-    """-1 for a tensor outside the layers."""
+    """The number in a name such as blk.3.attn_q.weight, or -1 for a tensor outside the layers."""
     return int(match[1]) if (match := _LAYER.match(name)) else -1
 
 
-def open_model(path: Path) -> Model:
-    """Only headers are read. Of a split model, `path` is the first file."""
-    first = read_header(path)
-    files = _split_files(path, first)
-    tensors: dict[str, StoredTensor] = {}
-    for number, file in enumerate(files):
-        header = read_header(file) if number else first
-        if number and first_integer(header.metadata, "split.no") != number:
-            raise CheckpointError(f"{file} is not shard {number + 1} of a model, as its name says")
-        for tensor in header.tensors:
-            if tensors.setdefault(tensor.name, tensor) is not tensor:
-                raise CheckpointError(f"{file} holds a second tensor named {tensor.name}")
-        if len(tensors) > MOST_ENTRIES:
-            raise CheckpointError(f"{path} has over {MOST_ENTRIES:,} tensors, the limit")
-    expected = first_integer(first.metadata, "split.tensors.count")
-    if len(files) > 1 and expected not in (None, len(tensors)):
-        raise CheckpointError(
-            f"{path} promises {expected} tensors, and its shards hold {len(tensors)}"
-        )
-    return Model(
-        {key: value for key, value in first.metadata.items() if key not in _SPLIT_KEYS},
-        first.alignment,
-        sorted(tensors.values(), key=lambda tensor: (layer_of(tensor.name), tensor.name)),
-        files,
-    )
+class GgufModel(Model):
+    """Its tensors are in llama.cpp's order: by layer, then by name."""
+
+    def __init__(self, path: Path) -> None:
+        """Of a split model, `path` is the first file."""
+        first = read_header(start := SourceFile.at(path))
+        self.path, self.alignment = path, first.alignment
+        self.files = [start, *map(SourceFile.at, _split_files(path, first)[1:])]
+        self.metadata = {k: value for k, value in first.metadata.items() if k not in _SPLIT_KEYS}
+        self.architecture = first_string(self.metadata, "general.architecture") or ""
+        tensors: dict[str, StoredTensor] = {}
+        for number, file in enumerate(self.files):
+            header = read_header(file) if number else first
+            if number and first_integer(header.metadata, "split.no") != number:
+                raise CheckpointError(
+                    f"{file.path} is not shard {number + 1} of a model, as its name says"
+                )
+            for tensor in header.tensors:
+                if tensors.setdefault(tensor.name, tensor) is not tensor:
+                    raise CheckpointError(f"{file.path} holds a second tensor named {tensor.name}")
+            if len(tensors) > MOST_ENTRIES:
+                raise CheckpointError(f"{path} has over {MOST_ENTRIES:,} tensors, the limit")
+        expected = first_integer(first.metadata, "split.tensors.count")
+        if len(self.files) > 1 and expected not in (None, len(tensors)):
+            raise CheckpointError(
+                f"{path} promises {expected} tensors, and its shards hold {len(tensors)}"
+            )
+        self.tensors = sorted(tensors.values(), key=lambda t: (layer_of(t.name), t.name))
+
+    def setting(self, key: str) -> int | None:
+        """A whole number from the architecture's own metadata, such as its block_count."""
+        return first_integer(self.metadata, f"{self.architecture}.{key}")
 
 
 def _split_files(path: Path, header: Header) -> list[Path]:

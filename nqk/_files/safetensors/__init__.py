@@ -1,1 +1,1 @@
-"""Writes safetensors checkpoints: float casts, and the compressed-tensors layout."""
+"""safetensors checkpoints: their folders and shards, a reader and a writer."""

@@ -1,8 +1,8 @@
-"""Reads the matrices of a compressed-tensors checkpoint: the inverse of `layout`."""
+"""The tensors that stand for one matrix in a compressed-tensors checkpoint, written and read."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,57 @@ from numpy.typing import NDArray
 
 import nqk
 from nqk._files.errors import CheckpointError
-from nqk._files.safetensors.scheme import FLOAT8, Scheme
-from nqk._files.safetensors_file import as_numbers
-from nqk._files.tensors import StoredTensor
+from nqk._files.safetensors.header import TYPE_OF_DTYPE, Entry
+from nqk._files.storage import FLOAT8, ROW, Storage
+from nqk._files.tensors import CodedMatrix, StoredTensor
 
+_WORD, _WORD_BITS = TYPE_OF_DTYPE["int32"], 32
 _FORMATS = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): FLOAT8}
 _OTHER_CHANGES = ("input_activations", "output_activations", "kv_cache_scheme", "transform_config")
+# As compressed-tensors names them, and then block float8, GPTQ and AWQ checkpoints.
+_CODES = ("weight_packed", "weight", "qweight")
+_SCALES = ("weight_scale", "weight_global_scale", "weight_scale_2", "weight_scale_inv", "scales")
+_BESIDE_CODES = ("weight_shape", "weight_zero_point", "weight_g_idx", "qzeros", "g_idx")
 _SUFFIXES = ("", "_scale", "_packed", "_shape", "_zero_point")
+
+
+def entries(name: str, shape: tuple[int, ...], storage: Storage) -> Iterator[Entry]:
+    """What a file's header lists for the matrix."""
+    (rows, columns), bits = shape, int(storage.format.bits)
+    groups = 1 if storage.block == ROW else columns // (storage.block or 1)
+    yield Entry(f"{name}_scale", TYPE_OF_DTYPE[str(storage.scale_dtype)], (rows, groups))
+    if not storage.is_integer:
+        yield Entry(name, TYPE_OF_DTYPE[FLOAT8], shape)
+        return
+    yield Entry(f"{name}_packed", _WORD, (rows, -(-columns * bits // _WORD_BITS)))
+    yield Entry(f"{name}_shape", TYPE_OF_DTYPE["int64"], (2,))
+    if storage.has_zero_points:
+        yield Entry(f"{name}_zero_point", _WORD, (-(-rows * bits // _WORD_BITS), groups))
+
+
+def split(
+    shape: tuple[int, ...], storage: Storage, rows: "nqk.AffineTensor", is_first: bool
+) -> list[NDArray[Any]]:
+    """What the next `rows` add to each entry. All slabs but the last hold a multiple of 8 rows."""
+    if not storage.is_integer:
+        return [rows.scale, rows.codes]
+    bits = int(storage.format.bits)
+    pieces = [rows.scale, _pack_rows(rows.codes, bits), np.array(shape if is_first else (), "<i8")]
+    return [*pieces, _pack_rows(rows.zero_point.T, bits).T] if storage.has_zero_points else pieces
+
+
+def _pack_rows(codes: NDArray[Any], bits: int) -> NDArray[Any]:
+    """Signed codes are shifted to start at 0, and each row is padded to whole words."""
+    shifted = codes.view(np.uint8) + np.uint8(1 << bits - 1)
+    if padding := -codes.shape[1] % (_WORD_BITS // bits):
+        shifted = np.pad(shifted, ((0, 0), (0, padding)))
+    return nqk.pack_bits(shifted, bits).view("<i4").reshape(len(codes), -1)
+
+
+def _unpack_rows(words: NDArray[Any], bits: int, columns: int) -> NDArray[Any]:
+    data = words.flatten().view(np.uint8)
+    shifted = nqk.unpack_bits(data, bits, count=data.size * 8 // bits).reshape(len(words), -1)
+    return (shifted[:, :columns] - np.uint8(1 << bits - 1)).view(np.int8)
 
 
 @dataclass(frozen=True)
@@ -24,47 +68,44 @@ class CompressedMatrix:
     name: str
     shape: tuple[int, ...]
     format: str
-    parts: Mapping[str, StoredTensor]
+    pieces: Mapping[str, StoredTensor]
     """By what each adds to the name."""
 
-    def read(self, out: NDArray[np.float32]) -> None:
+    def read_floats(self, out: NDArray[np.float32]) -> None:
+        """Fills `out` with the matrix's values."""
         try:
             nqk.dequantize(self._tensor(), out=out)
         except CheckpointError:
             raise
         except (ValueError, TypeError, ZeroDivisionError) as error:
-            path = self.parts["_scale"].path
+            path = self.pieces["_scale"].file.path
             raise CheckpointError(f"{path}: {self.name} is damaged: {error}") from None
 
     def _tensor(self) -> "nqk.AffineTensor":
-        scale = np.atleast_2d(_read_whole(self.parts["_scale"]))
+        scale, bits = np.atleast_2d(_read(self.pieces["_scale"])), nqk.FORMATS[self.format].bits
         block = tuple(size // count for size, count in zip(self.shape, scale.shape, strict=True))
         if self.format == FLOAT8:
-            codes = _read_whole(self.parts[""])
+            codes = _read(self.pieces[""])
         else:
-            codes = self._unpack_rows(_read_whole(self.parts["_packed"]), self.shape[1])
+            codes = _unpack_rows(_read(self.pieces["_packed"]), int(bits), self.shape[1])
         zero_point = np.zeros(scale.shape, codes.dtype)
-        if self.format != FLOAT8 and "_zero_point" in self.parts:
-            zero_point = self._unpack_rows(_read_whole(self.parts["_zero_point"]).T, len(scale)).T
+        if self.format != FLOAT8 and "_zero_point" in self.pieces:
+            zero_point = _unpack_rows(_read(self.pieces["_zero_point"]).T, int(bits), len(scale)).T
         return nqk.AffineTensor(codes, scale, zero_point, self.format, block)
 
-    def _unpack_rows(self, words: NDArray[Any], columns: int) -> NDArray[Any]:
-        bits, data = Scheme(self.format).bits, words.flatten().view(np.uint8)
-        shifted = nqk.unpack_bits(data, bits, count=data.size * 8 // bits).reshape(len(words), -1)
-        return (shifted[:, :columns] - np.uint8(1 << bits - 1)).view(np.int8)
 
-
-def _read_whole(tensor: StoredTensor) -> NDArray[Any]:
-    tensor = as_numbers(tensor)
-    if tensor.dtype is None or not tensor.size:
-        raise CheckpointError(f"{tensor.path}: {tensor.name} is empty or of an unexpected type")
-    return next(tensor.runs(tensor.size))[1].reshape(tensor.shape)
+def _read(tensor: StoredTensor) -> NDArray[Any]:
+    if tensor.type.dtype is None or not tensor.size:
+        raise CheckpointError(
+            f"{tensor.file.path}: {tensor.name} is empty or of an unexpected type"
+        )
+    return tensor.read()
 
 
 def find_compressed(
-    tensors: Sequence[StoredTensor], settings: Any, folder: Path
+    tensors: Sequence[StoredTensor], settings: Any, folder: object
 ) -> list[CompressedMatrix]:
-    """`settings` is the config's `quantization_config`."""
+    """The matrices that the config's `quantization_config`, given as `settings`, describes."""
     if not settings:
         return []
     by_name, format = {tensor.name: tensor for tensor in tensors}, _format_of(settings)
@@ -73,25 +114,59 @@ def find_compressed(
             f"{folder} is quantized in a way that nqk cannot read; it reads compressed-tensors"
             " checkpoints with weights alone in int4, int8 or float8, by tensor, row or group"
         )
-    matrices = []
+    matrices, needed = [], {""} if format == FLOAT8 else {"_packed", "_shape"}
     for name in (name.removesuffix("_scale") for name in by_name if name.endswith(".weight_scale")):
-        parts = {suffix: by_name[name + suffix] for suffix in _SUFFIXES if name + suffix in by_name}
-        for suffix in {""} - set(parts) if format == FLOAT8 else {"_packed", "_shape"} - set(parts):
+        pieces = {end: by_name[name + end] for end in _SUFFIXES if name + end in by_name}
+        for suffix in needed - set(pieces):
             raise CheckpointError(f"{folder} has scales for {name}, but no {name}{suffix}")
-        shape = parts[""].shape if format == FLOAT8 else _read_whole(parts["_shape"]).flat
-        matrices.append(CompressedMatrix(name, tuple(map(int, shape)), format, parts))
+        shape = pieces[""].shape if format == FLOAT8 else _read(pieces["_shape"]).flat
+        matrices.append(CompressedMatrix(name, tuple(map(int, shape)), format, pieces))
     return matrices
 
 
 def _format_of(settings: Any) -> str | None:
     try:
         (group,) = settings["config_groups"].values()
+        weights = group["weights"]
         others = [*map(settings.get, _OTHER_CHANGES), *map(group.get, _OTHER_CHANGES)]
-        is_plain = group["weights"]["strategy"] in ("tensor", "channel", "group") and not any(
-            others
-        )
+        is_plain = weights["strategy"] in ("tensor", "channel", "group") and not any(others)
         if settings["quant_method"] != "compressed-tensors" or not is_plain:
             return None
-        return _FORMATS[group["weights"]["type"], group["weights"]["num_bits"]]
+        return _FORMATS[weights["type"], weights["num_bits"]]
     except (KeyError, TypeError, ValueError, AttributeError):
         return None
+
+
+def find_coded(
+    tensors: Sequence[StoredTensor], settings: Callable[[], Any]
+) -> Iterator[CodedMatrix]:
+    """Codes with scales beside them, by any common layout. `settings` may give their bits."""
+    by_name = {tensor.name: tensor for tensor in tensors}
+    for codes in tensors:
+        layer, dot, leaf = codes.name.rpartition(".")
+        if leaf not in _CODES or codes.type.is_float or not codes.size:
+            continue
+        near = {end: by_name.get(layer + dot + end) for end in (*_SCALES, *_BESIDE_CODES)}
+        scales = [
+            s for end in _SCALES if (s := near[end]) and (s.type.is_float or s.nbytes == s.size)
+        ]
+        if scales:
+            own = [codes, *(tensor for tensor in near.values() if tensor)]
+            yield CodedMatrix(*_count_codes(codes, near["weight_shape"], settings), own, scales)
+
+
+def _count_codes(
+    codes: StoredTensor, shape: StoredTensor | None, settings: Callable[[], Any]
+) -> tuple[str, int]:
+    """Their format's name, and how many weights they stand for."""
+    if codes.type.name == "U8" and codes.name.endswith("_packed"):
+        return "float4", 2 * codes.size
+    if codes.type == _WORD:
+        if shape and shape.size and shape.type.name in ("I32", "I64"):
+            if (size := math.prod(shape.read().reshape(-1).tolist())) > 0:
+                return f"int{8 * codes.nbytes // size}", size
+        elif isinstance(given := settings(), dict):
+            bits = given.get("bits") or {"int4": 4, "int8": 8}.get(_format_of(given) or "")
+            if isinstance(bits, int) and bits > 0:
+                return f"int{bits}", 8 * codes.nbytes // bits
+    return codes.type.name, codes.size

@@ -1,0 +1,1 @@
+"""What loaders expect of each family of models. It knows names, and nothing of files."""

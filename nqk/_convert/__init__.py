@@ -1,0 +1,1 @@
+"""The pipeline for whole models: open, plan, calibrate, encode, write."""

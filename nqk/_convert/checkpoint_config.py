@@ -1,0 +1,173 @@
+"""Says in a checkpoint's config.json how it is to be loaded, and which loaders will refuse it."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from nqk._architectures import checkpoints as known
+from nqk._convert.plan import EXCLUDED, Step
+from nqk._files.errors import CheckpointError, some_of
+from nqk._files.safetensors.model import Config
+from nqk._files.storage import CASTS, ROW, Storage
+from nqk._files.tensors import StoredTensor
+
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_HELD_EXACTLY = {"bfloat16": ("bfloat16",), "float16": ("float16",), "float32": CASTS}
+_CAST_ADVICE = "a cast such as --format bfloat16 works on any checkpoint"
+_SERVERS_BLOCKS = (ROW, 32, 64, 128)
+_RESTORED_NOTE = (
+    "Some quantized matrices are not plain linear layers, so config.json has transformers restore"
+    " all weights as it loads them. Other loaders, and releases of transformers without that"
+    " `dequantize` setting, cannot read this checkpoint."
+)
+
+
+def check_unquantized(config: Config, place: str) -> None:
+    if config.get("quantization_config") or config.get("compression_config"):
+        raise CheckpointError(f"{place} says that the model is quantized already; use the original")
+
+
+def check_loadable(config: Config | None, place: str, storage: Storage) -> None:
+    """Refuses a model that transformers could not load once it is quantized."""
+    if config is None:
+        raise CheckpointError(
+            f"{place} is missing, and no loader reads a quantized checkpoint without it;"
+            f" {_CAST_ADVICE}"
+        )
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str):
+        raise CheckpointError(f"{place} names no model_type; {_CAST_ADVICE}")
+    if model_type not in known.MODEL_TYPES:
+        raise CheckpointError(
+            f"nqk does not know which layers transformers can load quantized in a {model_type!r}"
+            f" model (see `nqk quantize --help`); {_CAST_ADVICE}"
+        )
+    loads_experts = storage.symmetric if storage.is_integer else storage.block == ROW
+    if model_type in known.MIXTURES and not loads_experts:
+        option = "--symmetric" if storage.is_integer else "--block row"
+        raise CheckpointError(
+            f"transformers cannot load a {model_type} model's experts as {storage}; pass {option}"
+        )
+
+
+def scale_dtype(config: Config, tensor: StoredTensor) -> str:
+    """The type that the model is loaded in, since the loader rounds the scales to it."""
+    named = [*map(config.get, _DTYPE_KEYS), tensor.type.label]
+    return next((str(name) for name in named if name in CASTS[:2]), "float32")
+
+
+def after_cast(config: Config, storage: Storage, steps: Sequence[Step]) -> tuple[Config, list[str]]:
+    """The new config, and notes on it. transformers loads floats in the type that it names."""
+    dtype = storage.format.name
+    changed, kept = _with_dtype(config, dtype), (s.tensor for s in steps if s.reason == EXCLUDED)
+    rounded = [tensor.name for tensor in kept if tensor.type.label not in _HELD_EXACTLY[dtype]]
+    if not rounded or changed == config:
+        return changed, []
+    return config, [
+        f"config.json keeps its dtype, since loading the model as {dtype} would round"
+        f" what --exclude kept: {some_of(rounded)}."
+    ]
+
+
+def _with_dtype(config: Config, dtype: str) -> Config:
+    """A model of several parts has a config, with a type, for each."""
+    changed = dict(config)
+    for key, value in config.items():
+        if key in _DTYPE_KEYS:
+            changed[key] = dtype
+        elif key.endswith("_config") and isinstance(value, dict):
+            changed[key] = _with_dtype(value, dtype)
+    return changed
+
+
+def after_quantizing(
+    config: Config, storage: Storage, steps: Sequence[Step], is_sentence_model: bool
+) -> tuple[Config, list[str]]:
+    """The config with its compressed-tensors section, and notes on it."""
+    model_type = config["model_type"]
+    layout = "pack-quantized" if storage.is_integer else "naive-quantized"
+    weights = {
+        "type": "int" if storage.is_integer else "float",
+        "num_bits": storage.format.bits,
+        "symmetric": not storage.has_zero_points,
+        "strategy": "channel" if storage.block == ROW else "group",
+        "group_size": None if storage.block == ROW else storage.block,
+        "dynamic": False,
+    }
+    quantized = _modules(step for step in steps if step.storage)
+    kept = _modules(step for step in steps if not step.storage and len(step.tensor.shape) == 2)
+    # By name and not by class: a loader may add Linear layers, such as a new head, of its own.
+    targets, ignore = (_patterns(modules, model_type) for modules in (quantized, kept))
+    if "lm_head" not in quantized:
+        ignore.append("lm_head")  # A tied head is in the model, but not in the file.
+    section: Config = {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": layout,
+        "config_groups": {"group_0": {"targets": targets, "format": layout, "weights": weights}},
+        "ignore": ignore,
+    }
+    own_head = "lm_head" if config.get("tie_word_embeddings") is False else None
+    is_linear = model_type not in known.NOT_LINEAR and all(
+        known.is_block_layer(f"{module}.weight") or module == own_head for module in quantized
+    )
+    if not is_linear or model_type in known.RUN_IN_PARTS or is_sentence_model:
+        section["dequantize"] = True
+    notes = _server_notes(storage, quantized, kept) if is_linear else [_RESTORED_NOTE]
+    return config | {"quantization_config": section}, list(notes)
+
+
+def _modules(steps: Iterable[Step]) -> set[str]:
+    names = (step.tensor.name for step in steps)
+    return {name.removesuffix(".weight") for name in names if name.endswith(".weight")}
+
+
+def _fused_groups(modules: Iterable[str]) -> dict[str, set[str]]:
+    """Each layer that vLLM and SGLang would join some of the modules into, with all its members."""
+    groups = {}
+    for parent, _, leaf in (module.rpartition(".") for module in modules):
+        for joint, members in known.FUSED_BY_SERVERS.items():
+            if leaf in members and ".experts." not in parent:
+                groups[f"{parent}.{joint}"] = {f"{parent}.{member}" for member in members}
+    return groups
+
+
+def _patterns(modules: Collection[str], model_type: str) -> list[str]:
+    """One for each layer of a block, under its own name and those that vLLM and SGLang give it.
+
+    They match with or without the prefix that a head adds.
+    """
+    names = {*modules}
+    names |= {joint for joint, members in _fused_groups(modules).items() if members <= names}
+    for parent, _, leaf in (module.rpartition(".") for module in modules):
+        if ".experts." in parent and leaf in known.EXPERTS_IN_SERVERS:
+            names.add(f"{parent}.{known.EXPERTS_IN_SERVERS[leaf]}")
+    blocks: dict[tuple[str, str], list[str]] = {}
+    for name in names:
+        first, _, rest = name.partition(".")
+        bare = rest if rest and first in (*known.BASE_PREFIXES, model_type) else name
+        before, *numbered = re.split(r"(?<=\.)(\d+)(?=\.)", bare, maxsplit=1)
+        number, after = numbered or ("", "")
+        blocks.setdefault((before, after), []).append(number)
+    return [
+        rf"re:(\w+\.)?{re.escape(before)}{_any_of(numbers)}{re.escape(after)}$"
+        for (before, after), numbers in sorted(blocks.items())
+    ]
+
+
+def _any_of(numbers: list[str]) -> str:
+    return f"({'|'.join(sorted(numbers, key=int))})" if all(numbers) else ""
+
+
+def _server_notes(storage: Storage, quantized: set[str], kept: set[str]) -> Iterator[str]:
+    """The choices that vLLM and SGLang reject, by a reading of their sources."""
+    start = "transformers loads this checkpoint, but vLLM and SGLang"
+    if storage.format.name == "int8" and storage.has_zero_points:
+        yield f"{start} reject int8 with zero points in their usual kernels; pass --symmetric."
+    if storage.is_integer and storage.block not in _SERVERS_BLOCKS:
+        yield f"{start} take only --block 32, 64, 128 or row in their usual kernels."
+    if not storage.is_integer and storage.block != ROW:
+        yield f"{start} reject float8 in groups; pass --block row."
+    if not storage.is_integer and any(".experts." in module for module in quantized):
+        yield f"{start} reject float8 experts without quantized activations; choose int4 or int8."
+    if split := sorted(joint for joint, own in _fused_groups(quantized).items() if own & kept):
+        yield f"{start} reject a joined layer that is only partly quantized: {some_of(split)}."

@@ -1,0 +1,215 @@
+"""Plans a safetensors output: a cast of any checkpoint, or a compressed-tensors one."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from nqk._architectures import checkpoints as known
+from nqk._architectures.checkpoints import is_block_layer, matches
+from nqk._convert import checkpoint_config as configs
+from nqk._convert.completeness import check_checkpoint
+from nqk._convert.plan import EXCLUDED, Plan, Request, Step, targets_of
+from nqk._errors import whole_number
+from nqk._files.destination import is_spelled_as_folder
+from nqk._files.errors import CheckpointError, OptionError
+from nqk._files.safetensors.model import Checkpoint, Config
+from nqk._files.safetensors.names import ADAPTER_STEM, NUMBERED, PICKLE_SUFFIXES, SENTENCE_MODULES
+from nqk._files.safetensors.writer import lay_out_file, lay_out_folder
+from nqk._files.storage import CASTS, FLOAT8, ROW, Storage
+from nqk._files.tensors import Model, StoredTensor
+from nqk._formats import FORMATS
+
+LONGEST_ROW = 1 << 20  # Zero points are packed eight rows at a time, and those must fit a slab.
+
+_DEFAULT_BLOCKS = {"int4": 32, "int8": ROW, FLOAT8: ROW}
+_ALIASES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "float8": FLOAT8}
+# Not every suffix, since folders have names such as Qwen2.5-0.5B and model.int4.
+_OTHER_FILES = (
+    *PICKLE_SUFFIXES,
+    *(".safetensor", ".sft", ".st", ".ggml", ".onnx", ".npy", ".npz", ".h5", ".hdf5", ".keras"),
+    *(".msgpack", ".pb", ".tflite", ".mlmodel", ".json", ".zip", ".tar", ".gz", ".tgz"),
+)
+_SCALE = re.compile("scale|absmax|quant_map")
+_FEW = 0.1  # of a model's weights
+
+
+def plan_checkpoint(model: Model, request: Request) -> Plan:
+    assert isinstance(model, Checkpoint)
+    storage = _choose_storage(request)
+    to_folder = _is_folder(request.destination, storage)
+    old = _read_configs(model, storage, to_folder=to_folder)  # before any header is fetched
+    if not model.tensors:
+        raise CheckpointError(f"{request.source} holds no tensors")
+    request.check_patterns(model.tensors)
+    steps, new, notes = [], {}, list(model.notes)
+    for part, chosen in model.parts.items():
+        tensors, config = model.tensors_of(part), old.get(part)
+        if config is not None and ADAPTER_STEM not in chosen[0]:
+            names = [tensor.name.removeprefix(part) for tensor in tensors]
+            check_checkpoint(model.folder.describe(part or model.named or ""), names, config)
+        choose = _cast_steps if storage.is_cast else _quantized_steps
+        steps += (some := list(choose(tensors, storage, config or {}, request)))
+        if config is not None and storage.is_cast:
+            new[part], more = configs.after_cast(config, storage, some)
+            notes += more
+        elif config is not None:
+            _check_loadable(some)
+            is_sentence_model = model.folder.has(SENTENCE_MODULES)
+            new[part], more = configs.after_quantizing(config, storage, some, is_sentence_model)
+            notes += more
+    companions = model.companions(request.destination) if to_folder or not model.named else None
+    if to_folder and companions:
+        blueprint = lay_out_folder(model, targets_of(steps), new, companions.files)
+        notes += companions.notes()
+    else:
+        blueprint = lay_out_file(model, targets_of(steps))
+        if companions and (others := companions.names):
+            notes.append(f"Left out, since one file holds only tensors: {', '.join(others)}.")
+    return Plan(model, str(storage), steps, blueprint, notes)
+
+
+def _choose_storage(request: Request) -> Storage:
+    given = {
+        "--pure": request.pure,
+        "--imatrix": request.imatrix is not None,
+        "--tensor-type": request.tensor_types,
+        "--token-embedding-type": request.token_embedding_type is not None,
+        "--output-tensor-type": request.output_tensor_type is not None,
+        "--allow-requantize": request.allow_requantize,
+    }
+    request.refuse(given, "GGUF")
+    name = _ALIASES.get(request.format.lower(), request.format.lower())
+    if name not in (*CASTS, *_DEFAULT_BLOCKS):
+        raise OptionError(
+            f"safetensors cannot be written as {request.format!r}; choose from int4, int8, float8,"
+            f" {', '.join(CASTS)} (presets such as Q4_K_M need a GGUF source)"
+        )
+    if request.calibration and not name.startswith("int"):
+        raise OptionError(f"--calibrate does not apply to {name}; it takes int4 or int8")
+    if name in CASTS:
+        if request.block is not None or request.symmetric:
+            option = "--symmetric" if request.symmetric else "--block"
+            raise OptionError(f"{option} does not apply to {name}, which is a cast with no scales")
+        return Storage(FORMATS[name])
+    block = _DEFAULT_BLOCKS[name] if request.block is None else whole_number(request.block, "block")
+    if block < 1 and block != ROW:
+        raise OptionError(f"block must be positive, or {ROW} for whole rows, not {block}")
+    return Storage(FORMATS[name], block, bool(request.symmetric) and name != FLOAT8)
+
+
+def _is_folder(name: str, storage: Storage) -> bool:
+    if is_spelled_as_folder(name):
+        return True
+    suffix = Path(name).suffix.lower()
+    if suffix == ".gguf":
+        raise OptionError(
+            f"{name}: GGUF is written only from GGUF; convert the model with llama.cpp first"
+        )
+    if suffix == ".safetensors" and not storage.is_cast:
+        raise OptionError(
+            f"{name}: {storage.format.name} needs a config.json beside it, so name a folder"
+        )
+    if suffix in _OTHER_FILES and not Path(name).is_dir():
+        advice = "end the name in .safetensors for one file, or" if storage.is_cast else "end it"
+        raise OptionError(f"{name}: nqk writes no {suffix} file; {advice} in / for a folder")
+    return suffix != ".safetensors"
+
+
+def _read_configs(model: Checkpoint, storage: Storage, *, to_folder: bool) -> dict[str, Config]:
+    """Each part's config, if it has one. A file that is cast to a file has none."""
+    folder = model.folder
+    if set(model.parts) != {""} and not (storage.is_cast and to_folder):
+        raise CheckpointError(
+            f"{folder.describe()} is a pipeline of several models, which can only be cast to a"
+            f" folder; for anything else, {folder.advice(max(model.parts))}"
+        )
+    if model.named and not to_folder:
+        return {}
+    found = {part: config for part in model.parts if (config := model.config(part)) is not None}
+    for part, config in found.items() if to_folder else ():
+        configs.check_unquantized(config, folder.describe(f"{part}config.json"))
+    if not storage.is_cast:
+        configs.check_loadable(found.get(""), folder.describe("config.json"), storage)
+    if found and (shard := NUMBERED.match(model.named or "")) and int(shard["count"]) > 1:
+        raise CheckpointError(
+            f"{model.path} is one shard of {int(shard['count'])}, not a whole model;"
+            " name its folder"
+        )
+    return found
+
+
+def _cast_steps(
+    tensors: Sequence[StoredTensor], storage: Storage, config: Config, request: Request
+) -> Iterator[Step]:
+    format, floats = storage.format.name, [t for t in tensors if t.type.is_float]
+    wide = sum(tensor.size for tensor in floats if tensor.type.block_bytes > 2)
+    wide_share = wide / (sum(tensor.size for tensor in floats) or 1)
+    patterns = known.wide_patterns(config.get("model_type"), format)
+    coded = {t.name.rpartition(".")[0] for t in tensors if not t.type.is_float and t.size > 1}
+
+    def reason_to_keep(tensor: StoredTensor) -> str | None:
+        if matches(tensor.name, request.exclude):
+            return EXCLUDED
+        if tensor.type.label == format:
+            return f"already {format}"
+        if format == "float32" or matches(tensor.name, request.include):
+            return None
+        layer, _, leaf = tensor.name.rpartition(".")
+        if layer in coded and _SCALE.search(leaf):
+            return "a quantized matrix's scales, kept unless --include names them"
+        is_vector = sum(length > 1 for length in tensor.shape) < 2
+        stands_out = wide_share < (0.5 if is_vector else _FEW)
+        if tensor.type.block_bytes > 2 and (stands_out or matches(tensor.name, patterns)):
+            return "wider than the rest on purpose, and kept so unless --include names it"
+        return None
+
+    for tensor in tensors:
+        reason = tensor.reason_to_leave or reason_to_keep(tensor)
+        yield Step(tensor, None if reason else storage, reason, allows_infinity=True)
+
+
+def _quantized_steps(
+    tensors: Sequence[StoredTensor], storage: Storage, config: Config, request: Request
+) -> Iterator[Step]:
+    for tensor in tensors:
+        if reason := tensor.reason_to_leave or _reason_not_to_quantize(tensor, storage, request):
+            yield Step(tensor, None, reason, allows_infinity=True)
+        else:
+            yield Step(tensor, replace(storage, scale_dtype=configs.scale_dtype(config, tensor)))
+
+
+def _reason_not_to_quantize(tensor: StoredTensor, storage: Storage, request: Request) -> str | None:
+    name, shape = tensor.name, tensor.shape
+    if matches(name, request.exclude):
+        return EXCLUDED
+    if len(shape) < 2:
+        return "a norm, a bias or another vector"
+    if known.ROUTER.search(name):
+        return "a router, which transformers does not load as a linear layer"
+    if len(shape) > 2 or not name.endswith(".weight"):
+        return "not a linear layer's weight, so no loader would restore it"
+    if not is_block_layer(name) and not matches(name, request.include):
+        kind = (
+            "the output head" if known.HEAD.search(name) else "a matrix outside the model's blocks"
+        )
+        kind = "an embedding" if known.EMBEDDING.search(name) else kind
+        return f"{kind}, kept unless --include names it"
+    if shape[1] > LONGEST_ROW:
+        return f"rows are over {LONGEST_ROW:,} long"
+    if storage.block and storage.block != ROW and shape[1] % storage.block:
+        return f"rows are not a multiple of {storage.block} long, as loaders need; try --block"
+    return None
+
+
+def _check_loadable(steps: Sequence[Step]) -> None:
+    if all(step.reason for step in steps):
+        reasons = Counter(step.reason for step in steps).most_common()
+        listed = "; ".join(f"{count} x {reason}" for reason, count in reasons)
+        raise CheckpointError(f"no tensor can be quantized ({listed})")
+    for step in (step for step in steps if step.reason and ".experts." in step.tensor.name):
+        raise CheckpointError(
+            "transformers loads a quantized model only if all its experts are quantized, and"
+            f" {step.tensor.name} would not be: {step.reason}"
+        )

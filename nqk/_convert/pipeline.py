@@ -1,0 +1,167 @@
+"""`nqk.quantize_file`: the one way from a model to its smaller copy."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from nqk._calibration.settings import StageProgress, choose_settings
+from nqk._convert.encode import Tally, rehearsals
+from nqk._convert.gguf_plan import plan_gguf
+from nqk._convert.plan import Plan, Progress, Request, Step, targets_of
+from nqk._convert.write import write
+from nqk._files.gguf.model import GgufModel
+from nqk._files.opening import open_model
+from nqk._files.results import FileResult, TensorResult
+from nqk._files.tensors import Model
+from nqk._runtime.ahead import compile_meanwhile
+
+
+def quantize_file(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    format: str,
+    *,
+    block: int | None = None,
+    symmetric: bool = False,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    executor: Executor | None = None,
+    pure: bool = False,
+    imatrix: str | os.PathLike[str] | None = None,
+    tensor_types: Mapping[str, str] | None = None,
+    token_embedding_type: str | None = None,
+    output_tensor_type: str | None = None,
+    allow_requantize: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    progress: Progress | None = None,
+    calibrate: bool | str | os.PathLike[str] = False,
+    samples: int | None = None,
+    context: int | None = None,
+    seed: int | None = None,
+    damp: float | None = None,
+    calibration_progress: StageProgress | None = None,
+    revision: str | None = None,
+) -> FileResult:
+    """Write a smaller copy of a model, which appears at `destination` whole or not at all.
+
+    A GGUF file takes one of llama-quantize's presets as `format`, and the options from `pure` to
+    `allow_requantize`. A safetensors file, folder or hub name takes int4, int8, float8 or a float
+    type, and `block` and `symmetric`. An option of the other kind is an error. `progress` is called
+    with the weights written so far and their total. `revision` is a hub model's branch or commit.
+
+    `calibrate` is a text file, or True to sample text from the model. `calibration_progress` is
+    called with a stage's name, its work so far and its total.
+    """
+    request = Request(
+        source=os.fspath(source),
+        destination=os.fspath(destination),
+        format=format,
+        block=block,
+        symmetric=symmetric,
+        include=[include] if isinstance(include, str) else list(include),
+        exclude=[exclude] if isinstance(exclude, str) else list(exclude),
+        executor=executor,
+        pure=pure,
+        imatrix=None if imatrix is None else os.fspath(imatrix),
+        tensor_types=tensor_types or {},
+        token_embedding_type=token_embedding_type,
+        output_tensor_type=output_tensor_type,
+        allow_requantize=allow_requantize,
+        dry_run=dry_run,
+        force=force,
+        progress=progress,
+        calibration=choose_settings(calibrate, samples, context, seed, damp, calibration_progress),
+    )
+    model = open_model(request.source, revision)
+    plan = _downloaded(_make_plan(model, request), request)
+    with _calibrated(plan, request) as plan:
+        tallies = {} if dry_run else write(plan, request)
+    return _summarize(plan, request, tallies)
+
+
+def _make_plan(model: Model, request: Request) -> Plan:
+    """Refuses all that settings and headers can show."""
+    if isinstance(model, GgufModel):
+        plan = plan_gguf(model, request)
+    else:
+        from nqk._convert.checkpoint_plan import plan_checkpoint  # It imports safetensors.
+
+        plan = plan_checkpoint(model, request)
+    plan.check_destination(request)
+    return plan
+
+
+def _downloaded(plan: Plan, request: Request) -> Plan:
+    """The plan for a model whose files are here. A dry run leaves them on the hub."""
+    if request.calibration and plan.model.is_remote:
+        from nqk._inference.model import check_runnable
+
+        check_runnable(plan.model, request.calibration.context)
+    if request.dry_run:
+        return plan
+    if plan.model.is_remote and not (request.calibration or request.executor):
+        compile_meanwhile(rehearsals(plan.steps))
+    model = plan.model.downloaded(companions=plan.blueprint.names is not None)
+    return plan if model is plan.model else _make_plan(model, request)
+
+
+@contextmanager
+def _calibrated(plan: Plan, request: Request) -> Iterator[Plan]:
+    """The plan with its solved tensors, which are kept on disk until the block succeeds."""
+    if not request.calibration or plan.model.is_remote:
+        yield plan
+        return
+    from nqk._calibration.job import Job  # It imports torch.
+
+    targets = {name: how for name, how in targets_of(plan.steps).items() if not how.is_cast}
+    job = Job(plan.model, targets, request.calibration, Path(request.destination))
+    if request.dry_run:
+        yield replace(plan, notes=[*plan.notes, *job.notes])
+        return
+    with job.run() as solved:
+        steps = [replace(step, solved=solved.get(step.tensor.name)) for step in plan.steps]
+        yield replace(plan, steps=steps, notes=[*plan.notes, *job.notes])
+
+
+def _summarize(plan: Plan, request: Request, tallies: Mapping[str, Tally]) -> FileResult:
+    measured = {name: tallies[name] for name in targets_of(plan.steps) if name in tallies}
+    tensors = tuple(_result(plan, step, measured.get(step.tensor.name)) for step in plan.steps)
+    total = sum(measured.values(), Tally())
+    sources = {*plan.model.files, *plan.blueprint.copies.values()}
+    return FileResult(
+        source=str(Path(request.source)) if isinstance(plan.model, GgufModel) else request.source,
+        destination=str(Path(request.destination)),
+        format=plan.format,
+        dry_run=request.dry_run,
+        source_bytes=sum(tensor.source_bytes for tensor in tensors),
+        bytes=sum(tensor.bytes for tensor in tensors),
+        source_file_bytes=sum(file.size for file in sources),
+        file_bytes=plan.blueprint.nbytes,
+        relative_error=total.relative_error if total.weights else None,
+        largest_error=total.largest_error if total.weights else None,
+        tensors=tensors,
+        notes=tuple(plan.notes),
+    )
+
+
+def _result(plan: Plan, step: Step, tally: Tally | None) -> TensorResult:
+    tensor, slot, solved = step.tensor, plan.blueprint.slots[step.tensor.name], step.solved
+    return TensorResult(
+        name=tensor.name,
+        shape=tensor.shape,
+        source_format=tensor.type.label,
+        format=slot.format,
+        source_bytes=tensor.nbytes,
+        bytes=slot.nbytes,
+        quantized=step.storage is not None,
+        reason=step.reason,
+        relative_error=tally.relative_error if tally else None,
+        largest_error=tally.largest_error if tally else None,
+        output_error=solved.output_error if solved else None,
+        plain_output_error=solved.plain_output_error if solved else None,
+        raised_damp=solved.raised_damp if solved else None,
+    )

@@ -1,0 +1,121 @@
+"""What the user asks for, and what is to become of each tensor."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from nqk._architectures.checkpoints import matches
+from nqk._calibration.settings import Settings
+from nqk._calibration.store import Solved
+from nqk._files.blueprint import Blueprint
+from nqk._files.destination import check_destination
+from nqk._files.errors import OptionError
+from nqk._files.gguf.imatrix import Importance
+from nqk._files.storage import Storage
+from nqk._files.tensors import Model, StoredTensor
+
+EXCLUDED = "matches --exclude"
+
+Progress: TypeAlias = Callable[[int, int], None]
+"""Takes the weights written so far, and their total. It is called on the caller's thread."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The arguments of `quantize_file`. Making one refuses those that suit no model."""
+
+    source: str
+    destination: str
+    format: str
+    block: int | None
+    symmetric: bool
+    include: Sequence[str]
+    exclude: Sequence[str]
+    executor: Executor | None
+    pure: bool
+    imatrix: str | None
+    tensor_types: Mapping[str, str]
+    token_embedding_type: str | None
+    output_tensor_type: str | None
+    allow_requantize: bool
+    dry_run: bool
+    force: bool
+    progress: Progress | None
+    calibration: Settings | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.format, str):
+            raise TypeError(
+                f"format must be a name, such as 'int4' or 'Q4_K_M', not {self.format!r}"
+            )
+        if not self.destination:
+            raise OptionError("the destination's name is empty")
+        if self.imatrix == "":
+            raise OptionError("--imatrix: the file's name is empty")
+        if self.calibration and self.imatrix is not None:
+            raise OptionError(
+                "--calibrate measures all that --imatrix would tell; pass one of them"
+            )
+        if self.calibration and self.executor is not None:
+            raise OptionError(
+                "--calibrate runs on one machine, so it takes no --scheduler (executor=)"
+            )
+
+    def refuse(self, given: Mapping[str, object], container: str) -> None:
+        """Raises for the first option that is `given`, since it is for another container."""
+        for option in (option for option, value in given.items() if value):
+            fact = "is not a GGUF file" if container == "GGUF" else "is GGUF"
+            raise OptionError(f"{option} applies only to {container}, and {self.source} {fact}")
+
+    def check_patterns(self, tensors: Sequence[StoredTensor]) -> None:
+        for option, patterns in (("--include", self.include), ("--exclude", self.exclude)):
+            for pattern in patterns:
+                if not any(matches(tensor.name, [pattern]) for tensor in tensors):
+                    raise OptionError(
+                        f"{option} {pattern!r} matches no tensor; patterns are like the shell's,"
+                        f" and names like {tensors[-1].name}"
+                    )
+
+
+@dataclass(frozen=True)
+class Step:
+    """What becomes of one tensor. It pickles, so that another machine can take it."""
+
+    tensor: StoredTensor
+    storage: Storage | None
+    """None if it is copied."""
+    reason: str | None = None
+    """Why it is copied, or does not get the format that was chosen for it."""
+    allows_infinity: bool = False
+    """In a copy or a cast, as a checkpoint's attention mask needs."""
+    importance: Importance | None = None
+    solved: Solved | None = None
+
+
+def targets_of(steps: Iterable[Step]) -> dict[str, Storage]:
+    """How each tensor that is not copied is to be stored, by its name."""
+    return {step.tensor.name: step.storage for step in steps if step.storage}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """It is made from settings and headers alone."""
+
+    model: Model
+    format: str
+    steps: Sequence[Step]
+    blueprint: Blueprint
+    notes: Sequence[str]
+
+    def sources(self, request: Request) -> list[Path]:
+        """Every file and folder here that the run reads."""
+        files = (*self.model.files, *self.blueprint.copies.values())
+        others = request.source, request.imatrix, request.calibration and request.calibration.text
+        named = [Path(name) for name in others if name and Path(name).exists()]
+        return [*named, *(file.path for file in files if file.location)]
+
+    def check_destination(self, request: Request) -> None:
+        destination, names = Path(request.destination), self.blueprint.names
+        check_destination(destination, self.sources(request), force=request.force, names=names)

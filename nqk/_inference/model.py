@@ -1,0 +1,180 @@
+"""A transformers model whose weights stay on disk until a part of it is to run."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+import nqk
+from nqk._api.values import largest_finite_magnitude
+from nqk._files.errors import CheckpointError, OptionError
+from nqk._files.gguf.model import GgufModel
+from nqk._files.safetensors.model import Checkpoint
+from nqk._files.tensors import Model
+from nqk._inference.folder_source import folder_source
+from nqk._inference.gguf_source import gguf_source
+from nqk._inference.source import Source, Weight
+from nqk._inference.torch_state import borrowed_torch
+
+_OLD_NAMES = {"lm_head.weight": "embed_out.weight"}  # GPT-NeoX checkpoints
+
+
+class StreamedModel:
+    """Everything runs in float32. At most one block is in memory."""
+
+    def __init__(self, model: Model) -> None:
+        assert isinstance(model, GgufModel | Checkpoint)
+        source = gguf_source(model) if isinstance(model, GgufModel) else folder_source(model)
+        self.source, self.network = source, _skeleton(source)
+        self.body, self.head = self.network.base_model, self.network.get_output_embeddings()
+        self.embedding = self.network.get_input_embeddings()
+        self.names = {module: name for name, module in self.network.named_modules()}
+        self.blocks = self._find_blocks()
+        self.weights = self._match_weights()
+        in_blocks = {name for block in self.blocks for name in self.weights_of(block)}
+        self.outer = [name for name in self.weights if name not in in_blocks]
+        for name in sorted(source.required - {weight.name for weight in self.weights.values()}):
+            raise CheckpointError(f"{source.path}: its settings have no place for {name}")
+        self._block_buffers: dict[tuple[int, tuple[int, ...]], torch.Tensor] = {}
+        self._checked: set[str] = set()
+        for name, divisors in source.divisors.items():
+            if (buffer := self.network.get_buffer(name)).shape != divisors.shape:
+                raise CheckpointError(f"{source.path}: its rope factors do not fit its heads")
+            buffer /= torch.from_numpy(divisors)
+
+    def _find_blocks(self) -> list[Any]:
+        count = getattr(self.network.config, "num_hidden_layers", None)
+        lists = [m for m in self.body.modules() if isinstance(m, torch.nn.ModuleList)]
+        if self.head is None or not count or len(lists) != 1 or len(lists[0]) != count:
+            raise CheckpointError(
+                f"{self.source.path} is not one plain stack of blocks, so nqk cannot run it"
+            )
+        return list(lists[0])
+
+    def _match_weights(self) -> dict[str, Weight]:
+        """Each of the network's weights must be in the file, perhaps as one that it is tied to."""
+        path, stored = self.source.path, self.source.weights
+        state, prefix = self.network.state_dict(keep_vars=True), self.network.base_model_prefix
+        if any(tensor.ndim > 2 and "expert" in name for name, tensor in state.items()):
+            raise CheckpointError(f"{path} is a mixture of experts, which nqk cannot run")
+        aliases: dict[int, list[str]] = {}
+        for name, tensor in state.items():
+            aliases.setdefault(id(tensor), []).append(name)
+        matched = {}
+        for name, tensor in state.items():
+            spellings = (
+                spelling
+                for alias in (name, *aliases[id(tensor)])
+                for spelling in (alias, alias.removeprefix(f"{prefix}."), _OLD_NAMES.get(alias, ""))
+            )
+            if (weight := next((stored[s] for s in spellings if s in stored), None)) is None:
+                raise CheckpointError(f"{path} has no weight for {name}, so nqk cannot run it")
+            if weight.shape != tuple(tensor.shape):
+                raise CheckpointError(
+                    f"{path}: {weight.name} has shape {weight.shape}, and the model's settings"
+                    f" need {tuple(tensor.shape)}"
+                )
+            matched[name] = weight
+        return matched
+
+    def check_finite(self) -> None:
+        """Reads everything, so that a bad weight stops a job before its first hour."""
+        for name in self.weights:
+            with self.loaded([name]):
+                pass
+
+    def weights_of(self, module: Any) -> list[str]:
+        return [name for name in self.weights if name.startswith(f"{self.names[module]}.")]
+
+    def check_context(self, context: int) -> None:
+        config = self.network.config
+        longest = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
+        if longest and context > longest:
+            raise OptionError(f"--context is {context:,}, and the model takes {longest:,} at most")
+
+    def check_tokens(self, tokens: Any) -> None:
+        if (largest := int(tokens.max())) >= (size := self.embedding.num_embeddings):
+            raise CheckpointError(
+                f"{self.source.path} has {size:,} tokens, but its tokenizer gave number {largest:,}"
+            )
+
+    @contextmanager
+    def loaded(self, names: Iterable[str], *, is_block: bool = False) -> Iterator[None]:
+        """Blocks share their memory, which spares the page faults of fresh arrays."""
+        read: dict[str, torch.Tensor] = {}
+        with ExitStack() as stack:
+            for position, name in enumerate(names):
+                weight = self.weights[name]
+                if weight.name not in read:
+                    buffers, key = self._block_buffers if is_block else {}, (position, weight.shape)
+                    if key not in buffers:
+                        buffers[key] = torch.empty(weight.shape, dtype=torch.float32)
+                    read[weight.name] = self._read(weight, buffers[key])
+                path, _, leaf = name.rpartition(".")
+                module = self.network.get_submodule(path)
+                stack.callback(setattr, module, leaf, old := getattr(module, leaf))
+                value = read[weight.name]
+                is_parameter = isinstance(old, torch.nn.Parameter)
+                setattr(module, leaf, torch.nn.Parameter(value, False) if is_parameter else value)
+            yield
+
+    def _read(self, weight: Weight, tensor: torch.Tensor) -> torch.Tensor:
+        values = tensor.numpy()
+        weight.read(values)
+        if weight.name not in self._checked:
+            try:
+                largest_finite_magnitude(values, f"tensor {weight.name}")
+            except nqk.QuantizationError as error:
+                raise nqk.QuantizationError(f"{self.source.path}: {error}") from None
+            self._checked.add(weight.name)
+        if weight.file_rows is not None:
+            values[...] = values[weight.file_rows]
+        return tensor
+
+    @contextmanager
+    def streaming(self) -> Iterator[None]:
+        """Lets the network run as usual: each block is read when its turn comes."""
+
+        def run(names: list[str], forward: Any, *arguments: Any, **options: Any) -> Any:
+            with self.loaded(names, is_block=True):
+                return forward(*arguments, **options)
+
+        runs = {block: partial(run, self.weights_of(block), block.forward) for block in self.blocks}
+        with self.loaded(self.outer), forwards_replaced(runs):
+            yield
+
+
+def check_runnable(model: Model, context: int) -> None:
+    """Refuses what settings and headers can show, for a model that is yet to be downloaded."""
+    config = model.config() if isinstance(model, Checkpoint) else None
+    if not (config or {}).get("quantization_config"):  # Its matrices' shapes are among the weights.
+        with borrowed_torch():
+            StreamedModel(model).check_context(context)
+
+
+@contextmanager
+def forwards_replaced(forwards: dict[Any, Any]) -> Iterator[None]:
+    try:
+        for module, forward in forwards.items():
+            module.forward = forward
+        yield
+    finally:
+        for module in forwards:
+            vars(module).pop("forward", None)
+
+
+def _skeleton(source: Source) -> Any:
+    """Parameters get no memory, while buffers such as the rotary frequencies are computed."""
+
+    def without_memory(_module: Any, _name: str, parameter: Any) -> Any:
+        return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), False)
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(without_memory):
+        try:
+            build = transformers.AutoModelForCausalLM.from_config
+            return build(source.config, dtype=torch.float32, trust_remote_code=False).eval()
+        except Exception as error:  # Each architecture has checks, and errors, of its own.
+            raise CheckpointError(f"transformers cannot build {source.path}: {error}") from None

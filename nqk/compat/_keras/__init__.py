@@ -1,0 +1,1 @@
+"""The helpers and the patch of `nqk.compat.keras`."""

@@ -1,0 +1,137 @@
+"""All of a model's folder arrives, or is named in the summary."""
+
+import json
+
+import numpy as np
+import pytest
+
+import nqk
+from tests.cli.support import INDEX, matrix, save
+from tests.convert.support import add_files, contents, stored
+
+ARRIVE = (
+    *("README.md", ".gitattributes", "modules.json", "1_Pooling/config.json", "code/a/b/helper.py"),
+    *("2_Dense/config.json", "2_Dense/model.safetensors", "3_Dense/pytorch_model.bin"),
+    *("adapter_config.json", "adapter_model.safetensors", "colbert_linear.pt", "onnx/config.json"),
+    *("lora/adapter_config.json", "lora/adapter_model.bin"),
+)
+LEFT = (
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "tf_model.h5", "model.fp16.safetensors"),
+    *("consolidated.safetensors", "optimizer.pt", "q4.gguf", "adapter_model.bin", ".DS_Store"),
+    *("onnx/model.onnx", "original/consolidated.00.pth", "checkpoint-50/model.safetensors"),
+    "2_Dense/pytorch_model.bin",
+)
+
+
+def named(result):
+    lists = (note[:-1].partition(": ")[2] for note in result.notes if note.startswith("Left out"))
+    return {name for listed in lists for name in listed.split(", ")}
+
+
+@pytest.mark.parametrize("format", ["int4", "bfloat16"])
+def test_every_file_arrives_or_is_named(llama, out, format):
+    before = contents(llama)
+    source = contents(add_files(llama, *ARRIVE, *LEFT, ".git/HEAD"))
+    for force in (False, True):
+        result = nqk.quantize_file(llama, out, format, force=force)
+    written = contents(out)
+    assert written.keys() == {*before, *ARRIVE}
+    assert all(written[name] == source[name] for name in ARRIVE)
+    assert named(result) == {*LEFT, ".git/"}
+    assert result.file_bytes == sum(map(len, written.values()))
+
+
+def test_linked_folders_are_followed_and_loops_are_not(llama, out, tmp_path):
+    (llama / "linked").symlink_to(add_files(tmp_path / "elsewhere", "config.json"))
+    (llama / "linked" / "back").symlink_to(llama)
+    assert named(nqk.quantize_file(llama, out, "int4")) == {"linked/back"}
+    assert "linked/config.json" in contents(out)
+
+
+def test_a_named_file_takes_what_loaders_read_and_names_the_rest(llama):
+    add_files(llama, "taxes.pdf", "photos/a.jpg", "1_Pooling/config.json", "adapter_config.json")
+    add_files(llama, "adapter_model.safetensors")
+    (llama / "modules.json").write_text(json.dumps([{"path": ""}, {"path": "1_Pooling"}]))
+    for force in (False, True):
+        result = nqk.quantize_file(llama / INDEX, llama / "out", "int4", force=force)
+    assert named(result) == {"taxes.pdf", "photos/"}
+    assert contents(llama / "out").keys() > {"1_Pooling/config.json", "adapter_model.safetensors"}
+
+
+def test_a_named_adapter_takes_its_config(tmp_path, out):
+    source = add_files(tmp_path / "lora", "adapter_config.json", "adapter_model.safetensors")
+    nqk.quantize_file(source / "adapter_model.safetensors", out, "bfloat16")
+    assert contents(out).keys() == contents(source).keys()
+
+
+def test_one_file_names_what_it_cannot_hold(llama, out):
+    result = nqk.quantize_file(llama, out.with_suffix(".safetensors"), "bfloat16")
+    assert named(result) == {"config.json", "tokenizer.json"}
+
+
+def test_force_spares_other_work_in_a_subfolder(llama, out):
+    nqk.quantize_file(add_files(llama, "1_Pooling/config.json"), out, "int4")
+    with pytest.raises(nqk.CheckpointError, match=r"holds 1_Pooling/mine\.txt"):
+        nqk.quantize_file(llama, add_files(out, "1_Pooling/mine.txt"), "int4", force=True)
+
+
+@pytest.fixture
+def pipeline(tmp_path):
+    folder = add_files(tmp_path / "pipeline", "model_index.json", "scheduler/scheduler_config.json")
+    for part, stem in (("unet", "diffusion_pytorch_model"), ("vae", "diffusion_pytorch_model")):
+        add_files(folder, f"{part}/config.json", f"{part}/{stem}.fp16.safetensors")
+        save(folder / part / f"{stem}.safetensors", weight=matrix(seed=len(part)))
+    add_files(folder, "text/config.json", "text/model.safetensors", "all-in-one.safetensors")
+    (folder / "text" / "config.json").write_text('{"torch_dtype": "float32"}')
+    return add_files(folder, "checker/config.json", "checker/pytorch_model.bin")
+
+
+def test_every_component_of_a_pipeline_is_cast(pipeline, out):
+    result = nqk.quantize_file(pipeline, out, "float16", exclude="vae")
+    left = {name for name in contents(pipeline) if "fp16" in name or "all-in-one" in name}
+    assert (contents(out).keys(), named(result)) == (contents(pipeline).keys() - left, left)
+    assert stored(out / "unet")["weight"]["data"] == matrix(seed=4).astype(np.float16).tobytes()
+    assert stored(out / "vae") == stored(pipeline / "vae" / "diffusion_pytorch_model.safetensors")
+    assert json.loads((out / "text" / "config.json").read_text()) == {"torch_dtype": "float16"}
+
+
+@pytest.mark.parametrize(("name", "format"), [("out", "int4"), ("out.safetensors", "float16")])
+def test_a_pipeline_is_only_cast_to_a_folder(pipeline, out, name, format):
+    with pytest.raises(nqk.CheckpointError, match="pipeline of several models"):
+        nqk.quantize_file(pipeline, out.with_name(name), format)
+
+
+@pytest.mark.parametrize(
+    "other", ["consolidated.safetensors", "adapter_model.safetensors", "model.fp16.safetensors"]
+)
+def test_another_copy_is_not_merged_with_shards_that_have_no_index(llama, out, other):
+    expected = stored(llama).keys()
+    (llama / INDEX).unlink()
+    result = nqk.quantize_file(add_files(llama, other), out, "float16")
+    assert {tensor.name for tensor in result.tensors} == expected
+    assert any(other in note for note in result.notes)
+
+
+def test_files_that_are_merged_are_named(tmp_path, out):
+    source = add_files(tmp_path / "two", "a.safetensors", "b.safetensors")
+    (note,) = nqk.quantize_file(source, out, "float16").notes
+    assert note.endswith("taken as one model: a.safetensors, b.safetensors.")
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["model.fp16.safetensors", "model.bf16.safetensors"], "variants bf16, fp16 and no plain"),
+        (["a-00001-of-00001.safetensors", "b-00001-of-00001.safetensors"], "several checkpoints"),
+        (["training_args.bin", "run/model.safetensors"], r"only in subfolders \(run\)"),
+    ],
+)
+def test_a_folder_with_no_one_copy(tmp_path, out, names, cause):
+    with pytest.raises(nqk.CheckpointError, match=cause):
+        nqk.quantize_file(add_files(tmp_path / "source", *names), out, "float16")
+
+
+def test_a_lone_variant_is_written_under_the_plain_name(llama, out):
+    (llama / INDEX).rename(llama / "model.safetensors.index.fp16.json")
+    assert "fp16 variant" in nqk.quantize_file(llama, out, "int4").notes[0]
+    assert INDEX in contents(out)

@@ -1,0 +1,1 @@
+from tests.cli.conftest import plain_environment, report  # noqa: F401

@@ -1,0 +1,155 @@
+"""Every form of the same content reads as the same string, and what is not text is named."""
+
+import bz2
+import gzip
+import json
+import lzma
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from nqk._inference.text import TextError, read_text
+from tests import ROOT
+
+PARTS = ['  Café "one"\n\tsecond\u2028line\x85\x0c 🙂', "Привет, мир 你好 \n"]
+TEXT = "\n\n".join(PARTS)
+RECORD = '{"text": "a"}\n'
+
+
+def read(folder, content, name="text.txt"):
+    path = folder / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_text(path)
+
+
+def forms(end):
+    records = [{"id": 1, "text": part.replace("\n", end)} for part in PARTS]
+    lines = [json.dumps(record, ensure_ascii=False) for record in records]
+    yield ".txt", TEXT
+    for suffix in (".JSONL", ".json", ".txt", ""):
+        yield suffix, "\n".join(lines)
+        yield suffix, "\n" + "\n \n".join(map(json.dumps, records)) + "\n\n"
+        yield suffix, "\n\ufeff".join(lines)
+        yield suffix, '\n{"text": ""}\n'.join(lines)
+        yield suffix, json.dumps(records)
+        yield suffix, json.dumps(records, indent=2)
+        yield suffix, "\n".join(json.dumps(record, indent=2) for record in records)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_every_form_gives_the_same_text(tmp_path, encoding, mark, end):
+    for suffix, content in forms(end):
+        data = (mark + content.replace("\n", end)).encode(encoding)
+        assert read(tmp_path, data, f"text{suffix}") == TEXT, content
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "text", ["word", "Привет мир", "一二三\u3000四五六。\n", "नमस्ते दुनिया", "ab " + "🙂" * 9]
+)
+def test_wide_text_in_any_script(tmp_path, text, encoding):
+    assert read(tmp_path, text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{ braces } start this prose\n",
+        '{"a", 1},\n{"b", 2},\n',
+        '{\n  "name": "package",\n  "version": 1\n}\n',
+        RECORD + "is a record, and this\nis prose about it.\n",
+        "{}\n",
+        "[1] A footnote\n",
+        '[{"id": 1}]\n',
+        "[" * 100_000,
+        "1\n2\n3\n",
+        '"Quoted."\n',
+        "<!DOCTYPE html>\n<p>A page</p>",
+        "GGUF is a format",
+        "PAR1 is a receptor",
+        "\x1b[1mbold\x1b[0m\x1a",
+        "A stray \0 in " + "a long text " * 20,
+        "\n\n  padded \n\n\n",
+        "é" * 70_000 + "a" + "é" * 70_000,
+    ],
+    ids=lambda text: ascii(text[:20]),
+)
+def test_plain_text_is_unchanged(tmp_path, text):
+    assert read(tmp_path, text) == text
+
+
+@pytest.mark.parametrize("name", ["text.jsonl", "text.txt"])
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"text": "cut\n' + RECORD, "is not valid JSON: line 4 ends inside a string"),
+        ('{"text": "cut', "is not valid JSON: unterminated string starting at column 10"),
+        ('{"text": "a"\n' + RECORD, "is not valid JSON: expecting ',' .* at line 5, column 1"),
+        ("{'text': 'a'}", "is not valid JSON: expecting property name"),
+        ('{"prompt": "a", "é": 1}', 'has no "text" field; it has "prompt", "é"$'),
+        (json.dumps(dict.fromkeys("abcdefghi")), r'has no "text" field; .* "h", \.\.\.$'),
+        ("{}", 'has no "text" field; it has no fields'),
+        ('{"text": null}', 'has a "text" that is null, not a string'),
+        ('{"text": ["a"]}', 'has a "text" that is an array'),
+        ('{"text": 7}', 'has a "text" that is a number'),
+        ('"a"', "is a string, not an object"),
+        ('{"text": "\\ud83d!"}', r"has \\ud83d, which is half of a surrogate pair"),
+    ],
+)
+def test_a_bad_record_is_named(tmp_path, name, line, cause):
+    with pytest.raises(TextError, match=f"{name}, line 4 {cause}"):
+        read(tmp_path, f"{RECORD}\r\n{RECORD}{line}", name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", "Prose.\n", "line 1 is not valid JSON"),
+        ("a.jsonl", "[" * 100_000, "line 1 is nested too deeply"),
+        ("a.jsonl", '{"text": " "}\n{"text": ""}', "has no text in its records"),
+        ("a.json", '[{"text": "a"}, {"body": "b"}]', 'item 2 has no "text" field; it has "body"'),
+        ("chat", '{"messages": []}\n' * 2, 'line 1 has no "text" field; it has "messages"'),
+        ("a.txt", "", "is empty"),
+        ("a.jsonl", "\ufeff \r\n", "is empty"),
+        ("a.txt", "a\r\ncafé x".encode("cp1252"), "line 2 is not UTF-8: the byte 0xE9 .*1252"),
+        ("a.txt", "café".encode()[:-1], "line 1 is not UTF-8: the file ends inside a character"),
+        ("a.txt", "\ufeffa\nb".encode("utf-16-le")[:-1], "line 2 is not UTF-16-LE: the file ends"),
+        ("a.bin", random.Random(0).randbytes(100_000), "is binary data"),
+        ("a.bin", bytes(1000), "is binary data"),
+        ("a.bin", np.arange(5000, dtype=np.int32).tobytes(), "is binary data"),
+        ("a.jsonl.gz", gzip.compress(b"a", mtime=0), "gzip; unpack it"),
+        ("a.bz2", bz2.compress(b"a"), "bzip2; unpack it"),
+        ("a.xz", lzma.compress(b"a"), "xz; unpack it"),
+        ("a.parquet", b"PAR1\x15\x04PAR1", "is a Parquet file"),
+        ("a.gguf", b"GGUF\3\0\0\0", "is a GGUF file"),
+        ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+    ],
+    ids=lambda value: ascii(value[:20]),
+)
+def test_what_is_not_text_is_named(tmp_path, name, content, cause):
+    with pytest.raises(TextError, match=f"{name}.*{cause}"):
+        read(tmp_path, content, name)
+
+
+def test_a_folder_and_a_missing_file(tmp_path):
+    with pytest.raises(TextError, match="is a folder"):
+        read_text(tmp_path)
+    with pytest.raises(TextError, match="absent: no such file"):
+        read_text(tmp_path / "absent")
+
+
+def test_a_pipe_is_read_to_its_end_without_torch():
+    code = (
+        "import pathlib, sys; from nqk._inference.text import read_text;"
+        "print(read_text(pathlib.Path('/dev/stdin')), end='');"
+        "sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
+    )
+    data = (RECORD * 20_000).encode("utf-16")
+    command = [sys.executable, "-c", code]
+    result = subprocess.run(command, input=data, capture_output=True, cwd=ROOT, check=True)
+    assert result.stdout.decode() == "\n\n".join("a" * 20_000)
