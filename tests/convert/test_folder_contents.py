@@ -132,6 +132,9 @@ def test_a_folder_with_no_one_copy(tmp_path, out, names, cause):
 
 
 def test_a_lone_variant_is_written_under_the_plain_name(llama, out):
-    (llama / INDEX).rename(llama / "model.safetensors.index.fp16.json")
+    index = (llama / INDEX).read_text().replace("model-", "model.fp16-")
+    (llama / INDEX).rename(llama / "model.safetensors.index.fp16.json").write_text(index)
+    for shard in list(llama.glob("model-*")):
+        shard.rename(llama / shard.name.replace("model-", "model.fp16-"))
     assert "fp16 variant" in nqk.quantize_file(llama, out, "int4").notes[0]
     assert INDEX in contents(out)

@@ -134,7 +134,7 @@ def test_a_nan_is_found_in_every_float_that_is_copied(quantize, dtype):
         quantize({"bias": experts(np.nan, dtype)})
 
 
-@pytest.mark.parametrize("preset", ["q4_0", "f16"])
+@pytest.mark.parametrize("preset", ["q4_0", "float16"])
 def test_a_weight_too_large_is_named(quantize, preset):
     message = f"tensor {UP} holds -1e+07 at [2, 7, 50], which is too large for {preset}"
     with pytest.raises(nqk.QuantizationError, match=re.escape(message)):

@@ -10,7 +10,7 @@ import pytest
 
 import nqk
 from tests import ROOT
-from tests.cli.support import SHARDS, run_process
+from tests.cli.support import INDEX, SHARDS, run_process
 from tests.convert.support import contents
 
 # The real command, held still once it has written a slab.
@@ -120,7 +120,7 @@ def test_source_made_of_links(quantize, tmp_path, llama):
     links.mkdir()
     for path in llama.iterdir():
         (links / path.name).symlink_to(path)
-    for source, destination in ((links, llama), (links / SHARDS[0], links)):
+    for source, destination in ((links, llama), (links / INDEX, links)):
         assert "the source" in quantize(source, destination, "--format=bf16", "--force").refusal()
 
 

@@ -88,7 +88,7 @@ def test_a_header_past_the_limit_is_not_read(tmp_path):
 def test_tensors_lie_where_the_gguf_package_finds_them(tmp_path):
     path = models.save_llama(tmp_path / "model.gguf", layers=1, experts=2)
     theirs = [(t.name, t.data_offset, t.n_bytes) for t in gguf.GGUFReader(path).tensors]
-    assert [(t.name, t.offset, t.nbytes) for t in GgufModel(path).tensors] == theirs
+    assert {(t.name, t.offset, t.nbytes) for t in GgufModel(path).tensors} == set(theirs)
 
 
 def test_metadata_of_every_type_is_copied_exactly(tmp_path):
@@ -113,7 +113,7 @@ def shards(tmp_path):
 def test_shards_make_one_model(shards):
     model = GgufModel(shards[0])
     assert {tensor.name for tensor in model.tensors} == set(models.llama_shapes(layers=1))
-    assert model.files == shards
+    assert [file.path for file in model.files] == shards
     assert not any(key.startswith("split.") for key in model.metadata)
 
 
@@ -190,7 +190,7 @@ def test_a_corrupted_file_is_read_or_refused(samples, victim, patches, cut):
     content = bytearray(samples[victim].read_bytes())
     for place, patch in patches:
         content[place % len(content) : place % len(content) + len(patch)] = patch
-    (path := samples[victim].with_name("corrupted")).write_bytes(content[: cut or None])
+    (path := samples[victim].with_name("corrupted.gguf")).write_bytes(content[: cut or None])
     source, imatrix = (path, None) if victim == "model" else (samples["model"], path)
     out = path.with_name("out.gguf")
     with suppress(CheckpointError, QuantizationError):

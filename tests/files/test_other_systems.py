@@ -19,7 +19,7 @@ def earlier(tmp_path):
 
 
 def replace(folder):
-    with output.atomic_output(folder, [], force=True, folder=True) as partial:
+    with output.atomic_output(folder, [], force=True, names=()) as partial:
         (partial / "model.safetensors").write_bytes(b"new")
 
 

@@ -53,7 +53,8 @@ def test_every_form_gives_the_same_text(tmp_path, encoding, mark, end):
     "text", ["word", "Привет мир", "一二三\u3000四五六。\n", "नमस्ते दुनिया", "ab " + "🙂" * 9]
 )
 def test_wide_text_in_any_script(tmp_path, text, encoding):
-    assert read(tmp_path, text.encode(encoding)) == text
+    mark = "\ufeff" * (encoding != "utf-32")
+    assert read(tmp_path, (mark + text).encode(encoding)) == text
 
 
 @pytest.mark.parametrize(
@@ -116,12 +117,13 @@ def test_a_bad_record_is_named(tmp_path, name, line, cause):
         ("chat", '{"messages": []}\n' * 2, 'line 1 has no "text" field; it has "messages"'),
         ("a.txt", "", "is empty"),
         ("a.jsonl", "\ufeff \r\n", "is empty"),
-        ("a.txt", "a\r\ncafé x".encode("cp1252"), "line 2 is not UTF-8: the byte 0xE9 .*1252"),
-        ("a.txt", "café".encode()[:-1], "line 1 is not UTF-8: the file ends inside a character"),
-        ("a.txt", "\ufeffa\nb".encode("utf-16-le")[:-1], "line 2 is not UTF-16-LE: the file ends"),
+        ("a.txt", "a\r\ncafé x".encode("cp1252"), "is not UTF-8 at byte 6 .*save it as UTF-8"),
+        ("a.txt", "café".encode()[:-1], "is not UTF-8 at byte 3 .unexpected end"),
+        ("a.txt", "\ufeffa\nb".encode("utf-16-le")[:-1], "is not UTF-16-LE at byte 6"),
         ("a.bin", random.Random(0).randbytes(100_000), "is binary data"),
         ("a.bin", bytes(1000), "is binary data"),
-        ("a.bin", np.arange(5000, dtype=np.int32).tobytes(), "is binary data"),
+        ("a.bin", np.arange(5000, dtype=np.int32).tobytes(), "is not UTF-32"),
+        ("a.txt", "Привет мир".encode("utf-16-le"), "UTF-16 with no mark; save text as UTF-8"),
         ("a.jsonl.gz", gzip.compress(b"a", mtime=0), "gzip; unpack it"),
         ("a.bz2", bz2.compress(b"a"), "bzip2; unpack it"),
         ("a.xz", lzma.compress(b"a"), "xz; unpack it"),
