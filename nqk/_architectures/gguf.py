@@ -26,6 +26,11 @@ PLAIN_DECODERS = frozenset(_PLAIN.split())
 UNEVEN = frozenset({"deci", "gemma3n", "gemma4"})
 """Some of their blocks lack layers that the others have, or have none at all."""
 
+CORE_LAYER = re.compile(
+    r"\.(attn_([qkv]|qkv|output|norm)|ffn_(up|down|gate|gate_inp|norm)(_exps)?|ssm_(in|out))\.weight"
+)
+"""A block has these whenever the others of its kind do. Sinks, for example, may come and go."""
+
 # The input, output and embedding layers that ComfyUI-GGUF's own quantizer keeps in floats.
 _OUTER_LAYER = re.compile(
     r"(model\.diffusion_model\.|net\.)?"

@@ -1,7 +1,7 @@
 """Says in a checkpoint's config.json how it is to be loaded, and which loaders will refuse it."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from nqk._architectures import checkpoints as known
 from nqk._convert.plan import EXCLUDED, Step
@@ -131,31 +131,41 @@ def _fused_groups(modules: Iterable[str]) -> dict[str, set[str]]:
     return groups
 
 
-def _patterns(modules: Collection[str], model_type: str) -> list[str]:
-    """One for each layer of a block, under its own name and those that vLLM and SGLang give it.
-
-    They match with or without the prefix that a head adds.
-    """
-    names = {*modules}
-    names |= {joint for joint, members in _fused_groups(modules).items() if members <= names}
-    for parent, _, leaf in (module.rpartition(".") for module in modules):
+def _servers_names(modules: set[str]) -> Iterator[tuple[str, str]]:
+    """A module, and another name by which vLLM or SGLang asks for it."""
+    for joint, members in _fused_groups(modules).items():
+        if members <= modules:
+            yield min(members), joint
+    for module in modules:
+        parent, _, leaf = module.rpartition(".")
         if ".experts." in parent and leaf in known.EXPERTS_IN_SERVERS:
-            names.add(f"{parent}.{known.EXPERTS_IN_SERVERS[leaf]}")
-    blocks: dict[tuple[str, str], list[str]] = {}
-    for name in names:
+            yield module, f"{parent}.{known.EXPERTS_IN_SERVERS[leaf]}"
+
+
+def _patterns(modules: set[str], model_type: str) -> list[str]:
+    """One for each layer of a block. They match with or without the prefix that a head adds.
+
+    A server's name shares its layer's pattern, since transformers warns of one that matches nothing.
+    """
+
+    def split(name: str) -> tuple[tuple[str, str], str]:
         first, _, rest = name.partition(".")
         bare = rest if rest and first in (*known.BASE_PREFIXES, model_type) else name
         before, *numbered = re.split(r"(?<=\.)(\d+)(?=\.)", bare, maxsplit=1)
         number, after = numbered or ("", "")
-        blocks.setdefault((before, after), []).append(number)
-    return [
-        rf"re:(\w+\.)?{re.escape(before)}{_any_of(numbers)}{re.escape(after)}$"
-        for (before, after), numbers in sorted(blocks.items())
-    ]
+        return (before, after), number
+
+    layers: dict[tuple[str, str], dict[tuple[str, str], list[str]]] = {}
+    for module, name in (*zip(modules, modules, strict=True), *_servers_names(modules)):
+        spelling, number = split(name)
+        layers.setdefault(split(module)[0], {}).setdefault(spelling, []).append(number)
+    return ["re:" + "|".join(map(_regex, layers[layer].items())) for layer in sorted(layers)]
 
 
-def _any_of(numbers: list[str]) -> str:
-    return f"({'|'.join(sorted(numbers, key=int))})" if all(numbers) else ""
+def _regex(numbered: tuple[tuple[str, str], list[str]]) -> str:
+    (before, after), numbers = numbered
+    any_number = f"({'|'.join(sorted(numbers, key=int))})" if all(numbers) else ""
+    return rf"(\w+\.)?{re.escape(before)}{any_number}{re.escape(after)}$"
 
 
 def _server_notes(storage: Storage, quantized: set[str], kept: set[str]) -> Iterator[str]:

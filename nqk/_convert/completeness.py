@@ -51,7 +51,7 @@ def check_gguf(model: GgufModel) -> None:
             stem = "enc.blk." if model.architecture.startswith("t5") else "blk."
             missing += _absent_blocks(stem, stacks.get(stem, {}), needed)
     if is_known and model.architecture not in gguf.UNEVEN:
-        missing += _absent_layers(stacks)
+        missing += filter(gguf.CORE_LAYER.search, _absent_layers(stacks))
     if model.architecture in gguf.PLAIN_DECODERS and "output_norm.weight" not in names:
         missing.append("output_norm.weight")
     _refuse_missing(model.path, missing)
@@ -103,7 +103,7 @@ def _stacks(names: Iterable[str], pattern: re.Pattern[str]) -> dict[str, _Stack]
     for name in names:
         if (match := pattern.search(name)) and len(match[1]) < 10:
             block = stacks.setdefault(name[: match.start(1)], {}).setdefault(int(match[1]), set())
-            if name.endswith(".weight") and not re.search("relative_attention_bias|rel_b", name):
+            if name.endswith(".weight") and not EMBEDDING.search(name):
                 block.add(name[match.end() :])
     return stacks
 

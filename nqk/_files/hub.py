@@ -26,7 +26,7 @@ class HubFolder(Folder):
                 name, revision=revision, timeout=_PATIENCE_SECONDS, files_metadata=True
             )
         self._commit = info.sha
-        self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        self._sizes = {file.rfilename: file.size for file in info.siblings or ()}
         for outside in (file for file in self._sizes if not is_within_folder(file)):
             raise CheckpointError(f"{name} lists a file outside its folder: {outside}")
 
@@ -47,7 +47,11 @@ class HubFolder(Folder):
         cached = hub.try_to_load_from_cache(self._name, name, revision=self._commit)
         if isinstance(cached, str):
             return SourceFile.at(Path(cached))
-        return SourceFile(Path(self.describe(name)), self._sizes[name])
+        if self._sizes[name] is None:  # Some mirrors list no sizes.
+            with self._explained(name):
+                address = hub.hf_hub_url(self._name, name, revision=self._commit)
+                self._sizes[name] = hub.get_hf_file_metadata(address).size or 0
+        return SourceFile(Path(self.describe(name)), self._sizes[name] or 0)
 
     def fetch(self, name: str) -> SourceFile:
         with self._explained(name):

@@ -38,6 +38,7 @@ def test_an_incomplete_gguf(tmp_path, out, missing, preset):
         ("deci", "blk.2", None),
         ("gemma4", "blk.3.attn_[kv]", None),
         ("modern-bert", "blk.0.attn_norm", None),
+        ("mimo2", "$^", {f"blk.{n}.attn_sinks.weight": (4,) for n in (0, 1, 2)}),
         ("jamba", "blk.1.attn", {"blk.1.ssm_in.weight": (8, 256)}),
     ],
 )

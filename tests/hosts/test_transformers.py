@@ -1,5 +1,8 @@
 """transformers loads what `quantize_file` writes, and computes what our own weights give."""
 
+import json
+import re
+
 import pytest
 import torch
 import transformers
@@ -93,6 +96,16 @@ def test_loaded_under_another_head(source, tmp_path_factory, model_type):
     tokens = torch.arange(8).reshape(1, -1)
     states = [model(tokens, output_hidden_states=True).hidden_states[-1] for model in models]
     assert torch.equal(*states)
+
+
+def test_every_target_matches_some_layer(source, tmp_path):
+    """transformers would warn of one that does not."""
+    auto = save_tiny(source, "llama")
+    nqk.quantize_file(source, tmp_path / "out", "int4")
+    section = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
+    names = [name for name, _ in auto.from_pretrained(source).named_modules()]
+    for target in section["config_groups"]["group_0"]["targets"]:
+        assert any(re.match(target.removeprefix("re:"), name) for name in names), target
 
 
 def test_cast_loads_in_its_new_type(source, tmp_path):
