@@ -145,7 +145,7 @@ def _servers_names(modules: set[str]) -> Iterator[tuple[str, str]]:
 def _patterns(modules: set[str], model_type: str) -> list[str]:
     """One for each layer of a block. They match with or without the prefix that a head adds.
 
-    A server's name shares its layer's pattern, since transformers warns of one that matches nothing.
+    A server's name shares its layer's pattern, since transformers warns of one with no match.
     """
 
     def split(name: str) -> tuple[tuple[str, str], str]:
