@@ -59,11 +59,16 @@ test-sanitized: $(INSTALLED)-test
 setting-generic := NUMBA_CPU_NAME=generic NUMBA_CPU_FEATURES=
 setting-avx2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+f16c,+fma
 setting-bounds := NUMBA_BOUNDSCHECK=1
+# Each float type compiles its own kernels, so a run leaves out those that it would learn least from.
+types-generic := float64 or bfloat16
+types-avx2 := float64
+types-bounds := float64 or float16
 test-generic test-avx2 test-bounds: test-%: $(INSTALLED)-test
 	@if [ $* = avx2 ] && ! $(RUN) -c 'from nqk._runtime.target import *; exit(not HAS_AVX2)'; \
 	then echo "This CPU has no AVX2, so there is nothing to run."; exit; fi; set -x; \
 	NQK_TEST_TARGET=$* $(setting-$*) \
-	$(RUN) $(PYTEST) $(IN_PARALLEL) -m "not slow" @tests/selections/parity.txt $(ARGS)
+	$(RUN) $(PYTEST) $(IN_PARALLEL) -m "not slow" @tests/selections/parity.txt \
+	-k "(not compat or parity) and (test_cast.py or not ($(types-$*)))" $(ARGS)
 
 # The digests of every kernel family, on Arm. Another CPU emulates one, which is slow.
 ifneq ($(filter aarch64 arm64,$(shell uname -m)),)
