@@ -27,6 +27,10 @@ call makes transformers unpack weights that it loaded compressed."""
 MODEL_TYPES = MIXTURES | NOT_LINEAR | RUN_IN_PARTS | frozenset(_DECODERS.split())
 """All that nqk writes as compressed-tensors checkpoints."""
 
+ENDS_IN_A_NORM = (MIXTURES | frozenset(_DECODERS.split())) - {"olmo", "opt"}
+UNTIED_BY_DEFAULT = frozenset({"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"})
+COUNTS_BLOCKS_TWICE = frozenset({"dory", "longcat_flash"})
+
 BASE_PREFIXES = ("model", "transformer", "bert", "roberta")
 """A head puts one of these, or the model's type, before the names of the base model's tensors."""
 

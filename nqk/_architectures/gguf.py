@@ -19,15 +19,18 @@ _LLAMA_CPP = """
 RUN_BY_LLAMA_CPP = frozenset(_LLAMA_CPP.split())
 """As of b9222. The others are mostly image and video models, whose loaders go by shapes."""
 
-_PLAIN = "gemma gemma2 gemma3 gpt2 granite granitemoe llama phi3 qwen2 qwen2moe qwen3 qwen3moe"
+_PLAIN = """
+    falcon gemma gemma2 gemma3 gpt2 gptneox granite granitemoe llama mistral3 olmo2 olmoe phi2 phi3
+    qwen2 qwen2moe qwen3 qwen3moe smollm3 stablelm starcoder2
+"""
 PLAIN_DECODERS = frozenset(_PLAIN.split())
-"""These are known to end in a norm."""
+"""These end in a norm, and each of their blocks has a feed-forward network."""
 
 UNEVEN = frozenset({"deci", "gemma3n", "gemma4"})
 """Some of their blocks lack layers that the others have, or have none at all."""
 
 CORE_LAYER = re.compile(
-    r"\.(attn_([qkv]|qkv|output|norm)|ffn_(up|down|gate|gate_inp|norm)(_exps)?|ssm_(in|out))\.weight"
+    r"\.(attn_([qkv]|qkv|output)|ffn_(up|down|gate|gate_inp)(_exps)?|ssm_(in|out)|\w+_norm)\.weight"
 )
 """A block has these whenever the others of its kind do. Sinks, for example, may come and go."""
 

@@ -129,6 +129,7 @@ def _read_configs(model: Checkpoint, storage: Storage, *, to_folder: bool) -> di
         return {}
     found = {part: config for part in model.parts if (config := model.config(part)) is not None}
     for part, config in found.items() if to_folder else ():
+        config.pop("transformers_weights", None)  # The output's have the usual name.
         configs.check_unquantized(config, folder.describe(f"{part}config.json"))
     if not storage.is_cast:
         configs.check_loadable(found.get(""), folder.describe("config.json"), storage)
@@ -146,7 +147,8 @@ def _cast_steps(
     format, floats = storage.format.name, [t for t in tensors if t.type.is_float]
     wide = sum(tensor.size for tensor in floats if tensor.type.block_bytes > 2)
     wide_share = wide / (sum(tensor.size for tensor in floats) or 1)
-    patterns = known.wide_patterns(config.get("model_type"), format)
+    inner = (value for value in (config, *config.values()) if isinstance(value, dict))
+    patterns = [p for some in inner for p in known.wide_patterns(some.get("model_type"), format)]
     coded = {t.name.rpartition(".")[0] for t in tensors if not t.type.is_float and t.size > 1}
 
     def reason_to_keep(tensor: StoredTensor) -> str | None:
@@ -160,7 +162,7 @@ def _cast_steps(
         if layer in coded and _SCALE.search(leaf):
             return "a quantized matrix's scales, kept unless --include names them"
         is_vector = sum(length > 1 for length in tensor.shape) < 2
-        stands_out = wide_share < (0.5 if is_vector else _FEW)
+        stands_out = wide_share < (0.5 if is_vector or known.ROUTER.search(tensor.name) else _FEW)
         if tensor.type.block_bytes > 2 and (stands_out or matches(tensor.name, patterns)):
             return "wider than the rest on purpose, and kept so unless --include names it"
         return None

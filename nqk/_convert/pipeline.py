@@ -101,7 +101,7 @@ def _downloaded(plan: Plan, request: Request) -> Plan:
         from nqk._inference.model import check_runnable
 
         check_runnable(plan.model, request.calibration.context)
-    if request.dry_run:
+    if request.dry_run and (plan.model.is_remote or not request.calibration):
         return plan
     if plan.model.is_remote and not (request.calibration or request.executor):
         compile_meanwhile(rehearsals(plan.steps))

@@ -13,13 +13,14 @@ ARRIVE = (
     *("README.md", ".gitattributes", "modules.json", "1_Pooling/config.json", "code/a/b/helper.py"),
     *("2_Dense/config.json", "2_Dense/model.safetensors", "3_Dense/pytorch_model.bin"),
     *("adapter_config.json", "adapter_model.safetensors", "colbert_linear.pt", "onnx/config.json"),
+    *("model_head.pkl", "vision_model.safetensors", "speech.onnx", "metalearner/model.safetensors"),
     *("lora/adapter_config.json", "lora/adapter_model.bin"),
 )
 LEFT = (
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "tf_model.h5", "model.fp16.safetensors"),
     *("consolidated.safetensors", "optimizer.pt", "q4.gguf", "adapter_model.bin", ".DS_Store"),
     *("onnx/model.onnx", "original/consolidated.00.pth", "checkpoint-50/model.safetensors"),
-    "2_Dense/pytorch_model.bin",
+    *("2_Dense/pytorch_model.bin", "old/adapter_config.json", "openvino/openvino_model.xml"),
 )
 
 
@@ -64,6 +65,17 @@ def test_a_named_adapter_takes_its_config(tmp_path, out):
     assert contents(out).keys() == contents(source).keys()
 
 
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "2_Dense/pytorch_model.bin"])
+def test_a_part_whose_weights_are_not_really_there(llama, out, name):
+    (path := add_files(llama, name) / name).write_bytes(b"version https://git-lfs.github.com/spec")
+    with pytest.raises(nqk.CheckpointError, match="Git LFS"):
+        nqk.quantize_file(llama, out, "int4")
+    path.unlink()
+    path.symlink_to(llama / "absent")
+    with pytest.raises(nqk.CheckpointError, match="dead link"):
+        nqk.quantize_file(llama, out, "int4")
+
+
 def test_one_file_names_what_it_cannot_hold(llama, out):
     result = nqk.quantize_file(llama, out.with_suffix(".safetensors"), "bfloat16")
     assert named(result) == {"config.json", "tokenizer.json"}
@@ -102,7 +114,7 @@ def test_a_pipeline_is_only_cast_to_a_folder(pipeline, out, name, format):
 
 
 @pytest.mark.parametrize(
-    "other", ["consolidated.safetensors", "adapter_model.safetensors", "model.fp16.safetensors"]
+    "other", ["original.safetensors", "adapter_model.safetensors", "model.fp16.safetensors"]
 )
 def test_another_copy_is_not_merged_with_shards_that_have_no_index(llama, out, other):
     expected = stored(llama).keys()
@@ -123,6 +135,7 @@ def test_files_that_are_merged_are_named(tmp_path, out):
     [
         (["model.fp16.safetensors", "model.bf16.safetensors"], "variants bf16, fp16 and no plain"),
         (["a-00001-of-00001.safetensors", "b-00001-of-00001.safetensors"], "several checkpoints"),
+        (["pytorch_model.bin", "value_head.safetensors"], "pickle checkpoint, pytorch_model.bin"),
         (["training_args.bin", "run/model.safetensors"], r"only in subfolders \(run\)"),
     ],
 )

@@ -59,11 +59,40 @@ def test_an_incomplete_checkpoint(tmp_path, out, missing, format):
 
 @pytest.mark.parametrize(
     ("config", "without", "cause"),
-    [({"model_type": "new"}, "layers.1", "block 1"), (CONFIG, "embed", "the token embedding")],
+    [
+        ({"model_type": "new"}, "layers.2", "model.layers.2"),
+        ({"model_type": "new", "num_hidden_layers": 8}, "", "model.layers.3 and 4 more"),
+        ({"model_type": "llama"}, "lm_head", "lm_head.weight"),
+        (CONFIG, "embed", "the token embedding"),
+        (CONFIG, "layers", "layers.0 and 2 more"),
+    ],
 )
 def test_other_gaps_in_a_checkpoint(tmp_path, out, config, without, cause):
     with pytest.raises(nqk.CheckpointError, match=cause):
         nqk.quantize_file(save_blocks(tmp_path / "in", config, without=without), out, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "without", "cause"),
+    [("newer", "blk.2", "blk.2,"), ("llama", "ffn_down", "blk.0.ffn_down.weight and 3 more")],
+)
+def test_other_gaps_in_a_gguf(tmp_path, out, architecture, without, cause):
+    with pytest.raises(nqk.CheckpointError, match=cause):
+        nqk.quantize_file(save_gguf(tmp_path / "in.gguf", without, architecture), out, "Q4_0")
+
+
+@pytest.mark.parametrize(
+    ("config", "prefix", "without"),
+    [
+        (CONFIG, "", "lm_head"),
+        (CONFIG | {"auto_map": {"AutoModel": "own.Model"}}, "backbone.", "embed"),
+        ({"model_type": "efficientnet", "num_hidden_layers": 64}, "encoder.", ""),
+        ({"model_type": "dory", "num_hidden_layers": 6}, "model.", ""),
+    ],
+)
+def test_checkpoints_that_only_look_incomplete(tmp_path, out, config, prefix, without):
+    source = save_blocks(tmp_path / "in", config, lambda n: n.replace("model.", prefix), without)
+    assert nqk.quantize_file(source, out, "bfloat16", dry_run=True).tensors
 
 
 @pytest.mark.parametrize(
@@ -91,7 +120,7 @@ def test_a_wrappers_names_are_mended(tmp_path, out, rename):
     ],
 )
 def test_other_names_are_refused(tmp_path, out, rename):
-    with pytest.raises(nqk.CheckpointError, match="does not load into a llama model"):
+    with pytest.raises(nqk.CheckpointError, match="does not load into the model"):
         nqk.quantize_file(save_blocks(tmp_path / "in", rename=rename), out, "int4")
 
 

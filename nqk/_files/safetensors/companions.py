@@ -1,6 +1,7 @@
 """The files that go with a checkpoint's weights, and those that are left behind."""
 
 import os
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
@@ -12,7 +13,9 @@ from nqk._files.safetensors.names import base_of
 _SPARE = "as other copies of the weights, or a trainer's state"
 _HIDDEN = "as the own files of a tool or a desktop"
 _DEAD = "as dead links"
+_ORPHAN = "since the source lacks the adapter's weights"
 _UNKNOWN = "since the source is a file and not its folder"
+_ADDITION = re.compile("lora|embed|adapter", re.IGNORECASE)
 
 
 @dataclass
@@ -50,7 +53,7 @@ def find_companions(
 ) -> Companions:
     """Sorts all files but the checkpoint's `own`. `parts` and `named` are as in `Checkpoint`."""
     found = Companions(offline_cause=folder.offline_cause)
-    if named and not (folder.has(names.CONFIG) or folder.has(names.ADAPTER_CONFIG)):
+    if named and not any(map(folder.has, (names.CONFIG, names.ADAPTER_CONFIG))):
         return found  # A lone file's neighbours are not its own, unless a config says so.
     modules = _module_folders(folder) if named else set()
     skipped = destination and os.path.realpath(destination)
@@ -59,12 +62,16 @@ def find_companions(
         is_folder = name.endswith("/")
         if names.is_litter(name) or (is_folder and base_of(name).startswith((".", "__pycache__"))):
             return _HIDDEN
-        if not (is_folder or folder.has(name)):
-            return _DEAD
         if names.is_weights(name):
-            is_whole_pipeline = not inner and "" not in parts
+            is_whole_pipeline = not inner and "" not in parts and not _ADDITION.search(name)
             if is_whole_pipeline or names.is_spare(name, neighbours, beside_model=inner in parts):
                 return _SPARE
+        is_vital = names.is_weights(name) or base_of(name) == names.CONFIG
+        if not (is_folder or folder.has(name) or (is_vital and not named)):
+            return _DEAD
+        has_adapter = any(base_of(other).startswith(names.ADAPTER_STEM) for other in neighbours)
+        if base_of(name) == names.ADAPTER_CONFIG and not has_adapter:
+            return _ORPHAN
         is_known = inner or names.is_companion(name) or name in modules
         return None if is_known or not named else _UNKNOWN
 
@@ -92,7 +99,7 @@ def _module_folders(folder: Folder) -> set[str]:
 
 def _checked(source: SourceFile, name: str) -> SourceFile:
     """Refuses a Git LFS pointer in the place of a file that a loader reads."""
-    is_needed = names.is_companion(base_of(name)) or name.endswith(".safetensors")
+    is_needed = names.is_companion(base_of(name)) or names.is_weights(name)
     if source.location and is_needed:
         with source.open() as file:
             if (head := file.read(64)).startswith(LFS_POINTER):

@@ -22,12 +22,17 @@ _VARIANT = re.compile(
     r"|\.safetensors\.index\.(\w+)\.json)"
 )
 
-_EXPORT = re.compile(r"(?i).*\.(onnx(.data\w*)?|gguf|tflite|mlmodel|h5|keras|msgpack|ot|pb|nemo)")
-_WEIGHTS = re.compile(rf".*(\.safetensors|{'|'.join(map(re.escape, PICKLE_SUFFIXES))})(\.index.*)?")
-_WHOLE_MODEL = re.compile(r"(\w+_)?model\b|model_|consolidated|weight\.bin|.*\.ckpt")
-_TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state).*|.*_states\.pt")
+_EXPORTS = r"onnx(.data\w*)?|gguf|tflite|mlmodel|h5|keras|msgpack|ot|pb|nemo"
+_WEIGHTS = re.compile(
+    rf"(?i).*\.(safetensors|bin|ckpt|pkl|pt|pth|{_EXPORTS})(\.index.*)?|.*openvino_model.*\.xml"
+)
+_WHOLE_MODEL = re.compile(
+    rf"((diffusion_)?(pytorch|tf|flax|rust|openvino)_)?(model|consolidated){_SHARD}\..*"
+    rf"|\w*model\w*\.({_EXPORTS})"
+)
+_TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state|.*_states)(_\d+)?\.(pth?|bin)")
 _FOLDER_OF_COPIES = re.compile(
-    r"(?i)(.*/)?(onnx|openvino|coreml|metal|original|checkpoint-\d|global_step\d)[^/]*/"
+    r"(.*/)?(onnx|openvino|coreml|metal|original|checkpoint-\d+|global_step\d+)/"
 )
 
 _COMPANIONS = (
@@ -71,7 +76,7 @@ def is_written_name(name: str) -> bool:
 
 def is_weights(name: str) -> bool:
     """Whether the file holds weights in any format, or is an index of such files."""
-    return bool(_WEIGHTS.fullmatch(name) or _EXPORT.fullmatch(name))
+    return bool(_WEIGHTS.fullmatch(name))
 
 
 def is_spare(name: str, neighbours: Collection[str], *, beside_model: bool) -> bool:
@@ -83,8 +88,12 @@ def is_spare(name: str, neighbours: Collection[str], *, beside_model: bool) -> b
         return ".safetensors" not in base and f"{inner}{ADAPTER_STEM}.safetensors" in neighbours
     has_safetensors = any(other.endswith(".safetensors") for other in neighbours)
     is_served = beside_model or (has_safetensors and ".safetensors" not in base)
-    is_whole = _WHOLE_MODEL.match(base) or _EXPORT.fullmatch(base)
-    return bool(_FOLDER_OF_COPIES.match(inner) or (is_served and is_whole))
+    return bool(_FOLDER_OF_COPIES.match(inner) or (is_served and is_whole_model(name)))
+
+
+def is_whole_model(name: str) -> bool:
+    """Whether some library gives this name to a whole model's weights, or to their shards."""
+    return is_weights(name) and bool(_WHOLE_MODEL.fullmatch(base_of(name)))
 
 
 def is_companion(name: str) -> bool:

@@ -16,8 +16,11 @@ _HEADERS_AT_ONCE = 8  # On the hub, each is a request.
 
 def choose_files(folder: Folder, inner: str = "") -> list[str]:
     """One index, or else the safetensors files. Empty if the `inner` folder has neither."""
-    found = [n for n in folder.entries(inner) if n.endswith(".safetensors") or is_index(n)]
-    found = [name for name in found if not base_of(name).startswith(".")]
+    entries = [name for name in folder.entries(inner) if not base_of(name).startswith(".")]
+    found = [name for name in entries if name.endswith(".safetensors") or is_index(name)]
+    is_pickled = any(base_of(name).startswith("pytorch_model") for name in {*entries} - {*found})
+    if is_pickled and not any(names.is_whole_model(n) or NUMBERED.match(n) for n in found):
+        return []  # They are a head or an adapter beside the model.
     for usual in ("model.safetensors", f"model{names.INDEX_SUFFIX}"):  # as transformers prefers
         if inner + usual in found:
             return [inner + usual]
@@ -44,7 +47,7 @@ def choose_files(folder: Folder, inner: str = "") -> list[str]:
         for number in range(first, first + int(count)):
             if (shard := f"{stem}-{number:05}-of-{count}{end}") not in found:
                 raise CheckpointError(f"{folder.describe()} is missing the shard {shard}")
-    return indexes or found
+    return indexes or [name for name in found if NUMBERED.match(name)] or found
 
 
 def without_weights(folder: Folder) -> CheckpointError:
