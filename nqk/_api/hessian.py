@@ -13,6 +13,7 @@ from nqk._api.values import largest_finite_magnitude
 from nqk._errors import QuantizationError, whole_number
 from nqk._kernels.hessian import add_samples, samples_to_panels
 from nqk._kernels.panels import TILE, WIDTH
+from nqk._runtime import interrupts
 from nqk._runtime.float_mode import in_standard_float_mode
 from nqk._runtime.parallel import parallel_for
 
@@ -111,17 +112,25 @@ class Hessian:
             panels = aligned_floats(self._panels * min(len(rows), _SAMPLES_IN_A_BATCH) * WIDTH)
             for start in range(0, len(rows), _SAMPLES_IN_A_BATCH):
                 batch = rows[start : start + _SAMPLES_IN_A_BATCH]
-                self._add_batch(batch, panels)
+                self._to_panels(batch, panels)
+                self._add_panels(panels, len(batch))
                 self._samples += len(batch)
 
     def _add_waiting(self) -> None:
-        count, self._waiting_count = self._waiting_count, 0
-        if count:
-            self._add_batch(self._waiting[:count], aligned_floats(self._panels * count * WIDTH))
+        """All or none of them, since even a read of the sum comes here."""
+        if count := self._waiting_count:
+            panels = aligned_floats(self._panels * count * WIDTH)
+            self._to_panels(self._waiting[:count], panels)
+            add_samples(panels, count, self._tiles.reshape(-1), self._places, 0, 0)  # It compiles.
+            with interrupts.deferred():
+                self._add_panels(panels, count)
+                self._waiting_count = 0
 
-    def _add_batch(self, rows: Array, panels: Array) -> None:
+    def _to_panels(self, rows: Array, panels: Array) -> None:
         count, columns = rows.shape
         parallel_for(samples_to_panels, count, source(rows), columns, panels, cost=columns)
+
+    def _add_panels(self, panels: Array, count: int) -> None:
         arguments = panels, count, self._tiles.reshape(-1), self._places
         parallel_for(add_samples, len(self._places), *arguments, cost=count * TILE // 16)
 

@@ -37,7 +37,7 @@ def copy_bits(result: Array, source: Array) -> None:
         result[...] = source
         return
     axes = _axes(result, source)
-    is_along_rows = axes[-1] is min(axes, key=_distance) and axes[-1].length >= _LONG_ROW
+    is_along_rows = _nearest_first(axes)[0] == len(axes) - 1 and axes[-1].length >= _LONG_ROW
     if is_along_rows or not (source.flags.aligned and result.flags.aligned):
         _copy_with_numpy(result, source)
     elif source.dtype == result.dtype:
@@ -52,9 +52,10 @@ def _as_integers(array: Array) -> Array:
     return array.view(np.dtype(f"i{array.itemsize}").newbyteorder(array.dtype.byteorder))
 
 
-def _distance(axis: _Axis) -> float:
-    """Between neighbours in the source. A broadcast axis has none."""
-    return abs(axis.source_step) or math.inf
+def _nearest_first(axes: list[_Axis]) -> list[int]:
+    """By the distance between neighbours in the source. Of equals, the later axis comes first."""
+    distances = [abs(axis.source_step) or math.inf for axis in axes]  # A broadcast axis has none.
+    return sorted(range(len(axes) - 1, -1, -1), key=distances.__getitem__)
 
 
 def _axes(result: Array, source: Array) -> list[_Axis]:
@@ -84,8 +85,7 @@ def _box(axes: list[_Axis], result_run: int) -> list[int]:
     """A box's sides, so that it holds runs of neighbours in each of the two arrays."""
     sides = [1] * len(axes)
     in_result = range(len(axes) - 1, -1, -1)
-    in_source = sorted(in_result, key=lambda number: _distance(axes[number]))
-    for order, wanted in ((in_source, SOURCE_RUN), (in_result, result_run)):
+    for order, wanted in ((_nearest_first(axes), SOURCE_RUN), (in_result, result_run)):
         for number in order:
             sides[number] = max(sides[number], min(axes[number].length, wanted))
             wanted //= min(sides[number], wanted)
@@ -106,12 +106,13 @@ def _flat(array: Array) -> tuple[Array, int]:
 
 
 def _copy_in_boxes(result: Array, source: Array, axes: list[_Axis]) -> None:
-    down, last = axes.index(min(axes, key=_distance)), len(axes) - 1
+    down, last = _nearest_first(axes)[0], len(axes) - 1
     is_wide = min(axes[down].length, axes[last].length) >= LANES
     transposes = down != last and axes[last].result_step == 1 and is_wide
     sides = _box(axes, RESULT_RUN if transposes else LANES)
     if transposes:
         sides[down], sides[last] = min(sides[down], SOURCE_RUN), min(sides[last], RESULT_RUN)
+        assert min(sides[down], sides[last]) >= LANES  # or the kernel would leave its arrays
     (read, source_first), (written, result_first) = _flat(source), _flat(result)
     read.setflags(write=False)
     places = np.array([[source_first, result_first]])

@@ -1,6 +1,7 @@
 """A Hessian that is given a few samples at a time, and one that several layers share."""
 
 import pickle
+import signal
 
 import numpy as np
 import pytest
@@ -67,3 +68,20 @@ def test_a_shared_factor_warns_each_time():
         with pytest.warns(nqk.QuantizationWarning, match="damping was raised") as caught:
             nqk.gptq(weights((2, 4)), hessian, "int4", block=2, damp=0)
         assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("step", ["_to_panels", "_add_panels"])
+def test_ctrl_c_while_the_sum_is_read_loses_no_sample(monkeypatch, step):
+    def interrupted(*arguments, real=getattr(nqk.Hessian, step)):  # noqa: B008
+        signal.raise_signal(signal.SIGINT)
+        real(*arguments)
+
+    (hessian := nqk.Hessian(64)).add(np.ones((100, 64), np.float32))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+            patches.setattr(nqk.Hessian, step, interrupted)
+            assert hessian.matrix is None
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (hessian.matrix == 100).all()

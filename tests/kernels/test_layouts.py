@@ -26,6 +26,7 @@ TILED = [
     ((190_000, 3), (32, 1)),
     ((190_000, 3), (1500, 2)),
     ((28_000, 20), (28_000, 1)),
+    ((34_000, 17), (34_000, 1)),
     ((2300, 255), (7, 1)),
     ((64, 1000, 3, 3), (1, 32, 1, 1)),
     ((64, 1000, 3, 3), (64, 1, 3, 3)),
@@ -140,6 +141,16 @@ def test_large_arrays_in_any_order(shape, order):
                 assert call(given, out=out) is out
                 assert_same(out.astype(expected.dtype), expected)
         assert_same(nqk.round(given, out=given).astype(np.float32), nqk.round(x))
+
+
+@pytest.mark.parametrize("window", [(20,), (130,), (256,), (400,), (20, 17)], ids=str)
+@pytest.mark.parametrize("step", [1, -1, 2])
+def test_sliding_windows_whose_axes_have_equal_steps(window, step):
+    x = np.lib.stride_tricks.sliding_window_view(weights(9000)[::step], window, (0,) * len(window))
+    for view in (x, x.T):
+        assert_same(nqk.cast(view, "bfloat16"), nqk.cast(np.ascontiguousarray(view), "bfloat16"))
+        reorder.copy_bits(copy := np.empty(view.shape, view.dtype), view)
+        assert np.array_equal(copy, view)
 
 
 def test_an_error_names_its_place_in_a_transposed_input():

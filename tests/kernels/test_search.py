@@ -54,7 +54,7 @@ def test_large_blocks_in_doubt_or_constant(importance):
 
 def test_the_order_of_a_large_sum_can_decide():
     """After the first term, the contract's order drops each later one. A sum in parts would not."""
-    x, importance = weights(100_000), np.full(100_000, 2.0**-75)
+    x, importance = weights(100_000), np.full(100_000, 2.0**-56)
     x[:2], importance[:2] = (2, 0.001), (0, 1e4)
     assert_parity("quantize", x, "int4", importance=importance)
 

@@ -71,10 +71,13 @@ MUTANTS = [
     *_parity(
         "affine", "quantize", "not search",
         ("tie", "affine_scale", "round_half_even(-low / scale)", "ceil(-low / scale - 0.5)"),
-        ("remainder", "division", "fma(fma(-rough, divisor, values), inverse, rough)", "rough"),
         ("clamp", "affine_scale", "(-least)), 1)", "(-least)), 0)"),
         ("shift", "affine_scale", "(52 - encoding", "(53 - encoding"),
         ("clamp in restoring", "grids", "9 / 16", "1"),
+    ),
+    *_parity(
+        "division", "division", "",
+        ("remainder", "division", "fma(fma(-rough, divisor, values), inverse, rough)", "rough"),
     ),
     *_parity(
         "affine search", "quantize", "search",
