@@ -21,7 +21,7 @@ from nqk._api.rounding import mode_and_seed
 from nqk._api.values import largest_magnitude, refuse_first
 from nqk._formats import FloatFormat, find_format
 from nqk._kernels.cast import cast_directed, cast_nearest
-from nqk._kernels.rounding import HALF_EVEN, STOCHASTIC
+from nqk._kernels.rounding import HALF_EVEN
 from nqk._runtime.float_mode import in_standard_float_mode
 from nqk._runtime.parallel import parallel_for
 from nqk._runtime.vector import LANES
@@ -53,13 +53,11 @@ def cast(
     output = Output(out, values.shape, row.dtype, x)
     if not holds_nan(row) and (given or largest_magnitude(values := clean(values)) == math.inf):
         refuse_first(values, np.isnan, "x", f"which has no {row.name} code")
+    values, result = output.clean_input(values), output.buffer
     encodings = given and encoding_of(given), encoding_of(row)
-
-    def fill(values: Array, result: Array) -> None:
-        arguments = source(values), encodings[0], target(result), encodings[1], bool(saturate)
-        if mode == HALF_EVEN or result.itemsize >= max(values.itemsize, FLOAT32.itemsize):
-            parallel_for(cast_nearest, values.size, *arguments, multiple=4 * LANES)
-        else:
-            parallel_for(cast_directed, values.size, *arguments, mode, word, multiple=4 * LANES)
-
-    return output.fill_from(values, fill, by_position=mode == STOCHASTIC)
+    arguments = source(values), encodings[0], target(result), encodings[1], bool(saturate)
+    if mode == HALF_EVEN or result.itemsize >= max(values.itemsize, FLOAT32.itemsize):
+        parallel_for(cast_nearest, values.size, *arguments, multiple=4 * LANES)
+    else:
+        parallel_for(cast_directed, values.size, *arguments, mode, word, multiple=4 * LANES)
+    return output.deliver()

@@ -1,19 +1,14 @@
 """The `out=` argument: checked before anything is written."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nqk._api.arrays import Array, as_array, clean, is_clean, is_plain_python
-from nqk._api.reorder import copy_bits, memory_order
-from nqk._kernels.reorder import SOURCE_RUN
-from nqk._runtime.parallel import parallel_for
-
-_Fill = Callable[[Array, Array], object]
+from nqk._api.reorder import copy_bits
 
 _OVERLAP_EFFORT: Any = 1 << 16
-_BAND = 1 << 17
 
 
 def _is_same_memory(first: Array, second: Array) -> bool:
@@ -38,24 +33,6 @@ def _may_overlap_itself(array: Array) -> bool:
             return True
         span += step * (length - 1)
     return False
-
-
-def _fill_in_bands(x: Array, result: Array, dtype: np.dtype[Any], fill: _Fill) -> bool:
-    """False, with nothing done, if a band would be too thin to hold runs of neighbours in `x`."""
-    height = _BAND * len(x) // x.size
-    if height < (SOURCE_RUN if memory_order(x)[-1] == 0 else 1):
-        return False
-
-    def run(start: int, stop: int) -> None:
-        for top in range(start, stop, height):
-            band = result[top : min(top + height, stop)]
-            filled = band.view(dtype) if is_clean(band) else np.empty(band.shape, dtype)
-            fill(clean(x[top : top + len(band)]), filled)
-            if not is_clean(band):
-                copy_bits(band, filled)
-
-    parallel_for(run, len(x), cost=x.size // len(x), multiple=height)
-    return True
 
 
 class Output:
@@ -109,19 +86,12 @@ class Output:
             raise ValueError("out is read-only")
         return array
 
-    def fill_from(self, x: Array, fill: _Fill, *, by_position: bool) -> Array:
-        """Deliver what `fill(x, result)` writes, element by element. It gets clean arrays.
-
-        Others pass through the cache in bands, unless a result depends on its position.
-        """
-        result = self.buffer if self._destination is None else self._destination
-        if x.size > _BAND and not (by_position or (is_clean(x) and result is self.buffer)):
-            order = memory_order(result)
-            if _fill_in_bands(x.transpose(order), result.transpose(order), self.buffer.dtype, fill):
-                self._destination = None
-                return self.deliver()
-        fill(clean(x), self.buffer)
-        return self.deliver()
+    def clean_input(self, x: Array) -> Array:
+        """`x` for a kernel that can work in place. Any copy goes to `buffer`, if it fits there."""
+        if is_clean(x) or x.dtype.type is not self.buffer.dtype.type:
+            return clean(x)
+        copy_bits(self.buffer, x)
+        return self.buffer
 
     def deliver(self) -> Array:
         if self._destination is not None:

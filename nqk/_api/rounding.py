@@ -40,9 +40,6 @@ def round(
     number, word = mode_and_seed(mode, seed, MODES)
     values = floats_in_any_order(x, "x")
     output = Output(out, values.shape, np.dtype(values.dtype.type), x)
-
-    def fill(values: Array, result: Array) -> None:
-        arrays = source(values), target(result)
-        parallel_for(round_range, values.size, *arrays, number, word, multiple=4 * LANES)
-
-    return output.fill_from(values, fill, by_position=number == STOCHASTIC)
+    arrays = source(output.clean_input(values)), target(output.buffer)
+    parallel_for(round_range, values.size, *arrays, number, word, multiple=4 * LANES)
+    return output.deliver()
