@@ -32,6 +32,7 @@ from nqk._runtime.memory import Array, scratch
 from nqk._runtime.vector import LANES, Vector
 
 _FIRST_PAST_THE_LOWEST_CODE = 14  # the candidate that is half a step beyond it
+_UNROLLED = 8  # LLVM unrolls a loop this short, and leaves a sub-block's as it is
 _three_bits = by_nearest(lambda level: min(max(level, -4), 3), -5, 5)
 _four_bits = by_nearest(lambda level: min(max(level, -8), 7), -9, 9)
 
@@ -53,7 +54,6 @@ def _sums(
     x: Array,
     weights: Array,
     products: Array,
-    first: int,
     count: int,
     gain: Vector,
     zero: int,
@@ -61,10 +61,11 @@ def _sums(
 ) -> tuple[Vector, Vector]:
     """The weighted sums of value times level, and of the level's square."""
     of_product = of_square = splat(0, x)
-    for i in range(count):
-        level = nearest_level(gain * row(x, first + i), zero, clamp_below)
-        of_product += row(products, i) * level
-        of_square += row(weights, first + i) * level * level
+    for start in range(0, count, _UNROLLED):
+        for step in range(_UNROLLED):
+            level = nearest_level(gain * row(x, start + step), zero, clamp_below)
+            of_product += row(products, start + step) * level
+            of_square += row(weights, start + step) * level * level
     return of_product, of_square
 
 
@@ -85,8 +86,11 @@ def search_symmetric(
 ) -> tuple[Vector, Vector]:
     """The best `(scale, gain)` of 19, which put the peak up to 0.9 steps from the lowest code."""
     peak, products = signed_peak(x, first, count), scratch(512, x)
+    values, weighing = scratch(512, x), scratch(512, x)  # Copies have constant addresses.
     for i in range(count):
-        set_row(products, i, row(weights, first + i) * row(x, first + i))
+        set_row(values, i, row(x, first + i))
+        set_row(weighing, i, row(weights, first + i))
+        set_row(products, i, row(weighing, i) * row(values, i))
     scale = gain = best = splat(0, x)
     upcoming = -zero / peak
     for candidate in range(19):
@@ -94,9 +98,9 @@ def search_symmetric(
         tried, tenths = upcoming, candidate - 9 + (candidate >= 9)
         upcoming = -(splat(0.1, x) * tenths + zero) / peak
         if candidate < _FIRST_PAST_THE_LOWEST_CODE:
-            of_product, of_square = _sums(x, weights, products, first, count, tried, zero, False)
+            of_product, of_square = _sums(values, weighing, products, count, tried, zero, False)
         else:
-            of_product, of_square = _sums(x, weights, products, first, count, tried, zero, True)
+            of_product, of_square = _sums(values, weighing, products, count, tried, zero, True)
         slope = of_product / of_square
         if candidate == 0:
             scale, gain = select(of_square == 0, 0, slope), tried
