@@ -21,7 +21,7 @@ from nqk._api.rounding import mode_and_seed
 from nqk._api.values import largest_magnitude, refuse_first
 from nqk._formats import FloatFormat, find_format
 from nqk._kernels.cast import cast_directed, cast_nearest
-from nqk._kernels.rounding import HALF_EVEN
+from nqk._kernels.rounding import HALF_EVEN, STOCHASTIC
 from nqk._runtime.float_mode import in_standard_float_mode
 from nqk._runtime.parallel import parallel_for
 from nqk._runtime.vector import LANES
@@ -53,7 +53,7 @@ def cast(
     output = Output(out, values.shape, row.dtype, x)
     if not holds_nan(row) and (given or largest_magnitude(values := clean(values)) == math.inf):
         refuse_first(values, np.isnan, "x", f"which has no {row.name} code")
-    values, result = output.clean_input(values), output.buffer
+    values, result = output.clean_pair(values, by_position=mode == STOCHASTIC)
     encodings = given and encoding_of(given), encoding_of(row)
     arguments = source(values), encodings[0], target(result), encodings[1], bool(saturate)
     if mode == HALF_EVEN or result.itemsize >= max(values.itemsize, FLOAT32.itemsize):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nqk._api.arrays import Array, as_array, clean, is_clean, is_plain_python
-from nqk._api.reorder import copy_bits
+from nqk._api.reorder import copy_bits, memory_order
 
 _OVERLAP_EFFORT: Any = 1 << 16
 
@@ -86,12 +86,21 @@ class Output:
             raise ValueError("out is read-only")
         return array
 
-    def clean_input(self, x: Array) -> Array:
-        """`x` for a kernel that can work in place. Any copy goes to `buffer`, if it fits there."""
+    def clean_pair(self, x: Array, *, by_position: bool) -> tuple[Array, Array]:
+        """The input and the result, for an elementwise kernel that can work in place.
+
+        Unless a result depends on its position, arrays in one memory order need no copy.
+        """
+        if self._destination is not None and not by_position:
+            order = memory_order(x)
+            values, result = x.transpose(order), self._destination.transpose(order)
+            if is_clean(values) and is_clean(result):
+                self._destination = None
+                return clean(values), clean(result)
         if is_clean(x) or x.dtype.type is not self.buffer.dtype.type:
-            return clean(x)
+            return clean(x), self.buffer
         copy_bits(self.buffer, x)
-        return self.buffer
+        return self.buffer, self.buffer
 
     def deliver(self) -> Array:
         if self._destination is not None:

@@ -40,6 +40,7 @@ def round(
     number, word = mode_and_seed(mode, seed, MODES)
     values = floats_in_any_order(x, "x")
     output = Output(out, values.shape, np.dtype(values.dtype.type), x)
-    arrays = source(output.clean_input(values)), target(output.buffer)
+    values, result = output.clean_pair(values, by_position=number == STOCHASTIC)
+    arrays = source(values), target(result)
     parallel_for(round_range, values.size, *arrays, number, word, multiple=4 * LANES)
     return output.deliver()
