@@ -19,10 +19,9 @@ from nqk._calibration.store import Fitted, Solved, Store
 from nqk._files.errors import OptionError, some_of
 from nqk._files.storage import Storage
 from nqk._files.tensors import Model
-from nqk._inference.model import StreamedModel
+from nqk._inference.model import StreamedModel, borrowed_torch
 from nqk._inference.text import read_text
 from nqk._inference.tokens import Tokens, spread_samples
-from nqk._inference.torch_state import borrowed_torch
 
 _TOKENS_IN_A_BATCH = 512
 _ROWS_ROUNDED_AT_ONCE = 4096

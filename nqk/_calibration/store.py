@@ -110,10 +110,7 @@ class Store:
             return None
 
     def save_fitted(self, name: str, fitted: Fitted) -> None:
-        tensor, figures = (
-            fitted.tensor,
-            (fitted.output_error, fitted.plain_output_error, fitted.damp),
-        )
+        tensor, *figures = vars(fitted).values()
         facts: dict[str, Any] = {"format": tensor.format, "figures": figures}
         if isinstance(tensor, nqk.BlockTensor):
             arrays = {"data": tensor.data}

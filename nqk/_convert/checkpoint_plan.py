@@ -15,10 +15,16 @@ from nqk._errors import whole_number
 from nqk._files.destination import is_spelled_as_folder
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.safetensors.model import Checkpoint, Config
-from nqk._files.safetensors.names import ADAPTER_STEM, NUMBERED, PICKLE_SUFFIXES, SENTENCE_MODULES
+from nqk._files.safetensors.names import (
+    ADAPTER_STEM,
+    CONFIG,
+    NUMBERED,
+    PICKLE_SUFFIXES,
+    SENTENCE_MODULES,
+)
 from nqk._files.safetensors.writer import lay_out_file, lay_out_folder
 from nqk._files.storage import CASTS, FLOAT8, ROW, Storage
-from nqk._files.tensors import Model, StoredTensor
+from nqk._files.tensors import StoredTensor
 from nqk._formats import FORMATS
 
 LONGEST_ROW = 1 << 20  # Zero points are packed eight rows at a time, and those must fit a slab.
@@ -35,8 +41,7 @@ _SCALE = re.compile("scale|absmax|quant_map")
 _FEW = 0.1  # of a model's weights
 
 
-def plan_checkpoint(model: Model, request: Request) -> Plan:
-    assert isinstance(model, Checkpoint)
+def plan_checkpoint(model: Checkpoint, request: Request) -> Plan:
     storage = _choose_storage(request)
     to_folder = _is_folder(request.destination, storage)
     old = _read_configs(model, storage, to_folder=to_folder)  # before any header is fetched
@@ -130,9 +135,9 @@ def _read_configs(model: Checkpoint, storage: Storage, *, to_folder: bool) -> di
     found = {part: config for part in model.parts if (config := model.config(part)) is not None}
     for part, config in found.items() if to_folder else ():
         config.pop("transformers_weights", None)  # The output's have the usual name.
-        configs.check_unquantized(config, folder.describe(f"{part}config.json"))
+        configs.check_unquantized(config, folder.describe(part + CONFIG))
     if not storage.is_cast:
-        configs.check_loadable(found.get(""), folder.describe("config.json"), storage)
+        configs.check_loadable(found.get(""), folder.describe(CONFIG), storage)
     if found and (shard := NUMBERED.match(model.named or "")) and int(shard["count"]) > 1:
         raise CheckpointError(
             f"{model.path} is one shard of {int(shard['count'])}, not a whole model;"

@@ -136,16 +136,12 @@ def _part_of(whole: Quantized, first: int, count: int) -> Quantized:
     )
 
 
-def _restored(encoded: Encoded, *, is_wide: bool = False) -> NDArray[Any]:
-    if isinstance(encoded, np.ndarray):
-        return encoded
-    return nqk.dequantize(encoded, dtype="float64" if is_wide else "float32")
-
-
 def _error_sums(values: NDArray[Any], encoded: Encoded) -> tuple[float, float, float]:
     from nqk._api.error import squared_error  # Refusals need not wait for Numba.
 
-    return squared_error(values, _restored(encoded, is_wide=values.itemsize == 8))
+    if not isinstance(encoded, np.ndarray):
+        encoded = nqk.dequantize(encoded, dtype="float64" if values.itemsize == 8 else "float32")
+    return squared_error(values, encoded)
 
 
 def rehearsals(steps: Iterable[Step]) -> Iterator[Rehearsal]:
@@ -170,10 +166,10 @@ def _rehearse_encoding(storage: Storage, dtype: "np.dtype[Any]", has_importance:
     if storage.is_cast:
         _error_sums(x, nqk.cast(x, storage.format.name))
     elif storage.block:
-        _restored(storage.quantize(x))
+        nqk.dequantize(storage.quantize(x))
     else:
         storage.quantize(x, np.ones(x.shape[1], np.float32) if has_importance else None)
 
 
 def _rehearse_decoding(format: BlockFormat) -> None:
-    _restored(nqk.BlockTensor(np.zeros(format.block_bytes, np.uint8), format.name))
+    nqk.dequantize(nqk.BlockTensor(np.zeros(format.block_bytes, np.uint8), format.name))

@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from nqk._calibration.settings import StageProgress, choose_settings
 from nqk._convert.encode import Tally, rehearsals
@@ -17,6 +18,9 @@ from nqk._files.opening import open_model
 from nqk._files.results import FileResult, TensorResult
 from nqk._files.tensors import Model
 from nqk._runtime.ahead import compile_meanwhile
+
+if TYPE_CHECKING:
+    from nqk._files.safetensors.model import Checkpoint
 
 
 def quantize_file(
@@ -90,7 +94,7 @@ def _make_plan(model: Model, request: Request) -> Plan:
     else:
         from nqk._convert.checkpoint_plan import plan_checkpoint  # It imports safetensors.
 
-        plan = plan_checkpoint(model, request)
+        plan = plan_checkpoint(cast("Checkpoint", model), request)
     plan.check_destination(request)
     return plan
 
@@ -103,7 +107,7 @@ def _downloaded(plan: Plan, request: Request) -> Plan:
         check_runnable(plan.model, request.calibration.context)
     if request.dry_run and (plan.model.is_remote or not request.calibration):
         return plan
-    if plan.model.is_remote and not (request.calibration or request.executor):
+    if plan.model.is_remote and request.compiles_ahead:
         compile_meanwhile(rehearsals(plan.steps))
     model = plan.model.downloaded(companions=plan.blueprint.names is not None)
     return plan if model is plan.model else _make_plan(model, request)

@@ -63,6 +63,11 @@ class Request:
                 "--calibrate runs on one machine, so it takes no --scheduler (executor=)"
             )
 
+    @property
+    def compiles_ahead(self) -> bool:
+        """Workers compile for themselves, and a calibration has every core busy."""
+        return not (self.executor or self.calibration)
+
     def refuse(self, given: Mapping[str, object], container: str) -> None:
         """Raises for the first option that is `given`, since it is for another container."""
         for option in (option for option, value in given.items() if value):

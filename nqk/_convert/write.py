@@ -28,13 +28,10 @@ def write(plan: Plan, request: Request) -> dict[str, Tally]:
         if request.progress:
             request.progress(done, total)
 
-    if not (request.executor or request.calibration):
+    if request.compiles_ahead:
         compile_together(rehearsals(plan.steps))
-    destination, sources, blueprint = (
-        Path(request.destination),
-        plan.sources(request),
-        plan.blueprint,
-    )
+    destination, sources = Path(request.destination), plan.sources(request)
+    blueprint = plan.blueprint
     with atomic_output(destination, sources, force=request.force, names=blueprint.names) as root:
         blueprint.create(root)  # Workers create nothing, so a late one leaves nothing behind.
         if request.executor is not None:

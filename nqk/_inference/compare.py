@@ -9,10 +9,9 @@ import torch
 
 from nqk._files.errors import CheckpointError
 from nqk._files.opening import open_model
-from nqk._inference.model import StreamedModel, check_runnable
+from nqk._inference.model import StreamedModel, borrowed_torch, check_runnable
 from nqk._inference.text import read_text
 from nqk._inference.tokens import leading_chunks
-from nqk._inference.torch_state import borrowed_torch
 
 _TOKENS_IN_A_BATCH = 1024
 

@@ -17,7 +17,6 @@ from nqk._files.tensors import Model
 from nqk._inference.folder_source import folder_source
 from nqk._inference.gguf_source import gguf_source
 from nqk._inference.source import Source, Weight
-from nqk._inference.torch_state import borrowed_torch
 
 _OLD_NAMES = {"lm_head.weight": "embed_out.weight"}  # GPT-NeoX checkpoints
 
@@ -153,6 +152,25 @@ def check_runnable(model: Model, context: int) -> None:
     if not (config or {}).get("quantization_config"):  # Its matrices' shapes are among the weights.
         with borrowed_torch():
             StreamedModel(model).check_context(context)
+
+
+@contextmanager
+def borrowed_torch() -> Iterator[None]:
+    """Sets torch and transformers up for nqk, and puts all their settings back."""
+    threads, verbosity = torch.get_num_threads(), transformers.logging.get_verbosity()
+    torch.set_num_threads(min(threads, nqk.get_num_threads()))
+    transformers.logging.set_verbosity_error()
+    try:
+        # Building a model draws random numbers, which must not disturb the caller's.
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            yield
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" not in str(error):  # The rest of the message varies by system.
+            raise
+        raise MemoryError("out of memory; fewer samples or a shorter context need less") from None
+    finally:
+        torch.set_num_threads(threads)
+        transformers.logging.set_verbosity(verbosity)
 
 
 @contextmanager

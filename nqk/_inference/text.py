@@ -14,6 +14,7 @@ _SIGNATURES = {
     rb"PK\x03\x04": "is a zip archive or an office document; unpack it, or save it as text",
     rb"PAR1[\x00-\x08\x15]": "is a Parquet file; export its text as JSON Lines",
     rb"ARROW1\0|\xff{4}": "is an Arrow file; export its text as JSON Lines",
+    rb"(?s).{4}\0{4}\{\"": "is a safetensors file, not text",
     rb"GGUF[\0-\3]": "is a GGUF file, not text",
     rb"%PDF-\d": "is a PDF file; save it as text",
     rb"version https://git-lfs": "is a Git LFS pointer, not the data; run `git lfs pull`",
@@ -23,7 +24,6 @@ _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")  # Not those that termin
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _RECORD_START = re.compile(r"[^\s\ufeff]")  # Files that were joined keep their marks.
-_FIELDS_SHOWN = 8
 
 
 class TextError(ValueError):
@@ -45,26 +45,23 @@ def _unix_lines(text: str) -> str:
 
 
 def _decoded_file(path: Path) -> str:
-    if path.is_dir():
-        raise TextError(f"{path} is a folder; name a text or JSON Lines file")
-    if not path.exists():
-        raise TextError(f"{path}: no such file")
+    if path.is_dir() or not path.exists():
+        raise TextError(f"{path} is a folder" if path.exists() else f"{path}: no such file")
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)  # Enough to refuse a model without reading it all.
         for signature, cause in _SIGNATURES.items():
             if re.match(signature, head):
                 raise TextError(f"{path} {cause}")
-        encoding = json.detect_encoding(head)
-        sample = head.decode(encoding, "replace")
-        if len(_CONTROL.findall(sample)) > len(sample) / 100:
-            raise TextError(f"{path} is binary data, or UTF-16 with no mark; save text as UTF-8")
         try:
-            return (head + file.read()).decode(encoding)
+            text = (head + file.read()).decode(json.detect_encoding(head))
         except UnicodeDecodeError as error:
             raise TextError(
                 f"{path} is not {error.encoding.upper()} at byte {error.start:,} ({error.reason});"
-                " save it as UTF-8"
+                " if it is text, save it as UTF-8"
             ) from None
+    if len(_CONTROL.findall(start := text[:_HEAD_BYTES])) > len(start) / 100:
+        raise TextError(f"{path} is binary data, or UTF-16 with no mark; save text as UTF-8")
+    return text
 
 
 def _records(path: Path, text: str) -> list[str]:
@@ -100,7 +97,7 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise TextError(f"{place} is not valid JSON: {_json_cause(error, line)}") from None
+            raise TextError(f"{place} is not valid JSON: {error}") from None
         except RecursionError:
             raise TextError(f"{place} is nested too deeply") from None
         if isinstance(value, list) and value:
@@ -109,30 +106,12 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
             yield place, value
 
 
-def _json_cause(error: json.JSONDecodeError, line: int) -> str:
-    if error.doc[error.pos : error.pos + 1] == "\n":
-        return f"line {error.lineno} ends inside a string"
-    cause = error.msg[0].lower() + error.msg[1:].removesuffix(" at")
-    return (
-        f"{cause} at {'' if error.lineno == line else f'line {error.lineno}, '}column {error.colno}"
-    )
-
-
 def _text_field(place: str, record: Any) -> str:
     if not isinstance(record, dict):
-        raise TextError(f'{place} is {_json_kind(record)}, not an object with a "text" field')
-    if "text" not in record:
-        names = [json.dumps(name[:40], ensure_ascii=False) for name in record]
-        shown = ", ".join(names[:_FIELDS_SHOWN]) + (", ..." if names[_FIELDS_SHOWN:] else "")
-        raise TextError(f'{place} has no "text" field; it has {shown or "no fields"}')
-    text = record["text"]
-    if not isinstance(text, str):
-        raise TextError(f'{place} has a "text" that is {_json_kind(text)}, not a string')
+        raise TextError(f'{place} is not an object with a "text" field')
+    if not isinstance(text := record.get("text"), str):
+        fields = json.dumps(list(record), ensure_ascii=False)
+        raise TextError(f'{place} has no "text" field that is a string; its fields: {fields:.200}')
     if half := _SURROGATE.search(text):
         raise TextError(f"{place} has \\u{ord(half[0]):x}, which is half of a surrogate pair")
     return _unix_lines(text)
-
-
-def _json_kind(value: Any) -> str:
-    kinds = {dict: "an object", list: "an array", str: "a string", float: "a number"}
-    return kinds.get(type(value)) or json.dumps(value)

@@ -76,6 +76,15 @@ def test_a_part_whose_weights_are_not_really_there(llama, out, name):
         nqk.quantize_file(llama, out, "int4")
 
 
+def test_an_adapter_that_peft_would_pass_over_is_refused_and_can_be_mended(llama, out):
+    adapter = add_files(llama, "adapter_config.json") / "adapter_model.safetensors"
+    save(adapter, **{"base_model.model._orig_mod.model.up_proj.lora_A.weight": matrix()})
+    with pytest.raises(nqk.CheckpointError, match="PEFT would pass over"):
+        nqk.quantize_file(llama, out, "int4")
+    nqk.quantize_file(adapter, mended := out.with_suffix(".safetensors"), "float32")
+    assert list(stored(mended)) == ["base_model.model.model.up_proj.lora_A.weight"]
+
+
 def test_one_file_names_what_it_cannot_hold(llama, out):
     result = nqk.quantize_file(llama, out.with_suffix(".safetensors"), "bfloat16")
     assert named(result) == {"config.json", "tokenizer.json"}

@@ -9,12 +9,11 @@ import torch
 
 import nqk
 from nqk._calibration.layers import find_wiring
-from nqk._calibration.moments import Moments
+from nqk._calibration.lockstep import Moments
 from nqk._calibration.sampling import sample
 from nqk._calibration.settings import choose_settings
 from nqk._files.opening import open_model
-from nqk._inference.model import StreamedModel
-from nqk._inference.torch_state import borrowed_torch
+from nqk._inference.model import StreamedModel, borrowed_torch
 from tests.cli.support import run_here, run_process
 from tests.hosts.calibration_support import SMALL, TEXT, compared, judged, save_checkpoint
 from tests.support.compare import threads

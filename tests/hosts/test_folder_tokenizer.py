@@ -9,7 +9,7 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from nqk._files.errors import CheckpointError
-from nqk._inference.folder_tokenizer import folder_tokenizer
+from nqk._inference.folder_source import folder_tokenizer
 
 TOKENS = ["<s>", "</s>", *sorted(ByteLevel.alphabet())]
 

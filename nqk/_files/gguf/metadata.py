@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from nqk._files.gguf.cursor import Cursor, to_bytes, to_text
 
 _UINT32, _STRING, _ARRAY = 4, 8, 9
-_INTEGER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", _UINT32: "I", 5: "i", 10: "Q", 11: "q"}
-_SCALAR_CODES = _INTEGER_CODES | {6: "f", 7: "?", 12: "d"}
+_SCALAR_CODES = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _ARRAY_HEAD = struct.Struct("<IQ")
 _LENGTH = struct.Struct("<Q")
 
@@ -49,14 +48,15 @@ def read_value(cursor: Cursor, key: str) -> Value:
     return Value(kind, cursor.taken_since(start))
 
 
-def decoded(metadata: Metadata, key: str) -> Any:
-    """A number, a bool, a string or a list of one of these. None if the key is absent."""
+def decoded(metadata: Metadata, key: str, *, first: bool = False) -> Any:
+    """A number, a bool, a string, or a list of one of these or its `first`. None if absent."""
     if key not in metadata:
         return None
-    kind, data = metadata[key]
-    if kind != _ARRAY:
-        return _elements(data, 0, kind, 1)[0]
-    return _elements(data, _ARRAY_HEAD.size, *_ARRAY_HEAD.unpack_from(data))
+    (kind, data), position, count = metadata[key], 0, 1
+    if is_array := kind == _ARRAY:
+        (kind, count), position = _ARRAY_HEAD.unpack_from(data), _ARRAY_HEAD.size
+    elements = _elements(data, position, kind, min(count, 1) if first else count)
+    return elements if is_array and not first else next(iter(elements), None)
 
 
 def _elements(data: bytes, position: int, kind: int, count: int) -> list[Any]:
@@ -70,25 +70,11 @@ def _elements(data: bytes, position: int, kind: int, count: int) -> list[Any]:
     return strings
 
 
-def _first_element(value: Value | None) -> tuple[int | None, int]:
-    """Its type, and where it starts."""
-    if value is None or value.kind != _ARRAY:
-        return (value.kind if value else None), 0
-    element, count = _ARRAY_HEAD.unpack_from(value.data)
-    return (element if count else None), _ARRAY_HEAD.size
-
-
 def first_integer(metadata: Metadata, key: str) -> int | None:
     """The value, or an array's first element. None if it is absent or of another type."""
-    kind, start = _first_element(metadata.get(key))
-    if kind is None or kind not in _INTEGER_CODES:
-        return None
-    return int(struct.unpack_from(f"<{_INTEGER_CODES[kind]}", metadata[key].data, start)[0])
+    return value if type(value := decoded(metadata, key, first=True)) is int else None
 
 
 def first_string(metadata: Metadata, key: str) -> str | None:
-    kind, start = _first_element(metadata.get(key))
-    if kind != _STRING:
-        return None
-    (length,) = struct.unpack_from("<Q", metadata[key].data, start)
-    return metadata[key].data[start + 8 : start + 8 + length].decode("utf-8", "replace")
+    value = decoded(metadata, key, first=True)
+    return to_bytes(value).decode("utf-8", "replace") if isinstance(value, str) else None

@@ -12,6 +12,7 @@ from nqk._files.safetensors.companions import Companions, find_companions
 from nqk._files.safetensors.compressed import find_coded
 from nqk._files.safetensors.header import Shard
 from nqk._files.safetensors.names import (
+    ADAPTER_STEM,
     CONFIG,
     LOADERS_STEMS,
     NUMBERED,
@@ -27,6 +28,7 @@ Config = dict[str, Any]
 # torch.compile and the sharded trainers add these to the names of the modules that they wrap.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PARALLEL_WRAPPER = "module."
+_ADAPTER = f"{ADAPTER_STEM}.safetensors"
 
 
 class Checkpoint(Model):
@@ -123,7 +125,14 @@ class Checkpoint(Model):
     def companions(self, destination: str | None = None) -> Companions:
         """Its other files. A `destination` that lies among them is not one."""
         own = {name for part in self.parts for name in (*self.parts[part], *self.shards[part])}
-        return find_companions(self.folder, own, self.parts, self.named, destination)
+        found = find_companions(self.folder, own, self.parts, self.named, destination)
+        for name in (name for name in found.files if base_of(name) == _ADAPTER):
+            for tensor in (t for t in self.folder.shard(name).tensors if _WRAPPERS.search(t.name)):
+                raise CheckpointError(
+                    f"{tensor.file.path} has names such as {tensor.name}, which PEFT would pass"
+                    " over; name that file first, to rename them, or move it away"
+                )
+        return found
 
     def downloaded(self, *, companions: bool) -> "Checkpoint":
         weights = [name for part in self.shards.values() for name in part]
