@@ -15,6 +15,9 @@ _TRANSLATORS = "bart m2m_100 marian mbart pegasus"
 MIXTURES = frozenset({"mixtral", "olmoe", "qwen2_moe", "qwen3_moe"})
 """transformers merges their experts as it loads them, which only some formats survive."""
 
+FLOAT_EXPERTS = frozenset({"granitemoe"})
+"""transformers only renames their stacked experts, and so has no step that would restore them."""
+
 NOT_LINEAR = frozenset(
     {"falcon", "gpt2", "gpt_bigcode", "modernbert", "mt5", "openai-gpt", "t5", "umt5"}
 )
@@ -24,10 +27,10 @@ RUN_IN_PARTS = frozenset(f"{_ENCODERS} {_TRANSLATORS}".split())
 """`generate` and sentence-transformers run these without calling the whole model, and only such a
 call makes transformers unpack weights that it loaded compressed."""
 
-MODEL_TYPES = MIXTURES | NOT_LINEAR | RUN_IN_PARTS | frozenset(_DECODERS.split())
+MODEL_TYPES = MIXTURES | FLOAT_EXPERTS | NOT_LINEAR | RUN_IN_PARTS | frozenset(_DECODERS.split())
 """All that nqk writes as compressed-tensors checkpoints."""
 
-ENDS_IN_A_NORM = (MIXTURES | frozenset(_DECODERS.split())) - {"olmo", "opt"}
+ENDS_IN_A_NORM = (MIXTURES | FLOAT_EXPERTS | frozenset(_DECODERS.split())) - {"olmo", "opt"}
 UNTIED_BY_DEFAULT = frozenset({"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"})
 COUNTS_BLOCKS_TWICE = frozenset({"dory", "longcat_flash"})
 

@@ -49,9 +49,24 @@ def fit_layer(
     layer: Layer, target: Storage, inputs: LayerInput, cross: torch.Tensor, damp: float
 ) -> tuple[torch.Tensor, Fitted | None]:
     """The matrix that the layer has from now on, and what to store unless it is only rounded."""
-    matrix, stored, hessian = layer.matrix, layer.module.weight, inputs.hessian
-    plain = plainly_rounded(stored, target)
-    plain = plain.T if layer.is_transposed else plain
+    if (columns := layer.stored.change.columns) is None:
+        return _fit(layer, layer.matrix, target, inputs, cross, damp)
+    # Blocks are runs of the file's columns.
+    inputs = LayerInput(inputs.hessian[columns][:, columns], may_be_shared=False)
+    matrix, fitted = _fit(layer, layer.matrix[:, columns], target, inputs, cross[:, columns], damp)
+    return matrix[:, np.argsort(columns)], fitted
+
+
+def _fit(
+    layer: Layer,
+    matrix: torch.Tensor,
+    target: Storage,
+    inputs: LayerInput,
+    cross: torch.Tensor,
+    damp: float,
+) -> tuple[torch.Tensor, Fitted | None]:
+    plain = plainly_rounded(matrix.T if layer.is_transposed else matrix, target)
+    plain, hessian = plain.T if layer.is_transposed else plain, inputs.hessian
     if not (hessian.isfinite().all() and cross.isfinite().all()):
         raise nqk.QuantizationError("the model's activations overflow float32 before this layer")
     if not can_solve(target) or not hessian.diagonal().any():
@@ -106,8 +121,8 @@ def _output_error(matrix: torch.Tensor, rounded: torch.Tensor, hessian: torch.Te
 
 def _as_in_file(tensor: Quantized, layer: Layer) -> Quantized:
     if isinstance(tensor, nqk.BlockTensor):
-        rows = layer.stored.file_rows
-        return tensor if rows is None else replace(tensor, data=tensor.data[np.argsort(rows)])
+        rows = layer.stored.change.rows
+        return tensor if rows is None else replace(tensor, data=tensor.data[rows])
     if not layer.is_transposed:
         return tensor
     fields = tensor.codes.T, tensor.scale.T, tensor.zero_point.T

@@ -11,7 +11,7 @@ import torch
 
 import nqk
 from nqk._calibration.fit import LayerInput, can_solve, fit_layer, plainly_rounded
-from nqk._calibration.layers import Layer, find_wiring, layers_of
+from nqk._calibration.layers import Layer, check_calibratable, find_wiring, layers_of
 from nqk._calibration.lockstep import Lockstep
 from nqk._calibration.sampling import sample_text
 from nqk._calibration.settings import Settings, StageProgress
@@ -39,6 +39,7 @@ class Job:
         text = None if settings.text is None else read_text(settings.text)
         with borrowed_torch():
             self._model = model = StreamedModel(source)
+            check_calibratable(model)
             model.check_context(settings.context)
             self._layers = [layers_of(model, block) for block in model.blocks]
             self._solvable = self._find_solvable()

@@ -23,12 +23,13 @@ class Layer:
 
     @property
     def is_transposed(self) -> bool:
-        return isinstance(self.module, Conv1D)
+        """Whether the file has a row for each input."""
+        return isinstance(self.module, Conv1D) and not self.stored.change.transposed
 
     @property
     def matrix(self) -> torch.Tensor:
         """A row for each output."""
-        return self.module.weight.T if self.is_transposed else self.module.weight
+        return self.module.weight.T if isinstance(self.module, Conv1D) else self.module.weight
 
 
 @dataclass(frozen=True)
@@ -51,42 +52,47 @@ def stream_of(output: Any) -> torch.Tensor:
     return output if isinstance(output, torch.Tensor) else output[0]
 
 
-class _TrialOverError(Exception):
-    pass
+def check_calibratable(model: StreamedModel) -> None:
+    config, path = model.network.config, model.source.path
+    if model.has_experts:
+        raise CheckpointError(f"{path} is a mixture of experts, which nqk cannot calibrate")
+    for name in ("hidden_size_per_layer_input", "num_kv_shared_layers"):
+        if getattr(config, name, None):
+            raise CheckpointError(
+                f"{path} has blocks that read more than the block before them ({name}), so nqk"
+                " cannot calibrate it; use --imatrix"
+            )
 
 
 def find_wiring(model: StreamedModel, width: int) -> Wiring:
-    """Runs the first block on a few random tokens. The body's own weights must be loaded."""
-    block, found = model.blocks[0], []
-    layers, forward = layers_of(model, block), block.forward
+    """Runs a block of each kind on a few random tokens. The body's own weights must be loaded."""
+    outputs: dict[tuple[str, ...], Any] = {}
+    writers: set[str] = set()
     generator = torch.Generator().manual_seed(0)
 
-    def try_layers(hidden_states: torch.Tensor, *arguments: Any, **options: Any) -> None:
-        run = partial(forward, hidden_states, *arguments, **options)
-        signal = torch.randn(hidden_states.shape, generator=generator)
-        output, calls = _run_with_outputs(run, layers, {})
-        if sorted(calls) != sorted(layer.role for layer in layers):
-            raise CheckpointError(
-                f"{model.source.path}: a block does not run each of its layers once on every token,"
-                " so nqk cannot calibrate it"
-            )
-        writers = set()
-        for layer in (layer for layer in layers if len(layer.matrix) == signal.shape[-1]):
-            changed, _ = _run_with_outputs(run, layers, {layer: signal})
-            if torch.allclose(stream_of(changed) - stream_of(output), signal, atol=1e-3):
-                writers.add(layer.role)
-        length = None if isinstance(output, torch.Tensor) else len(output)
-        found.append(Wiring(frozenset(writers), length))
-        raise _TrialOverError
+    def try_block(block: Any, forward: Any, *arguments: Any, **options: Any) -> Any:
+        layers, run = layers_of(model, block), partial(forward, *arguments, **options)
+        if (roles := tuple(sorted(layer.role for layer in layers))) in outputs:
+            return outputs[roles]
+        with model.loaded(model.weights_of(block), is_block=True):
+            output, calls = _run_with_outputs(run, layers, {})
+            if tuple(sorted(calls)) != roles:
+                raise CheckpointError(
+                    f"{model.source.path}: a block does not run each of its layers once on every"
+                    " token, so nqk cannot calibrate it"
+                )
+            signal = torch.randn(stream_of(output).shape, generator=generator)
+            for layer in (layer for layer in layers if len(layer.matrix) == signal.shape[-1]):
+                changed, _ = _run_with_outputs(run, layers, {layer: signal})
+                if torch.allclose(stream_of(changed) - stream_of(output), signal, atol=1e-3):
+                    writers.add(layer.role)
+        return outputs.setdefault(roles, output)
 
-    with model.loaded(model.weights_of(block), is_block=True):
-        try:
-            with forwards_replaced({block: try_layers}):
-                stream = torch.randn((*_TRIAL_SHAPE, width), generator=generator)
-                model.body(inputs_embeds=stream, use_cache=False)
-        except _TrialOverError:
-            pass
-    return found[0]
+    with forwards_replaced({b: partial(try_block, b, b.forward) for b in model.blocks}):
+        stream = torch.randn((*_TRIAL_SHAPE, width), generator=generator)
+        model.body(inputs_embeds=stream, use_cache=False)
+    output = next(iter(outputs.values()))
+    return Wiring(frozenset(writers), None if isinstance(output, torch.Tensor) else len(output))
 
 
 def _run_with_outputs(

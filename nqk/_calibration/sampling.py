@@ -61,12 +61,17 @@ def sample_text(
 def _batch_size(model: StreamedModel, samples: int) -> int:
     """As many sequences as keep the attention cache within what calibrating takes anyway."""
     config = model.network.config
-    heads = config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    cached = len(model.blocks) * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    blocks = getattr(config, "per_layer_config", None) or [config] * len(model.blocks)
+    cached = sum(map(_key_width, blocks))
     widest = max(max(layer.stored.shape) for layer in layers_of(model, model.blocks[0]))
     batches = -(-cached // (widest + 3 * config.hidden_size))
     return int(-(-samples // batches))
+
+
+def _key_width(config: Any) -> int:
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return int((getattr(config, "num_key_value_heads", None) or heads) * head_size)
 
 
 def sample(

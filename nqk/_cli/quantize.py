@@ -8,6 +8,7 @@ from typing import Any
 
 import nqk
 from nqk._architectures.checkpoints import MODEL_TYPES
+from nqk._architectures.families import FAMILIES
 from nqk._calibration.settings import CONTEXT, DAMP, SAMPLES, SHORTEST_CONTEXT
 from nqk._cli.cluster import cluster_executor
 from nqk._cli.options import add_shared_options, at_least, prepare_process, print_json
@@ -26,8 +27,8 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         help="write a quantized copy of a GGUF or safetensors model",
         description="Write a smaller copy of a model: GGUF for llama.cpp, or safetensors for"
         " transformers. It appears under its name only when it is whole.",
-        epilog="For example: nqk quantize model-bf16.gguf out.gguf --format Q4_K_M, or"
-        " nqk quantize HuggingFaceTB/SmolLM2-135M-Instruct out/ --format int4",
+        epilog="For example: nqk quantize HuggingFaceTB/SmolLM2-135M-Instruct out.gguf"
+        " --format Q4_K_M, or nqk quantize my-finetune/ out/ --format int4",
     )
     add = parser.add_argument
     add(
@@ -38,7 +39,7 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
     add(
         "destination",
         metavar="DESTINATION",
-        help="a file for GGUF; a folder for safetensors, or a .safetensors file for a cast",
+        help="a .gguf file for llama.cpp, a folder for transformers, or a .safetensors file",
     )
     add("--format", required=True, action="append", help="one of those below, in any letter case")
     add("--dry-run", action="store_true", help="show the sizes and choices, and write nothing")
@@ -91,7 +92,9 @@ def _add_calibration_options(parser: argparse.ArgumentParser) -> None:
 def _add_gguf_options(parser: argparse.ArgumentParser) -> None:
     formats = ", ".join(name.upper() for name in PRESETS)
     add = parser.add_argument_group(
-        "GGUF", f"Formats, as in llama-quantize: {formats}."
+        "GGUF",
+        f"Formats, as in llama-quantize: {formats}. The source is any GGUF file, or a checkpoint"
+        f" of these model types: {', '.join(sorted(FAMILIES))}.",
     ).add_argument
     add("--pure", action="store_true", help="give every matrix the format's main type")
     add("--imatrix", metavar="FILE", help="an importance matrix from llama-imatrix")

@@ -38,6 +38,7 @@ _OTHER_FILES = (
     *(".msgpack", ".pb", ".tflite", ".mlmodel", ".json", ".zip", ".tar", ".gz", ".tgz"),
 )
 _SCALE = re.compile("scale|absmax|quant_map")
+_FLOAT_EXPERTS = "stacked experts, which transformers loads only as floats; GGUF quantizes them"
 _FEW = 0.1  # of a model's weights
 
 
@@ -89,7 +90,7 @@ def _choose_storage(request: Request) -> Storage:
     if name not in (*CASTS, *_DEFAULT_BLOCKS):
         raise OptionError(
             f"safetensors cannot be written as {request.format!r}; choose from int4, int8, float8,"
-            f" {', '.join(CASTS)} (presets such as Q4_K_M need a GGUF source)"
+            f" {', '.join(CASTS)} (presets such as Q4_K_M need a destination that ends in .gguf)"
         )
     if request.calibration and not name.startswith("int"):
         raise OptionError(f"--calibrate does not apply to {name}; it takes int4 or int8")
@@ -108,10 +109,6 @@ def _is_folder(name: str, storage: Storage) -> bool:
     if is_spelled_as_folder(name):
         return True
     suffix = Path(name).suffix.lower()
-    if suffix == ".gguf":
-        raise OptionError(
-            f"{name}: GGUF is written only from GGUF; convert the model with llama.cpp first"
-        )
     if suffix == ".safetensors" and not storage.is_cast:
         raise OptionError(
             f"{name}: {storage.format.name} needs a config.json beside it, so name a folder"
@@ -181,7 +178,9 @@ def _quantized_steps(
     tensors: Sequence[StoredTensor], storage: Storage, config: Config, request: Request
 ) -> Iterator[Step]:
     for tensor in tensors:
-        if reason := tensor.reason_to_leave or _reason_not_to_quantize(tensor, storage, request):
+        if config["model_type"] in known.FLOAT_EXPERTS and len(tensor.shape) > 2:
+            yield Step(tensor, None, _FLOAT_EXPERTS, allows_infinity=True)
+        elif reason := tensor.reason_to_leave or _reason_not_to_quantize(tensor, storage, request):
             yield Step(tensor, None, reason, allows_infinity=True)
         else:
             yield Step(tensor, replace(storage, scale_dtype=configs.scale_dtype(config, tensor)))
@@ -215,7 +214,8 @@ def _check_loadable(steps: Sequence[Step]) -> None:
         reasons = Counter(step.reason for step in steps).most_common()
         listed = "; ".join(f"{count} x {reason}" for reason, count in reasons)
         raise CheckpointError(f"no tensor can be quantized ({listed})")
-    for step in (step for step in steps if step.reason and ".experts." in step.tensor.name):
+    kept = (step for step in steps if step.reason not in (None, _FLOAT_EXPERTS))
+    for step in (step for step in kept if ".experts." in step.tensor.name):
         raise CheckpointError(
             "transformers loads a quantized model only if all its experts are quantized, and"
             f" {step.tensor.name} would not be: {step.reason}"

@@ -16,7 +16,7 @@ from nqk._convert.roles import Architecture, Role, reason_to_keep, role_of
 from nqk._files.destination import is_spelled_as_folder
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.gguf.imatrix import Imatrix, read_imatrix
-from nqk._files.gguf.metadata import Metadata, first_integer, uint32_value
+from nqk._files.gguf.metadata import Metadata, first_integer, value_of
 from nqk._files.gguf.model import GgufModel, layer_of
 from nqk._files.gguf.tensor_types import DECODABLE, TYPES, find_writable, storage_of
 from nqk._files.gguf.writer import lay_out
@@ -33,19 +33,24 @@ _FALLBACKS = {
 }
 
 
-def plan_gguf(model: GgufModel, request: Request) -> Plan:
+def check_gguf_options(request: Request) -> None:
     given = {"--block": request.block is not None, "--symmetric": request.symmetric}
     request.refuse(given, "safetensors")
     if (destination := request.destination).lower().endswith(".safetensors"):
         raise OptionError(f"{destination}: a GGUF source is written as GGUF")
     if is_spelled_as_folder(destination):
         raise OptionError(f"{destination}: GGUF is one file, so name a file, such as out.gguf")
+    find_preset(request.format)
+
+
+def plan_gguf(model: GgufModel, request: Request) -> Plan:
+    check_gguf_options(request)
     chooser = _Chooser(model, request)
     check_gguf(model)
     request.check_patterns(model.tensors)
     steps = [chooser.step(tensor) for tensor in model.tensors]
     _check_decodable(steps, request)
-    notes = list(chooser.idle_options())
+    notes = [*model.notes, *chooser.idle_options()]
     imatrix = None if request.imatrix is None else read_imatrix(Path(request.imatrix))
     steps = with_importance(steps, imatrix) if imatrix else steps
     if not request.calibration:
@@ -74,9 +79,9 @@ def _check_decodable(steps: Sequence[Step], request: Request) -> None:
 
 def _output_metadata(model: GgufModel, preset: Preset, imatrix: Imatrix | None) -> Metadata:
     """The source's, with the keys that llama-quantize sets moved to the end, as it does."""
-    changed = {"general.quantization_version": uint32_value(_QUANTIZATION_VERSION)}
+    changed = {"general.quantization_version": value_of(_QUANTIZATION_VERSION)}
     if preset.file_type is not None:
-        changed["general.file_type"] = uint32_value(preset.file_type)
+        changed["general.file_type"] = value_of(preset.file_type)
     elif first_integer(model.metadata, "general.file_type") is not None:
         changed["general.file_type"] = model.metadata["general.file_type"]
     changed |= imatrix.provenance() if imatrix else {}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 
 from nqk._calibration.settings import StageProgress, choose_settings
 from nqk._convert.encode import Tally, rehearsals
-from nqk._convert.gguf_plan import plan_gguf
+from nqk._convert.gguf_plan import check_gguf_options, plan_gguf
 from nqk._convert.plan import Plan, Progress, Request, Step, targets_of
 from nqk._convert.write import write
 from nqk._files.gguf.model import GgufModel
@@ -52,10 +52,12 @@ def quantize_file(
 ) -> FileResult:
     """Write a smaller copy of a model, which appears at `destination` whole or not at all.
 
-    A GGUF file takes one of llama-quantize's presets as `format`, and the options from `pure` to
-    `allow_requantize`. A safetensors file, folder or hub name takes int4, int8, float8 or a float
-    type, and `block` and `symmetric`. An option of the other kind is an error. `progress` is called
-    with the weights written so far and their total. `revision` is a hub model's branch or commit.
+    `source` is a GGUF file, or a safetensors file, folder or hub name. The output is GGUF if the
+    source is, or if `destination` ends in .gguf. Then `format` is one of llama-quantize's presets,
+    and the options from `pure` to `allow_requantize` apply. Otherwise it is int4, int8, float8 or a
+    float type, and `block` and `symmetric` apply. An option of the other kind is an error.
+    `progress` is called with the weights written so far and their total. `revision` is a hub
+    model's branch or commit.
 
     `calibrate` is a text file, or True to sample text from the model. `calibration_progress` is
     called with a stage's name, its work so far and its total.
@@ -80,11 +82,21 @@ def quantize_file(
         progress=progress,
         calibration=choose_settings(calibrate, samples, context, seed, damp, calibration_progress),
     )
-    model = open_model(request.source, revision)
+    model = _in_outputs_terms(open_model(request.source, revision), request)
     plan = _downloaded(_make_plan(model, request), request)
     with _calibrated(plan, request) as plan:
         tallies = {} if dry_run else write(plan, request)
     return _summarize(plan, request, tallies)
+
+
+def _in_outputs_terms(model: Model, request: Request) -> Model:
+    """A checkpoint that is to become GGUF is seen as a GGUF file from here on."""
+    if isinstance(model, GgufModel) or not request.destination.lower().endswith(".gguf"):
+        return model
+    from nqk._convert.as_gguf.model import CheckpointAsGguf  # It imports the gguf package.
+
+    check_gguf_options(request)  # before any tokenizer is fetched
+    return CheckpointAsGguf(cast("Checkpoint", model))
 
 
 def _make_plan(model: Model, request: Request) -> Plan:
@@ -102,9 +114,10 @@ def _make_plan(model: Model, request: Request) -> Plan:
 def _downloaded(plan: Plan, request: Request) -> Plan:
     """The plan for a model whose files are here. A dry run leaves them on the hub."""
     if request.calibration and plan.model.is_remote:
+        from nqk._calibration.layers import check_calibratable
         from nqk._inference.model import check_runnable
 
-        check_runnable(plan.model, request.calibration.context)
+        check_runnable(plan.model, request.calibration.context, check_calibratable)
     if request.dry_run and (plan.model.is_remote or not request.calibration):
         return plan
     if plan.model.is_remote and request.compiles_ahead:
@@ -137,7 +150,7 @@ def _summarize(plan: Plan, request: Request, tallies: Mapping[str, Tally]) -> Fi
     total = sum(measured.values(), Tally())
     sources = {*plan.model.files, *plan.blueprint.copies.values()}
     return FileResult(
-        source=str(Path(request.source)) if isinstance(plan.model, GgufModel) else request.source,
+        source=str(Path(request.source)) if type(plan.model) is GgufModel else request.source,
         destination=str(Path(request.destination)),
         format=plan.format,
         dry_run=request.dry_run,

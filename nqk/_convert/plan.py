@@ -71,8 +71,10 @@ class Request:
     def refuse(self, given: Mapping[str, object], container: str) -> None:
         """Raises for the first option that is `given`, since it is for another container."""
         for option in (option for option, value in given.items() if value):
-            fact = "is not a GGUF file" if container == "GGUF" else "is GGUF"
-            raise OptionError(f"{option} applies only to {container}, and {self.source} {fact}")
+            fact = "does not end in .gguf" if container == "GGUF" else "will be GGUF"
+            raise OptionError(
+                f"{option} applies only to {container}, and {self.destination} {fact}"
+            )
 
     def check_patterns(self, tensors: Sequence[StoredTensor]) -> None:
         for option, patterns in (("--include", self.include), ("--exclude", self.exclude)):

@@ -1,6 +1,7 @@
 """A folder of a model's files, on a disk here. `hub.py` gives the hub's the same methods."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,6 +16,13 @@ class Folder:
         self.path = path
         self.offline_cause = offline_cause
         """Why the hub did not serve, if this holds only what earlier downloads asked for."""
+
+    @property
+    def model_name(self) -> str:
+        """On the hub and in its cache, that is `owner/model`. Elsewhere it is the folder's name."""
+        place = Path(os.path.realpath(self.path))
+        cached = re.search(r"/models--([^/]+)/snapshots/[^/]+$", place.as_posix())
+        return cached[1].replace("--", "/") if cached else place.name
 
     def describe(self, name: str = "") -> str:
         """How a message names the folder, or something in it."""

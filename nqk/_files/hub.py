@@ -30,6 +30,10 @@ class HubFolder(Folder):
         for outside in (file for file in self._sizes if not is_within_folder(file)):
             raise CheckpointError(f"{name} lists a file outside its folder: {outside}")
 
+    @property
+    def model_name(self) -> str:
+        return self._name
+
     def describe(self, name: str = "") -> str:
         return f"{self._name}/{name}".removesuffix("/")
 

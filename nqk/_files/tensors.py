@@ -1,7 +1,8 @@
 """A model's tensors as they lie in its files, read a slab at a time from any container."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ FLOATS = ("bfloat16", "float16", "float32", "float64")
 _SHORTEST_ROW = 32
 
 Bytes = NDArray[np.uint8]
+Reader = Callable[[int, Bytes], None]
+"""Takes the position of a weight, and fills a slab from there on."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class StoredType:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor's bytes are."""
+    """Where a tensor's bytes are. A subclass may compute them, with a `reader` of its own."""
 
     name: str
     shape: tuple[int, ...]
@@ -102,18 +105,30 @@ class StoredTensor:
         """
         if not self.size:
             return
-        multiple, period = math.lcm(multiple, self.type.block_size), period or self.size
+        multiple, period = math.lcm(multiple, self.grain), period or self.size
         step = max(SLAB_WEIGHTS // multiple, 1) * multiple
         # Not a memory map: its pages count as ours, and a file that shrinks kills the process.
         buffer = np.empty(self.type.nbytes(min(step, period)), np.uint8)
-        with self.file.open() as file:
-            file.seek(self.offset)
+        with self.reader() as read:
             for start in range(0, self.size, period):
                 for done in range(0, period, step):
-                    slab = buffer[: self.type.nbytes(period - done)]
-                    if file.readinto(slab.data) != slab.nbytes:  # type: ignore[attr-defined]
-                        raise self.file.changed()
+                    read(start + done, slab := buffer[: self.type.nbytes(period - done)])
                     yield start + done, slab
+
+    @property
+    def grain(self) -> int:
+        """A reader starts and stops only at multiples of this many weights."""
+        return self.type.block_size
+
+    @contextmanager
+    def reader(self) -> Iterator[Reader]:
+        def read(first: int, slab: Bytes) -> None:
+            file.seek(self.offset + self.type.nbytes(first))
+            if file.readinto(slab.data) != slab.nbytes:  # type: ignore[attr-defined]
+                raise self.file.changed()
+
+        with self.file.open() as file:
+            yield read
 
     def read(self) -> NDArray[Any]:
         """The whole tensor, which must not be empty, in its own type."""
@@ -149,6 +164,8 @@ class Model:
     tensors: list[StoredTensor]
     files: list[SourceFile]
     """Those that hold the tensors, and the settings by which they are read."""
+    notes: Sequence[str] = ()
+    """What the user should know of how it was read."""
 
     @property
     def is_remote(self) -> bool:

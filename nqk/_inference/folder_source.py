@@ -1,32 +1,47 @@
 """Describes a safetensors checkpoint, plain or quantized, and its tokenizer to transformers."""
 
 import json
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
 
+from nqk._architectures import naming
 from nqk._architectures.checkpoints import is_block_layer
+from nqk._architectures.families import FAMILIES
+from nqk._architectures.settings import SettingError
 from nqk._files.errors import CheckpointError
 from nqk._files.safetensors.compressed import find_compressed
+from nqk._files.safetensors.float8 import with_float8_restored
 from nqk._files.safetensors.model import Checkpoint
 from nqk._files.safetensors.names import ADAPTER_CONFIG, CONFIG, is_vocabulary
 from nqk._inference.source import Source, Weight
 from nqk._inference.tokens import Tokenizer
+
+_SWITCHES = ("return_dict", "output_hidden_states", "output_attentions", "quantization_config")
 
 
 def folder_source(model: Checkpoint) -> Source:
     folder = model.folder.describe()
     if (settings := model.config()) is None:
         raise CheckpointError(f"{model.folder.describe(CONFIG)} is missing, so nqk cannot run it")
-    quantization = settings.pop("quantization_config", None)
-    config, tensors = _config(settings, folder), model.tensors
+    inner, tensors, notes = naming.text_config(settings), model.tensors, []
+    if inner and str(inner["model_type"]) in FAMILIES:
+        tensors = [tensor for tensor in tensors if naming.is_of_language_model(tensor.name)]
+    else:
+        inner = None
+    quantization = settings.get("quantization_config")
+    if isinstance(quantization, dict) and quantization.get("quant_method") in ("fp8", "fbgemm_fp8"):
+        tensors, quantization = with_float8_restored(tensors, settings), None
+        notes.append(f"{folder} was run with its float8 weights restored, and exact activations.")
+    config = transformers_config(inner or settings, f"{folder}/{CONFIG}")
     found = [t for t in tensors if t.type.is_float], find_compressed(tensors, quantization, folder)
     weights = {m.name: Weight(m.name, m.shape, m.read_floats) for some in found for m in some}
     # Old checkpoints also hold masks and rotary tables, which transformers computes for itself.
     required = {name for name in weights if name.endswith(".weight") and is_block_layer(name)}
-    notes = []
+    required -= _idle(required, inner or settings)
     if settings.get("auto_map"):
         notes.append(f"{folder} was run as transformers' {config.model_type}, not by its own code.")
     if model.folder.has(ADAPTER_CONFIG):
@@ -35,30 +50,39 @@ def folder_source(model: Checkpoint) -> Source:
     return Source(Path(folder), config, weights, required, tokenizer, notes=tuple(notes))
 
 
+def _idle(names: set[str], settings: dict[str, Any]) -> set[str]:
+    """Those that the model's family is known to store and never read."""
+    if (family := FAMILIES.get(settings["model_type"])) is None:
+        return set()
+    unused = set()
+    with suppress(SettingError):
+        unused = {p.name for p in family.parts(family.settings(settings)).values() if not p.is_used}
+    return {name for name in names if family.is_extra(name) or naming.usual_name(name) in unused}
+
+
 def _is_switch(key: str) -> bool:
     """These say how to run a model, not what it is. Some would fetch code, or keep every stream."""
-    return key in ("return_dict", "output_hidden_states", "output_attentions") or key.endswith(
-        ("_implementation", "_implementation_internal")
-    )
+    return key in _SWITCHES or key.endswith(("_implementation", "_implementation_internal"))
 
 
-def _config(settings: dict[str, Any], folder: str) -> Any:
+def transformers_config(settings: dict[str, Any], place: str) -> Any:
+    """`place` is the file that has the settings."""
     name = settings.get("model_type")
     if not isinstance(name, str) or name not in transformers.CONFIG_MAPPING:
         raise CheckpointError(
-            f"{folder}: transformers does not know the model type {name!r}, and nqk runs no code"
+            f"{place}: transformers does not know the model type {name!r}, and nqk runs no code"
             " that comes with a model"
         )
     kind = transformers.CONFIG_MAPPING[name]
     try:
         config = kind.from_dict({k: v for k, v in settings.items() if not _is_switch(k)})
     except Exception as error:  # Each config class has checks, and errors, of its own.
-        raise CheckpointError(f"transformers refuses {folder}/{CONFIG}: {error}") from None
+        raise CheckpointError(f"transformers refuses {place}: {error}") from None
     is_masked = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
     is_causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if is_masked or not is_causal or getattr(config, "is_encoder_decoder", False):
         raise CheckpointError(
-            f"{folder} is a {name} model; nqk runs only decoders that predict the next token"
+            f"{place} is of a {name} model; nqk runs only decoders that predict the next token"
         )
     return config
 

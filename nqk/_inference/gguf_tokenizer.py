@@ -5,21 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from nqk._architectures.vocabularies import END_MARKS, RULES
 from nqk._files.errors import CheckpointError
 from nqk._files.gguf.metadata import Metadata, decoded
-from nqk._inference.byte_pairs import RULES, byte_pair_encoder
+from nqk._inference.byte_pairs import byte_pair_encoder, character_pair_encoder
 from nqk._inference.sentence_pieces import sentence_piece_encoder
 from nqk._inference.tokens import Tokenizer
 
 _PREFIX = "tokenizer.ggml."
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 _ESCAPED_BYTE = re.compile(r"[\udc80-\udcff]")
-_DEFAULT_BOS = {"llama": 1, "gpt2": 11}
-# llama.cpp takes these for control tokens, whatever type the file gives them.
-_END_MARKS = (
-    *("</s>", "<EOT>", "<end_of_turn>", "<|end|>", "<|end_of_text|>", "<|endoftext|>"),
-    *("<|eom_id|>", "<|eot_id|>", "<|im_end|>"),
-)
+_DEFAULT_BOS = {"llama": 1, "gpt2": 11, "gemma4": 2}
 # Most newer vocabularies split much as this one does, and it assumes no BOS.
 _FALLBACK_RULE = "dbrx"
 
@@ -30,7 +26,7 @@ def gguf_tokenizer(metadata: Metadata, path: Path) -> Tokenizer:
         raise CheckpointError(f"{path} has no tokenizer")
     if model not in list(_DEFAULT_BOS):
         raise CheckpointError(
-            f"{path} has a tokenizer of the kind {model!r}; nqk reads 'gpt2' and 'llama'"
+            f"{path} has a tokenizer of the kind {model!r}; nqk reads {', '.join(_DEFAULT_BOS)}"
         )
     try:
         return _tokenizer(metadata, model, path)
@@ -46,13 +42,15 @@ def _tokenizer(metadata: Metadata, model: str, path: Path) -> Tokenizer:
     tokens = _array(metadata, "tokens", str)
     kinds = _array(metadata, "token_type", int, [_NORMAL] * len(tokens))
     ids = _ids(tokens)
-    for mark in ids.keys() & _END_MARKS:
+    for mark in ids.keys() & END_MARKS:
         kinds[ids[mark]] = _CONTROL
     notes: tuple[str, ...] = ()
     if model == "llama":
         scores = _array(metadata, "scores", float | int, [0.0] * len(tokens))
         space_prefix = _scalar(metadata, "add_space_prefix", True)
         encode_plain, adds_bos = sentence_piece_encoder(ids, scores, space_prefix), True
+    elif model == "gemma4":
+        encode_plain, adds_bos = character_pair_encoder(ids, _array(metadata, "merges", str)), True
     else:
         name = _scalar(metadata, "pre", "") or "default"
         if name not in RULES:
@@ -64,7 +62,7 @@ def _tokenizer(metadata: Metadata, model: str, path: Path) -> Tokenizer:
         encode_plain = byte_pair_encoder(ids, _array(metadata, "merges", str), rule)
         adds_bos = rule.adds_bos
     first = None
-    if _scalar(metadata, "add_bos_token", adds_bos):
+    if _scalar(metadata, "add_bos_token", adds_bos) or model == "gemma4":
         first = _scalar(metadata, "bos_token_id", _DEFAULT_BOS[model])
         if not 0 <= first < len(tokens):
             raise ValueError(f"its BOS id is {first}, and it has {len(tokens):,} tokens")

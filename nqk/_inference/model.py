@@ -1,6 +1,6 @@
 """A transformers model whose weights stay on disk until a part of it is to run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -10,13 +10,14 @@ import transformers
 
 import nqk
 from nqk._api.values import largest_finite_magnitude
+from nqk._architectures.naming import usual_name
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.gguf.model import GgufModel
 from nqk._files.safetensors.model import Checkpoint
 from nqk._files.tensors import Model
 from nqk._inference.folder_source import folder_source
 from nqk._inference.gguf_source import gguf_source
-from nqk._inference.source import Source, Weight
+from nqk._inference.source import Source, Weight, stacked_experts
 
 _OLD_NAMES = {"lm_head.weight": "embed_out.weight"}  # GPT-NeoX checkpoints
 
@@ -35,8 +36,10 @@ class StreamedModel:
         self.weights = self._match_weights()
         in_blocks = {name for block in self.blocks for name in self.weights_of(block)}
         self.outer = [name for name in self.weights if name not in in_blocks]
-        for name in sorted(source.required - {weight.name for weight in self.weights.values()}):
+        placed = {name for w in self.weights.values() for name in (w.name, *w.pieces)}
+        for name in sorted(source.required - placed):
             raise CheckpointError(f"{source.path}: its settings have no place for {name}")
+        self.has_experts = any(len(w.shape) > 2 and "expert" in n for n, w in self.weights.items())
         self._block_buffers: dict[tuple[int, tuple[int, ...]], torch.Tensor] = {}
         self._checked: set[str] = set()
         for name, divisors in source.divisors.items():
@@ -55,10 +58,9 @@ class StreamedModel:
 
     def _match_weights(self) -> dict[str, Weight]:
         """Each of the network's weights must be in the file, perhaps as one that it is tied to."""
-        path, stored = self.source.path, self.source.weights
+        path, stored = self.source.path, dict(self.source.weights)
+        stored = {usual_name(name): weight for name, weight in stored.items()} | stored
         state, prefix = self.network.state_dict(keep_vars=True), self.network.base_model_prefix
-        if any(tensor.ndim > 2 and "expert" in name for name, tensor in state.items()):
-            raise CheckpointError(f"{path} is a mixture of experts, which nqk cannot run")
         aliases: dict[int, list[str]] = {}
         for name, tensor in state.items():
             aliases.setdefault(id(tensor), []).append(name)
@@ -67,9 +69,12 @@ class StreamedModel:
             spellings = (
                 spelling
                 for alias in (name, *aliases[id(tensor)])
-                for spelling in (alias, alias.removeprefix(f"{prefix}."), _OLD_NAMES.get(alias, ""))
+                for spelled in (alias, usual_name(alias), _OLD_NAMES.get(alias, ""))
+                for spelling in (spelled, spelled.removeprefix(f"{prefix}."))
             )
-            if (weight := next((stored[s] for s in spellings if s in stored), None)) is None:
+            weight = next((stored[s] for s in spellings if s in stored), None)
+            weight = weight or stacked_experts(usual_name(name), tuple(tensor.shape), stored)
+            if weight is None:
                 raise CheckpointError(f"{path} has no weight for {name}, so nqk cannot run it")
             if weight.shape != tuple(tensor.shape):
                 raise CheckpointError(
@@ -129,8 +134,6 @@ class StreamedModel:
             except nqk.QuantizationError as error:
                 raise nqk.QuantizationError(f"{self.source.path}: {error}") from None
             self._checked.add(weight.name)
-        if weight.file_rows is not None:
-            values[...] = values[weight.file_rows]
         return tensor
 
     @contextmanager
@@ -146,12 +149,14 @@ class StreamedModel:
             yield
 
 
-def check_runnable(model: Model, context: int) -> None:
+def check_runnable(model: Model, context: int, *checks: Callable[[StreamedModel], None]) -> None:
     """Refuses what settings and headers can show, for a model that is yet to be downloaded."""
     config = model.config() if isinstance(model, Checkpoint) else None
     if not (config or {}).get("quantization_config"):  # Its matrices' shapes are among the weights.
         with borrowed_torch():
-            StreamedModel(model).check_context(context)
+            (streamed := StreamedModel(model)).check_context(context)
+            for check in checks:
+                check(streamed)
 
 
 @contextmanager

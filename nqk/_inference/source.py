@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nqk._architectures.naming import experts_apart
+from nqk._architectures.rearrangement import UNCHANGED, Rearrangement
 from nqk._inference.tokens import Tokenizer
 
 Floats = NDArray[np.float32]
@@ -19,9 +21,11 @@ class Weight:
     """As the file has it."""
     shape: tuple[int, ...]
     read: Callable[[Floats], None]
-    """Fills an array of that shape, in the file's order."""
-    file_rows: NDArray[np.intp] | None = None
-    """Where the file keeps each of the model's rows, if it has an order of its own."""
+    """Fills an array of that shape, in the model's order."""
+    change: Rearrangement = UNCHANGED
+    """How the file has it."""
+    pieces: tuple[str, ...] = ()
+    """The file's names, if it keeps this weight as several tensors."""
 
 
 @dataclass(frozen=True)
@@ -37,3 +41,26 @@ class Source:
     divisors: Mapping[str, Floats] = field(default_factory=dict)
     """What to divide some of the model's computed buffers by."""
     notes: tuple[str, ...] = ()
+
+
+def stacked_experts(
+    name: str, shape: tuple[int, ...], stored: Mapping[str, Weight]
+) -> Weight | None:
+    """A weight of all experts, from their own matrices or from a stack of gates and one of ups."""
+    if not (apart := experts_apart(name, shape[0] if len(shape) == 3 else 0)):
+        return None
+    stacks = [name.replace("gate_up", way) for way in ("gate", "up")]
+    is_stacked = "gate_up" in name and stacks[0] in stored
+    found = [stored[piece] for piece in (stacks if is_stacked else apart) if piece in stored]
+    count, rows, columns = shape
+    needed = (count, rows // 2, columns) if is_stacked else (count * rows // len(apart), columns)
+    if [weight.shape for weight in found] != [needed] * (2 if is_stacked else len(apart)):
+        return None
+
+    def read(values: Floats) -> None:
+        places = np.split(values, 2, axis=1) if is_stacked else values.reshape(-1, *needed)
+        for weight, place in zip(found, places, strict=True):
+            weight.read(piece := np.empty(needed, np.float32))
+            place[...] = piece
+
+    return Weight(found[0].name, shape, read, pieces=tuple(weight.name for weight in found))

@@ -21,7 +21,7 @@ MOST_ENTRIES = 100_000
 LARGEST_ALIGNMENT = 1 << 20
 _MOST_AXES = 4
 _VERSIONS = (2, 3)
-_DEFAULT_ALIGNMENT = 32
+DEFAULT_ALIGNMENT = 32
 _SMALLEST_KEY_BYTES, _SMALLEST_TENSOR_BYTES = 13, 24
 
 
@@ -79,7 +79,7 @@ def _read_counts(cursor: Cursor) -> tuple[int, int]:
 
 def _alignment(cursor: Cursor, metadata: Metadata) -> int:
     if "general.alignment" not in metadata:
-        return _DEFAULT_ALIGNMENT
+        return DEFAULT_ALIGNMENT
     alignment = first_integer(metadata, "general.alignment") or 0
     if not 0 < alignment <= LARGEST_ALIGNMENT or alignment.bit_count() != 1:
         cursor.refuse(f"general.alignment is not a power of two up to {LARGEST_ALIGNMENT:,}")

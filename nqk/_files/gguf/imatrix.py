@@ -13,8 +13,7 @@ from nqk._files.gguf.metadata import (
     Metadata,
     first_integer,
     first_string,
-    string_value,
-    uint32_value,
+    value_of,
 )
 from nqk._files.gguf.tensor_types import TYPES
 from nqk._files.reading import SourceFile, refuse_lookalike
@@ -61,12 +60,12 @@ class Imatrix:
 
     def provenance(self) -> Metadata:
         """What llama-quantize records of the matrix in the model."""
-        values = {"file": string_value(_shortened(str(self.path)))}
+        values = {"file": value_of(_shortened(str(self.path)))}
         if self.dataset is not None:
-            values["dataset"] = string_value(_shortened(self.dataset))
-        values["entries_count"] = uint32_value(len(self.entries))
+            values["dataset"] = value_of(_shortened(self.dataset))
+        values["entries_count"] = value_of(len(self.entries))
         if 0 < self.chunks < 1 << 31:
-            values["chunks_count"] = uint32_value(self.chunks)
+            values["chunks_count"] = value_of(self.chunks)
         return {f"quantize.imatrix.{key}": value for key, value in values.items()}
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from nqk._files.gguf.cursor import Cursor, to_bytes, to_text
 
-_UINT32, _STRING, _ARRAY = 4, 8, 9
+_UINT8, _UINT32, _INT32, _FLOAT32, _BOOL, _STRING, _ARRAY = 0, 4, 5, 6, 7, 8, 9
 _SCALAR_CODES = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _ARRAY_HEAD = struct.Struct("<IQ")
 _LENGTH = struct.Struct("<Q")
@@ -21,15 +21,22 @@ Metadata = dict[str, Value]
 
 def pack_string(text: str) -> bytes:
     data = to_bytes(text)
-    return struct.pack("<Q", len(data)) + data
+    return _LENGTH.pack(len(data)) + data
 
 
-def string_value(text: str) -> Value:
-    return Value(_STRING, pack_string(text))
-
-
-def uint32_value(number: int) -> Value:
-    return Value(_UINT32, struct.pack("<I", number))
+def value_of(value: Any) -> Value:
+    """The inverse of `decoded`. Numbers take 32 bits, and those of a list are signed."""
+    if isinstance(value, bytes):
+        return Value(_ARRAY, _ARRAY_HEAD.pack(_UINT8, len(value)) + value)
+    is_array = isinstance(value, list)
+    elements = value if is_array else [value]
+    kinds = {str: _STRING, bool: _BOOL, float: _FLOAT32, int: _INT32 if is_array else _UINT32}
+    if (kind := kinds[type(elements[0]) if elements else str]) == _STRING:
+        data = b"".join(map(pack_string, elements))
+    else:
+        data = struct.pack(f"<{len(elements)}{_SCALAR_CODES[kind]}", *elements)
+    head = _ARRAY_HEAD.pack(kind, len(elements)) if is_array else b""
+    return Value(_ARRAY if is_array else kind, head + data)
 
 
 def read_value(cursor: Cursor, key: str) -> Value:

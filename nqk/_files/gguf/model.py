@@ -1,6 +1,7 @@
 """A model in one GGUF file, or split over several."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from nqk._files.errors import CheckpointError
@@ -18,9 +19,12 @@ def layer_of(name: str) -> int:
     return int(match[1]) if (match := _LAYER.match(name)) else -1
 
 
-class GgufModel(Model):
-    """Its tensors are in llama.cpp's order: by layer, then by name."""
+def in_file_order(tensors: Iterable[StoredTensor]) -> list[StoredTensor]:
+    """llama.cpp's order: by layer, then by name."""
+    return sorted(tensors, key=lambda tensor: (layer_of(tensor.name), tensor.name))
 
+
+class GgufModel(Model):
     def __init__(self, path: Path) -> None:
         """Of a split model, `path` is the first file."""
         first = read_header(start := SourceFile.at(path))
@@ -45,7 +49,7 @@ class GgufModel(Model):
             raise CheckpointError(
                 f"{path} promises {expected} tensors, and its shards hold {len(tensors)}"
             )
-        self.tensors = sorted(tensors.values(), key=lambda t: (layer_of(t.name), t.name))
+        self.tensors = in_file_order(tensors.values())
 
     def setting(self, key: str) -> int | None:
         """A whole number from the architecture's own metadata, such as its block_count."""

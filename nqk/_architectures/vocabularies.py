@@ -1,0 +1,98 @@
+"""How llama.cpp splits text before it merges bytes, and which tokens it knows by name."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Rule(NamedTuple):
+    patterns: tuple[str, ...]
+    """Each cuts the pieces that the one before it left."""
+    whole_words: bool = False
+    """Whether a piece that is a token is taken whole, whatever the merges would make of it."""
+    adds_bos: bool = False
+    originals: tuple[str, ...] | None = None
+    """The patterns of tokenizer.json, where llama.cpp's only come near them."""
+
+
+_ANY_CASE_ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_ASCII_ENDING = "'(?:[dDmMsStT]|[lL]{2}|[rRvV][eE])"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s+(?!\S)|\s+"
+GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|{_SPACES}"
+_CASES = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_ASCII_CASES = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"  # llama.cpp knows no other letter's case.
+_CODER = r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+"
+
+
+def _by_lines(word: str, digits: int, after_signs: str = "", signs: str = _SIGNS) -> str:
+    """The form that GPT-4 began: short numbers, and line ends kept with what they follow."""
+    number = r"\p{N}" if digits == 1 else rf"\p{{N}}{{1,{digits}}}"
+    return rf"{word}|{number}|{signs}[\r\n{after_signs}]*|\s*[\r\n]+|{_SPACES}"
+
+
+def _words(digits: int, letters: str = r"\p{L}", signs: str = _SIGNS) -> Rule:
+    ours, original = (
+        _by_lines(f"{ending}|{_LEAD}{letters}+", digits, signs=signs)
+        for ending in (_ASCII_ENDING, _ANY_CASE_ENDING)
+    )
+    return Rule((ours,), originals=(original,))
+
+
+def _cased_words(digits: int, *, with_endings: bool) -> Rule:
+    def pattern(upper: str, lower: str, ending: str) -> str:
+        end = ending if with_endings else ""
+        word = f"{_LEAD}{upper}*{lower}+{end}|{_LEAD}{upper}+{lower}*{end}"
+        return _by_lines(word, digits, "/")
+
+    ours = pattern(*_ASCII_CASES, f"(?:{_ASCII_ENDING})?")
+    return Rule((ours,), originals=(pattern(*_CASES, f"{_ANY_CASE_ENDING}?"),))
+
+
+# nqk writes the first name of each.
+_NAMED_RULES = {
+    "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 mpt olmo jais trillion granite-docling": Rule(
+        (GPT2,)
+    ),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b": Rule((r"\p{N}", GPT2)),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 pixtral": _words(3)._replace(
+        whole_words=True, adds_bos=True
+    ),
+    "dbrx smaug-bpe": _words(3),
+    "qwen2 deepseek-r1-qwen kormo megrez stablelm2 hunyuan": _words(1),
+    "qwen35": _words(1, r"[\p{L}\p{M}]", r" ?[^\s\p{L}\p{M}\p{N}]+"),
+    "tekken": _cased_words(1, with_endings=False)._replace(whole_words=True, adds_bos=True),
+    "gpt-4o llama4": _cased_words(3, with_endings=True),
+    # llama.cpp puts no space in a range of characters.
+    "deepseek-coder": Rule(
+        (*_CODER, "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+", r"\p{N}"),
+        originals=(*_CODER, "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", r"\p{N}"),
+    ),
+    "default": Rule((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}")),
+}
+RULES = {name: rule for names, rule in _NAMED_RULES.items() for name in names.split()}
+"""By the value of tokenizer.ggml.pre."""
+
+END_MARKS = (
+    *("</s>", "<EOT>", "<end_of_turn>", "<|end|>", "<|end_of_text|>", "<|endoftext|>"),
+    *("<|eom_id|>", "<|eot_id|>", "<|im_end|>"),
+)
+"""llama.cpp ends a turn at these, and takes them for control tokens whatever the file says."""
+
+_ENDINGS = re.compile(
+    "|".join(
+        map(
+            re.escape,
+            ("'(?i:[sdmt]|ll|ve|re)", "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"),
+        )
+    )
+)
+
+
+def rules_for(patterns: Sequence[str]) -> list[str]:
+    """The names of the rules that cut text as these patterns of a tokenizer.json do."""
+    escaped = (p.replace("\r", r"\r").replace("\n", r"\n").replace("}{1}", "}") for p in patterns)
+    spelled = tuple(_ENDINGS.sub(_ANY_CASE_ENDING, pattern) for pattern in escaped)
+    named = _NAMED_RULES.items()
+    return [names.split()[0] for names, r in named if (r.originals or r.patterns) == spelled]

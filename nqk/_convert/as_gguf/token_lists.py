@@ -1,0 +1,286 @@
+"""Reads a checkpoint's tokens and merges, and finds the tokenizer in llama.cpp that matches."""
+
+import base64
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice, pairwise
+from typing import Any
+
+from nqk._architectures.vocabularies import GPT2, RULES, rules_for
+from nqk._convert.as_gguf.side_files import SideFiles
+from nqk._files.errors import CheckpointError
+
+SPACE = "\u2581"
+BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+UNMERGED = -1e9
+"""The score of a token that no merge gives."""
+
+Json = dict[str, Any]
+
+_TO_SPACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+_ONE_SPACE = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
+_TOKENS_SAMPLED = 2000
+
+
+class UnmatchedError(Exception):
+    """No tokenizer of llama.cpp does this. The message follows "its tokenizer"."""
+
+
+@dataclass
+class TokenList:
+    ids: dict[str, int]
+    keys: Json
+    """GGUF's, without their prefix."""
+    scores: dict[str, float] | None = None
+    added: list[Json] = field(default_factory=list)
+    """As tokenizer.json lists them."""
+    unknown: str | None = None
+    before: list[int] = field(default_factory=list)
+    """The ids that are put before every text. `after` is alike."""
+    after: list[int] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_tokens(files: SideFiles, config: Json, sentence_pieces: str) -> TokenList:
+    """From the file that transformers would take. `config` is tokenizer_config.json."""
+    if files.has("tokenizer.json"):
+        return _from_json(files.json("tokenizer.json"), sentence_pieces)
+    if files.has("tokenizer.model"):
+        return _from_sentencepiece(files.data("tokenizer.model"), config)
+    kind = str(config.get("tokenizer_class")).removesuffix("Fast")
+    if files.has("vocab.txt") and kind in ("BertTokenizer", "None"):
+        return _from_word_list(files.text("vocab.txt"), config)
+    if kind in ("GPT2Tokenizer", "Qwen2Tokenizer") and files.has("vocab.json"):
+        lines = files.text("merges.txt").split("\n")
+        merges = [line for line in lines if line and not line.startswith("#version")]
+        keys = {"model": "gpt2", "pre": "qwen2" if "Qwen" in kind else "gpt-2", "merges": merges}
+        if config.get("add_prefix_space"):
+            raise UnmatchedError("puts a space before the text")
+        return TokenList(files.json("vocab.json"), keys)
+    offline = files.folder.offline_cause
+    raise CheckpointError(
+        f"{files.folder.describe()} has no tokenizer.json, and a GGUF file holds its tokenizer; "
+        + (f"{offline}, so run this again online" if offline else "save the model's own there")
+    )
+
+
+def _from_sentencepiece(data: bytes, config: Json) -> TokenList:
+    import sentencepiece
+
+    try:
+        model = sentencepiece.SentencePieceProcessor(model_proto=data)
+        pieces = [model.IdToPiece(id) for id in range(model.GetPieceSize())]
+        probe = model.Normalize("\ufb01  A")
+    except RuntimeError:
+        raise UnmatchedError("is a tokenizer.model that SentencePiece cannot read") from None
+    scores = {piece: model.GetScore(id) for id, piece in enumerate(pieces)}
+    if probe.removeprefix(SPACE) != f"\ufb01{2 * SPACE}A" or any(s % 1 for s in scores.values()):
+        raise UnmatchedError("is only a tokenizer.model, and not one of plain BPE")
+    _check_bytes(ids := {piece: id for id, piece in enumerate(pieces)})
+    found = TokenList(ids, {"model": "llama", "add_space_prefix": probe.startswith(SPACE)}, scores)
+    found.unknown = pieces[model.unk_id()]
+    special = (piece for piece, id in ids.items() if model.IsControl(id))
+    found.added = [{"id": ids[piece], "content": piece, "special": True} for piece in special]
+    found.before = [model.bos_id()] * (config.get("add_bos_token", True) and model.bos_id() >= 0)
+    found.after = [model.eos_id()] * (config.get("add_eos_token", False) and model.eos_id() >= 0)
+    return found
+
+
+def _from_word_list(text: str, config: Json) -> TokenList:
+    ids = {word: id for id, word in enumerate(text.removesuffix("\n").split("\n"))}
+    normalizer = {"type": "BertNormalizer", "lowercase": config.get("do_lower_case", True)}
+    normalizer["strip_accents"] = config.get("strip_accents")
+    normalizer["handle_chinese_chars"] = config.get("tokenize_chinese_chars", True)
+    found = _word_pieces({"vocab": ids}, [normalizer], [{"type": "BertPreTokenizer"}])
+    special = (word for word in ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]") if word in ids)
+    found.added = [{"id": ids[word], "content": word, "special": True} for word in special]
+    found.before, found.unknown, found.after = [ids["[CLS]"]], "[UNK]", [ids["[SEP]"]]
+    return found
+
+
+def _steps(step: Json | None) -> Iterator[Json]:
+    if step and step["type"] == "Sequence":
+        for inner in next(value for value in step.values() if isinstance(value, list)):
+            yield from _steps(inner)
+    elif step:
+        yield step
+
+
+def _from_json(content: Json, sentence_pieces: str) -> TokenList:
+    model = content["model"]
+    normalizers, splitters = ([*_steps(content.get(n))] for n in ("normalizer", "pre_tokenizer"))
+    # Old files do not name the model's type.
+    kind = "BPE" if "merges" in model else "Unigram" if "unk_id" in model else "WordPiece"
+    if model.get("type", kind) != kind:
+        raise UnmatchedError(f"is a {model['type']} model")
+    if kind == "WordPiece":
+        found = _word_pieces(model, normalizers, splitters)
+    elif kind == "Unigram":
+        found = _unigrams(model, normalizers, splitters)
+    elif affix := model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        raise UnmatchedError(f"marks parts of words with {affix!r}")
+    elif any(step["type"] == "ByteLevel" for step in splitters):
+        found = _byte_pairs(model, normalizers, splitters)
+    else:
+        found = _sentence_pieces(model, normalizers, splitters, sentence_pieces)
+    found.added = content.get("added_tokens") or []
+    found.unknown = found.unknown or model.get("unk_token")
+    for step in _steps(content.get("post_processor")):
+        if step["type"] == "TemplateProcessing":
+            side = found.before
+            for item in step["single"]:
+                if "Sequence" in item:
+                    side = found.after
+                else:
+                    side += step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
+        elif step["type"] != "ByteLevel":
+            found.before, found.after = [step["cls"][1]], [step["sep"][1]]
+    return found
+
+
+def _refuse_steps(steps: list[Json]) -> None:
+    for step in steps:
+        raise UnmatchedError(f"has the step {step!r:.300}")
+
+
+def _pairs(model: Json) -> Iterator[tuple[str, str]]:
+    for merge in model["merges"]:
+        left, right = merge.split(" ") if isinstance(merge, str) else merge
+        yield left, right
+
+
+def _merges(model: Json) -> list[str]:
+    if any(" " in left + right for left, right in _pairs(model)):
+        raise UnmatchedError("has a merge with a space in it")
+    return [" ".join(pair) for pair in _pairs(model)]
+
+
+def _patterns(splitters: list[Json]) -> Iterator[str]:
+    for step in splitters:
+        kind, behaviour = step["type"], (step.get("behavior"), step.get("invert", False))
+        keeps_matches = behaviour in (("Isolated", False), ("Isolated", True), ("Removed", True))
+        if kind == "ByteLevel" and not step.get("add_prefix_space") and step is splitters[-1]:
+            yield from [GPT2] if step.get("use_regex", True) else []
+        elif kind == "Digits":
+            yield r"\p{N}" if step["individual_digits"] else r"\p{N}+"
+        elif kind == "Split" and "Regex" in step["pattern"] and keeps_matches:
+            yield step["pattern"]["Regex"]
+        else:
+            _refuse_steps([step])
+
+
+def _byte_pairs(model: Json, normalizers: list[Json], splitters: list[Json]) -> TokenList:
+    _refuse_steps([step for step in normalizers if step["type"] != "NFC"])
+    if not (names := rules_for(patterns := [*_patterns(splitters)])):
+        raise UnmatchedError(f"splits text by the patterns {' then '.join(patterns) or 'none'}")
+    whole_words = bool(model.get("ignore_merges"))
+    name = min(names, key=lambda name: RULES[name].whole_words != whole_words)
+    if RULES[name].whole_words != whole_words and (word := _unreached_word(model)):
+        raise UnmatchedError(f"sets ignore_merges to {whole_words}, which matters for {word!r}")
+    found = TokenList(model["vocab"], {"model": "gpt2", "pre": name, "merges": _merges(model)})
+    if any("{Lu}" in pattern for pattern in patterns):
+        found.notes.append(
+            "The tokenizer splits words where their case changes, which llama.cpp sees only in"
+            " ASCII letters, so a few words with other letters may get other tokens."
+        )
+    if normalizers:
+        found.notes.append(
+            "The tokenizer composes accents (NFC) and llama.cpp does not, so give it composed text."
+        )
+    return found
+
+
+def _unreached_word(model: Json) -> str | None:
+    """A token that is the end of a merge, but that merging its own letters does not give."""
+    ranks = {pair: rank for rank, pair in reversed([*enumerate(_pairs(model))])}
+    for word in (word for word in model["vocab"] if word.isalpha()):
+        pieces = list(word)
+        while options := [(ranks[p], n) for n, p in enumerate(pairwise(pieces)) if p in ranks]:
+            _, n = min(options)
+            pieces[n : n + 2] = [pieces[n] + pieces[n + 1]]
+        if pieces[1:]:
+            return str(word)
+    return None
+
+
+def _check_bytes(ids: dict[str, int]) -> None:
+    """llama.cpp stops at a character for which it finds neither a token nor bytes."""
+    for byte, token in enumerate(BYTES):
+        if token not in ids and not (byte < 0x80 and chr(byte) in ids):
+            raise UnmatchedError(f"is SentencePiece's BPE without the byte token {token}")
+
+
+def _metaspace_prefix(step: Json) -> bool:
+    return bool(step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True))
+
+
+def _sentence_pieces(
+    model: Json, normalizers: list[Json], splitters: list[Json], kind: str
+) -> TokenList:
+    ids, has_prefix, marks_spaces = model["vocab"], False, False
+    for step in (*normalizers, *splitters):
+        if step == _TO_SPACE:
+            marks_spaces = True
+        elif step == {"type": "Prepend", "prepend": SPACE}:
+            has_prefix = True
+        elif step["type"] == "Metaspace" and step["replacement"] == SPACE:
+            marks_spaces, has_prefix = True, has_prefix or _metaspace_prefix(step)
+            if step.get("split", True) and any(SPACE in right for _, right in _pairs(model)):
+                _refuse_steps([step])
+        elif not (marks_spaces and step.get("pattern") == {"String": " "}):  # No space is left.
+            _refuse_steps([step])
+    if not (marks_spaces and model.get("byte_fallback")) or model.get("ignore_merges"):
+        raise UnmatchedError("is BPE, but neither of bytes nor as SentencePiece does it")
+    _check_bytes(ids)
+    # llama.cpp merges the pair whose result has the best score.
+    scores: dict[str, float] = {}
+    for left, right in _pairs(model):
+        scores.setdefault(left + right, -float(len(scores)))
+    found = TokenList(ids, {"model": "llama", "add_space_prefix": has_prefix}, scores)
+    if kind != "llama" and not has_prefix:
+        found.keys |= {"model": kind, "merges": _merges(model)}
+    elif _has_unlisted_pairs(model, {*islice(scores, _TOKENS_SAMPLED)}):
+        found.notes.append(
+            "llama.cpp joins any two pieces that spell a token, and this tokenizer only some,"
+            " so a few words may get other tokens."
+        )
+    return found
+
+
+def _has_unlisted_pairs(model: Json, words: set[str]) -> bool:
+    ids = model["vocab"]
+    possible = sum(w[:n] in ids and w[n:] in ids for w in words for n in range(1, len(w)))
+    return possible > sum(left + right in words for left, right in _pairs(model))
+
+
+def _word_pieces(model: Json, normalizers: list[Json], splitters: list[Json]) -> TokenList:
+    steps = [*normalizers, *splitters]
+    if [step["type"] for step in steps] != ["BertNormalizer", "BertPreTokenizer"]:
+        raise UnmatchedError(f"is WordPiece with the steps {[step['type'] for step in steps]}")
+    for name in ("lowercase", "strip_accents", "handle_chinese_chars", "clean_text"):
+        if steps[0].get(name) is False:
+            raise UnmatchedError(f"is WordPiece with {name} turned off")
+    if (prefix := model.get("continuing_subword_prefix", "##")) != "##":
+        raise UnmatchedError(f"marks parts of words with {prefix!r}")
+    return TokenList(model["vocab"], {"model": "bert"})
+
+
+def _unigrams(model: Json, normalizers: list[Json], splitters: list[Json]) -> TokenList:
+    keys: Json = {"model": "t5", "remove_extra_whitespaces": False}
+    for step in (*normalizers, *splitters):
+        if step["type"] == "Precompiled":
+            keys["precompiled_charsmap"] = base64.b64decode(step["precompiled_charsmap"])
+        elif step["type"] in ("WhitespaceSplit", "Strip") or step == _ONE_SPACE:
+            keys["remove_extra_whitespaces"] = True
+        elif step["type"] == "Metaspace" and step["replacement"] == SPACE:
+            keys["add_space_prefix"] = _metaspace_prefix(step)
+        else:
+            _refuse_steps([step])
+    scores = {piece: float(score) for piece, score in model["vocab"]}
+    if "add_space_prefix" not in keys or model.get("byte_fallback"):
+        raise UnmatchedError("is a unigram model that falls back to bytes, or marks no spaces")
+    if not all(map(math.isfinite, scores.values())):
+        raise ValueError("a score is not finite")
+    ids = {piece: id for id, (piece, _) in enumerate(model["vocab"])}
+    return TokenList(ids, keys, scores, unknown=model["vocab"][model["unk_id"]][0])
