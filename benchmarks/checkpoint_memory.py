@@ -22,9 +22,9 @@ from nqk._files.safetensors.writer import make_header
 _SEEDED_WEIGHTS = 1 << 20
 
 
-def write_sparse(folder: Path, layers: int, width: int) -> list[int]:
+def write_sparse(folder: Path, layers: int, width: int, **changes: int) -> list[int]:
     """Returns the number of weights in each tensor."""
-    shapes = describe_llama(folder, layers, width)
+    shapes = describe_llama(folder, layers, width, **changes)
     entries = [Entry(name, TYPE_OF_DTYPE["bfloat16"], shape) for name, shape in shapes.items()]
     weights = np.random.default_rng(0).normal(0, 0.02, _SEEDED_WEIGHTS).astype(ml_dtypes.bfloat16)
     with (folder / "model.safetensors").open("wb") as file:

@@ -29,14 +29,15 @@ def demo(tmp_path):
 
 
 def test_says_so_and_uses_a_generated_checkpoint(demo, tmp_path):
-    (tmp_path / "build" / "demo").mkdir(parents=True)  # as an earlier run leaves it
+    (tmp_path / "build").mkdir()
+    (written := tmp_path / "build" / "demo.gguf").touch()  # as an earlier run leaves it
     outcome = demo()
     assert outcome.status == 0, outcome.err
     assert "No network" in outcome.err
     assert "build/generated" in outcome.out
     assert "uint4:32" in outcome.out
-    assert "Wrote build/demo as int4:32" in outcome.out
-    assert (tmp_path / "build" / "demo" / "model.safetensors").is_file()
+    assert "Wrote build/demo.gguf as Q4_K_M" in outcome.out
+    assert written.read_bytes().startswith(b"GGUF")
 
 
 @pytest.mark.parametrize("model", ["owner/modle", "my modle.safetensors"])

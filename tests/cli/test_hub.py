@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import nqk
+from benchmarks.generate_checkpoint import generate
 from tests.cli.support import INDEX, SHARDS, matrix, run_process, save, save_sharded, write_index
 from tests.convert.support import add_files, contents, save_llama
 
@@ -129,9 +130,28 @@ def test_a_dry_run_fetches_settings_and_headers(report_from, hub, tmp_path):
     )
 
 
-def test_a_config_is_refused_before_any_weight_is_asked_for(report_from, hub, tmp_path):
+def test_to_gguf_fetches_only_what_the_file_holds(report_from, hub, no_hub, tmp_path):
+    def convert(listener, *options):
+        arguments = NAME, tmp_path / "out.gguf", "--force", *options
+        return report_from(listener, *arguments, command="quantize", format="Q4_0").json()
+
+    hub.folder = add_files(tmp_path / "model", "pytorch_model.bin", "onnx/a.onnx", "LICENSE")
+    generate(hub.folder, width=64)
+    planned = convert(hub.socket, "--dry-run")
+    assert hub.asked == {"config.json", "tokenizer.json", "tokenizer_config.json"}
+    convert(hub.socket)
+    assert len(hub.asked) == 4
+    assert planned["file_bytes"] == len(written := (tmp_path / "out.gguf").read_bytes())
+    convert(no_hub)
+    assert (tmp_path / "out.gguf").read_bytes() == written
+
+
+@pytest.mark.parametrize(("name", "format"), [("out", "int4"), ("out.gguf", "Q4_0")])
+def test_a_config_is_refused_before_any_weight_is_asked_for(
+    report_from, hub, tmp_path, name, format
+):
     save_llama(hub.folder, {"model_type": "unheard_of"})
-    outcome = report_from(hub.socket, NAME, tmp_path / "out", command="quantize")
+    outcome = report_from(hub.socket, NAME, tmp_path / name, command="quantize", format=format)
     assert "'unheard_of'" in outcome.refusal()
     assert (hub.asked, hub.peeked) == ({"config.json"}, set())
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import nqk
+from benchmarks.generate_checkpoint import generate
 from tests import ROOT
 from tests.cli.support import matrix, run_process
 from tests.convert.support import DOWN, contents, save_llama
@@ -49,12 +50,15 @@ asyncio.run(serve())
 """
 
 
-@pytest.fixture(params=["gguf", "folder"])
+@pytest.fixture(params=["gguf", "folder", "folder to gguf"])
 def job(request, llama, tmp_path, monkeypatch):
     """Its paths are relative, and workers have another current folder."""
     monkeypatch.chdir(tmp_path)
     if request.param == "folder":
         return {"source": llama.name, "format": "int4"}
+    if request.param == "folder to gguf":
+        generate(tmp_path / "mixtral", width=64, num_local_experts=8)
+        return {"source": "mixtral", "format": "Q4_0"}
     sums = models.importance_sums(models.llama_shapes())
     imatrix = models.save_imatrix(tmp_path / "imatrix.gguf", sums).name
     return {
@@ -70,7 +74,8 @@ def written(path):
 
 @pytest.mark.parametrize("processes", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_pool(job, out, processes):
-    local, seen = nqk.quantize_file(destination=out.with_name("local"), **job), []
+    out = out.with_suffix(".gguf" if job["format"] == "Q4_0" else "")
+    local, seen = nqk.quantize_file(destination=out.with_stem("local"), **job), []
     spawn = multiprocessing.get_context("spawn")
     with (
         ProcessPoolExecutor(2, spawn, os.chdir, [ROOT])
@@ -78,9 +83,12 @@ def test_pool(job, out, processes):
         else ThreadPoolExecutor(3) as pool
     ):
         result = nqk.quantize_file(
-            destination="work/out", executor=pool, progress=lambda n, of: seen.append(n / of), **job
+            destination=f"work/{out.name}",
+            executor=pool,
+            progress=lambda n, of: seen.append(n / of),
+            **job,
         )
-    assert written(out) == written(out.with_name("local"))
+    assert written(out) == written(out.with_stem("local"))
     assert (result.tensors, result.relative_error) == (local.tensors, local.relative_error)
     assert (len(seen), seen[-1]) == (len(result.tensors) + 1, 1)
 
@@ -109,7 +117,9 @@ def test_dask_cluster(start, llama, out, tmp_path):
         "has no workers" in run_process("quantize", llama, out, "--format=int4", *options).refusal()
     )
     doomed, _ = start(WORKER, address, "doomed"), start(WORKER, address)
-    for source, name, format in ((model, "out.gguf", "Q4_0"), (llama, "out", "int4")):
+    generate(mixtral := tmp_path / "mixtral", width=64, num_local_experts=8)
+    jobs = (model, "out.gguf", "Q4_0"), (mixtral, "experts.gguf", "Q4_0"), (llama, "out", "int4")
+    for source, name, format in jobs:
         nqk.quantize_file(source, local := tmp_path / name, format)
         done = run_process("quantize", source, out.with_name(name), "--format", format, *options)
         assert done.json()["relative_error"] > 0
@@ -118,7 +128,7 @@ def test_dask_cluster(start, llama, out, tmp_path):
     failed = run_process("quantize", broken, out, "--format=int4", *options)
     assert f"{DOWN} holds NaN" in failed.refusal()
     assert written(out) == written(local)
-    assert {path.name for path in out.parent.iterdir()} == {"out", "out.gguf"}
+    assert {path.name for path in out.parent.iterdir()} == {name for _, name, _ in jobs}
 
 
 @pytest.mark.slow

@@ -42,8 +42,8 @@ def test_option_that_does_not_apply_to_gguf(refusal, tmp_path, option):
 @pytest.mark.parametrize(
     ("name", "format", "cause"),
     [
-        ("out", "Q4_K_M", "GGUF source"),
-        ("out.gguf", "int4", "only from GGUF"),
+        ("out", "Q4_K_M", "a destination that ends in .gguf"),
+        ("out.gguf", "int4", "unknown GGUF preset 'int4'"),
         ("out.safetensors", "int4", "name a folder"),
         ("out.bin", "bfloat16", "no .bin file; end the name in .safetensors for one file, or in /"),
         ("out.safetensor", "bfloat16", "no .safetensor file"),

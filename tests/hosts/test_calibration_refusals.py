@@ -2,7 +2,6 @@
 
 import json
 
-import gguf
 import numpy as np
 import pytest
 
@@ -63,16 +62,10 @@ def test_missing_tokenizer(tmp_path, refusal):
     assert "has no tokenizer" in refusal(tmp_path / "model", "int4")
 
 
-def yarn(writer):
-    writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
-    writer.add_rope_scaling_factor(4)
-
-
 @pytest.mark.parametrize(
     ("architecture", "more", "extra", "cause"),
     [
         ("gemma", None, {}, "architecture 'gemma'"),
-        ("llama", yarn, {}, "yarn rope scaling"),
         ("llama", lambda writer: writer.add_rope_dimension_count(32), {}, "a part of each head"),
         ("llama", lambda writer: writer.add_causal_attention(False), {}, "causal to False"),
         (
@@ -82,7 +75,7 @@ def yarn(writer):
             "attn_factor to 1.5",
         ),
         ("llama", lambda writer: writer.add_float32("llama.new", 2), {}, "sets llama.new to 2.0"),
-        ("llama", lambda writer: writer.add_expert_count(4), {}, "a mixture of experts"),
+        ("llama", lambda writer: writer.add_expert_count(4), {}, "no llama.expert_used_count"),
         ("llama", None, {"blk.0.attn_sinks.weight": (4,)}, "no place for blk.0.attn_sinks"),
         ("llama", None, {"blk.0.attn_q.bias": (256,)}, "no place for blk.0.attn_q.bias"),
     ],

@@ -33,6 +33,7 @@ SCHEMES = [
 SETTINGS = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     **{name: {"num_experts": 4, "num_experts_per_tok": 2} for name in MIXTURES},
+    "granitemoe": {"num_local_experts": 4},
 }
 
 

@@ -3,10 +3,12 @@
 `make test-hosts` and `make bench` install it. LLAMA_CPP names another prefix.
 """
 
+import json
 import os
 import re
 import subprocess
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -71,6 +73,23 @@ def perplexity_figures(model, *options):
     }
     found = {k: float(re.search(rf"{p}\s*:\s*(\S+)", output)[1]) for k, p in patterns.items()}
     return found | {"top_token_agreement": found["top_token_agreement"] / 100}
+
+
+def tokens_of(model, text, *options):
+    """llama-tokenize's ids. It reads the spelling of a special token as that token."""
+    (file := model.with_suffix(".txt")).write_bytes(text.encode())
+    output = run("llama-tokenize", "-m", model, "-f", file, "--ids", "--no-escape", *options)
+    return json.loads(output.splitlines()[-1])
+
+
+def last_output(model, text, *options):
+    """The text's ids and the last one's logits, or with --embedding the text's vector."""
+    with tempfile.TemporaryDirectory() as folder:
+        exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1, "--no-warmup", "--no-escape"
+        saving = "--save-logits", "--logits-output-dir", folder, "--tensor-filter", "^$"
+        run("llama-debug", "-m", model, "-p", text, *exact, *saving, *options)
+        values, tokens = sorted(Path(folder).glob("*.bin"), key=lambda path: len(path.name))
+        return np.fromfile(tokens, np.int32).tolist(), np.fromfile(values, np.float32)
 
 
 def version():

@@ -1,0 +1,124 @@
+"""llama.cpp tokenizes a converted model's text as the model's own tokenizer does."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import sentencepiece
+import transformers
+from tokenizers import normalizers, pre_tokenizers
+
+import nqk
+from nqk._files.errors import CheckpointError
+from tests.hosts.family_cases import save_case
+from tests.hosts.tiny_tokenizers import (
+    AWKWARD,
+    SIZE,
+    TOKENIZERS,
+    byte_level,
+    corpus,
+    sentencepiece_model,
+    split_by,
+    tokens_by_its_file,
+)
+from tests.support.llama_cpp import program, tokens_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:::(torch|transformers)")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "source"
+
+
+def with_tokenizer(folder, tokenizer):
+    is_encoder = isinstance(tokenizer, transformers.BertTokenizer)
+    save_case(folder, "bert" if is_encoder else "llama 2")
+    tokenizer.save_pretrained(folder)
+
+
+def converted(folder):
+    nqk.quantize_file(folder, file := folder.with_suffix(".gguf"), "F32", force=True)
+    return file
+
+
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_every_class_of_character_beside_every_other(folder, kind):
+    with_tokenizer(folder, TOKENIZERS[kind]())
+    # llama.cpp knows only ASCII's cases, which the summary says.
+    text = corpus().encode("ascii", "ignore").decode() if kind in ("tekken", "gpt-4o") else corpus()
+    assert tokens_of(converted(folder), text) == tokens_by_its_file(folder, text)
+
+
+@pytest.mark.parametrize("kind", ["llama-bpe", "qwen2", "smollm", "gemma", "llama", "bert"])
+def test_a_fine_tunes_new_tokens(folder, kind):
+    tokenizer = TOKENIZERS[kind]()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|user|>", "[TOOL]"]})
+    tokenizer.add_tokens(["<think>", "zebra"])
+    with_tokenizer(folder, tokenizer)
+    assert len(tokenizer) < SIZE  # The embedding is padded.
+    text = "[TOOL]<|user|><think>zebra" if kind == "llama" else "a<|user|>b <think> zebra\n[TOOL]c"
+    expected = tokens_by_its_file(folder, text)
+    assert {*range(len(tokenizer) - 4, len(tokenizer))} <= {*expected}
+    assert tokens_of(converted(folder), text) == expected
+
+
+def test_llama_cpp_stops_at_every_end_token(folder):
+    tokenizer = TOKENIZERS["qwen2"]()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<done>", "<over>", "<|im_end|>"]})
+    with_tokenizer(folder, tokenizer)
+    ends = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<done>", "<over>"])
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+    command = [program("llama-tokenize"), "-m", converted(folder), "-p", "a"]
+    log = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
+    assert {*map(int, re.findall(r"EOG token += (\d+)", log))} == {*ends, tokenizer.eos_token_id}
+
+
+def test_only_a_sentencepiece_model(folder):
+    save_case(folder, "llama 2")
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+    model = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model())
+    assert tokens_of(converted(folder), corpus()) == model.encode(corpus(), add_bos=True)
+
+
+@pytest.mark.parametrize("kind", ["gpt-2", "qwen2", "bert"])
+def test_only_the_older_files(folder, kind):
+    with_tokenizer(folder, tokenizer := TOKENIZERS[kind]())
+    expected = tokens_by_its_file(folder, AWKWARD)
+    (folder / "tokenizer.json").unlink()
+    tokenizer.backend_tokenizer.model.save(str(folder))
+    assert tokens_of(converted(folder), AWKWARD) == expected
+
+
+def _normalized(normalizer):
+    tokenizer = TOKENIZERS["smollm"]()
+    tokenizer.backend_tokenizer.normalizer = normalizer
+    return tokenizer
+
+
+def _cased():
+    return transformers.BertTokenizer(TOKENIZERS["bert"]().get_vocab(), do_lower_case=False)
+
+
+def _overgrown():
+    (tokenizer := TOKENIZERS["qwen2"]()).add_tokens([f"word{n}" for n in range(100)])
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: split_by(r"\p{N}{1,2}|\s+"), r"\p{N}{1,2}"),
+        (lambda: byte_level(pre_tokenizers.Punctuation(), use_regex=True), "Punctuation"),
+        (byte_level, "patterns none"),
+        (lambda: _normalized(normalizers.Lowercase()), "Lowercase"),
+        (_cased, "lowercase turned off"),
+        (_overgrown, "none for the tokenizer's 'word"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_would_not_match(folder, make, cause):
+    with_tokenizer(folder, make())
+    with pytest.raises(CheckpointError, match=re.escape(cause)):
+        converted(folder)
