@@ -35,8 +35,8 @@ demo: $(INSTALLED)
 	$(RUN) -m benchmarks.generate_checkpoint $$model && \
 	$(RUN) -m nqk report $$model $(ARGS); status=$$?; fi; \
 	[ $$status = 0 ] || exit $$status; \
-	case "$$model" in *.gguf) format=Q4_K_M out=build/demo.gguf;; \
-	*.safetensors) format=bfloat16 out=build/demo.safetensors;; *) format=int4 out=build/demo;; esac; \
+	case "$$model" in *.safetensors) format=bfloat16 out=build/demo.safetensors;; \
+	*) format=Q4_K_M out=build/demo.gguf;; esac; \
 	echo; $(RUN) -m nqk quantize "$$model" $$out --format $$format --force
 
 test: $(INSTALLED)-test
