@@ -67,7 +67,7 @@ _MISTRAL = replace(
     _LLAMA,
     model_type="mistral",
     defaults=_decoder(32000, 131072, 4096, 14336, 32, 32, keys=8, sliding_window=4096),
-    fixed=_SILU | {"layer_types": [None]},
+    fixed=_SILU | {"layer_types": _NO_WINDOW["layer_types"]},
 )
 _MIXTRAL = replace(
     _MISTRAL,

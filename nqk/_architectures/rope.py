@@ -36,8 +36,15 @@ def read_rope(config: Values) -> dict[str, Any]:
     """The parameters of the layers that see the whole context, from old settings and new."""
     rope = {"rope_type": "default", "rope_theta": config["rope_theta"]}
     rope |= {_SHARE: config.get(_SHARE) or 1.0, _ORIGINAL: config["max_position_embeddings"]}
-    for name in ("rope_parameters", "rope_scaling"):
-        rope |= _section(config, name, "full_attention")
+    new, old = (_section(config, f"rope_{n}", "full_attention") for n in ("parameters", "scaling"))
+    theta = new.get("rope_theta")
+    is_flat = theta and "rope_theta" in config["rope_parameters"]
+    if old and is_flat and theta != (rope | old)["rope_theta"]:
+        reason = (
+            f"which makes transformers drop that one's rope_theta; join them in rope_parameters"
+        )
+        raise unheld("rope_scaling beside rope_parameters", config["rope_scaling"], reason)
+    rope |= new | old
     rope[_ORIGINAL] = positive(_ORIGINAL, config.get(_ORIGINAL) or rope[_ORIGINAL])
     return rope | {name: positive(name, rope[name], float) for name in ("rope_theta", _SHARE)}
 

@@ -89,6 +89,7 @@ def test_an_unknown_architecture_gets_the_list_and_the_way_round(quantize, sourc
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 8}}, "beta_fast"),
+        ({"rope_parameters": {"rope_theta": 300}, "rope_scaling": {"type": "yarn"}}, "join them"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
@@ -134,6 +135,7 @@ def test_a_bad_tensor_is_named(quantize, source, out, change, cause):
         ("tokenizer.json", '{"model": ', "tokenizer.json"),
         ("tokenizer_config.json", "[]", "does not hold a JSON object"),
         ("tokenizer_config.json", "{}", "no token to end a text"),
+        ("tokenizer_config.json", '{"eos_token": "<|im_end|>"}', "not in its vocabulary"),
         ("config.json", None, "config.json is missing"),
         ("modules.json", '[{"type": "sentence_transformers.models.Dense"}]', "a Dense module"),
         ("chat_template.jinja", "caf\xe9", "save it as UTF-8"),
@@ -168,8 +170,9 @@ def test_files_as_windows_saves_them(source, out, encoding):
     assert out.read_bytes() == clean
 
 
-def test_a_card_that_cannot_be_read_is_only_noted(source, out):
-    (source / "README.md").write_text("---\nlicense: [\n---\n")
+@pytest.mark.parametrize("line", ["license: [", "model_name: [a]"])
+def test_a_card_that_cannot_be_read_is_only_noted(source, out, line):
+    (source / "README.md").write_text(f"---\n{line}\n---\n")
     assert any("README.md" in note for note in keys_of(source, out)[1])
 
 
@@ -194,3 +197,14 @@ def test_a_window_that_llama_cpp_lacks_shortens_the_context(source, out):
     keys, notes = keys_of(source, out)
     assert keys["llama.context_length"] == 100
     assert any("sliding window" in note for note in notes)
+
+
+def test_spaces_that_llama_cpp_would_strip_are_noted(source, out):
+    flags = {"<unk>": False, "<s>": False, "</s>": True, "<|user|>": True, "<tool>": False}
+    added = {
+        n: {"content": t, "special": True, "rstrip": flags[t]} for n, t in enumerate(flags, 300)
+    }
+    change_json(source / "tokenizer_config.json", added_tokens_decoder=added)
+    keys, notes = keys_of(source, out)
+    assert "Phi-3" in keys["general.name"]
+    assert any("the spaces around <tool> in" in note for note in notes)

@@ -139,6 +139,25 @@ def test_nqk_runs_the_file_and_the_folder_as_transformers_does(saved, name):
         assert (ours - theirs).abs().max() < 1e-3 * theirs.std()
 
 
+def test_longrope_on_a_short_text_as_the_summary_advises(tmp_path):
+    lengths = {"max_position_embeddings": 4096, "original_max_position_embeddings": 512}
+    rope = CASES[name := "phi-3 with longrope"].settings["rope_parameters"]
+    rope = rope | {"original_max_position_embeddings": 512}
+    model = save_case(tmp_path / "source", name, **lengths, rope_parameters=rope)
+    result = nqk.quantize_file(tmp_path / "source", file := tmp_path / "out.gguf", "F32")
+    assert any(note.endswith("pass it -c 512.") for note in result.notes)
+    assert distance(model, file, "-c", 512) < CLOSE
+
+
+def test_a_decoder_that_only_embeds_needs_no_head(tmp_path):
+    body = save_case(folder := tmp_path / "source", "mistral").model
+    body.save_pretrained(folder)
+    (folder / "modules.json").write_text('[{"type": "models.Pooling", "path": "pooling"}]')
+    (folder / "pooling").mkdir()
+    (folder / "pooling" / "config.json").write_text('{"pooling_mode_lasttoken": true}')
+    assert distance(body, converted(folder), "--embedding", "--embd-normalize", -1) < CLOSE
+
+
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 
 

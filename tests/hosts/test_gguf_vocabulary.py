@@ -7,6 +7,7 @@ import subprocess
 import pytest
 import sentencepiece
 import transformers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import normalizers, pre_tokenizers
 
 import nqk
@@ -59,6 +60,7 @@ def test_a_fine_tunes_new_tokens(folder, kind):
     with_tokenizer(folder, tokenizer)
     assert len(tokenizer) < SIZE  # The embedding is padded.
     text = "[TOOL]<|user|><think>zebra" if kind == "llama" else "a<|user|>b <think> zebra\n[TOOL]c"
+    text += " ZEBRA" * (kind == "bert")
     expected = tokens_by_its_file(folder, text)
     assert {*range(len(tokenizer) - 4, len(tokenizer))} <= {*expected}
     assert tokens_of(converted(folder), text) == expected
@@ -75,12 +77,19 @@ def test_llama_cpp_stops_at_every_end_token(folder):
     assert {*map(int, re.findall(r"EOG token += (\d+)", log))} == {*ends, tokenizer.eos_token_id}
 
 
-def test_only_a_sentencepiece_model(folder):
+@pytest.mark.parametrize("has_prefix", [True, False])
+def test_only_a_sentencepiece_model(folder, has_prefix):
     save_case(folder, "llama 2")
     (folder / "tokenizer.json").unlink()
-    (folder / "tokenizer.model").write_bytes(sentencepiece_model())
-    model = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model())
-    assert tokens_of(converted(folder), corpus()) == model.encode(corpus(), add_bos=True)
+    symbols = {} if has_prefix else {"user_defined_symbols": "<table>"}
+    (folder / "tokenizer.model").write_bytes(data := sentencepiece_model(**symbols))
+    settings = {"eos_token": "</s>", "pad_token": "<pad>", "add_prefix_space": has_prefix}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "added_tokens.json").write_text(json.dumps({"<pad>": SIZE}))  # with no embedding
+    proto, text = ModelProto.FromString(data), corpus() + "a<table>the"
+    proto.normalizer_spec.add_dummy_prefix = has_prefix
+    model = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
+    assert tokens_of(converted(folder), text) == model.encode(text, add_bos=True)
 
 
 @pytest.mark.parametrize("kind", ["gpt-2", "qwen2", "bert"])

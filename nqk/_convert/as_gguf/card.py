@@ -48,7 +48,7 @@ def _from_card(card: Any, name: str, weights: int) -> dict[str, Any]:
     facts.set_gguf_meta_model(writer)
     keys = {key: field.value for key, field in writer.kv_data[0].items()}
     for key, value in keys.items():
-        elements = value if isinstance(value, list) else [value]
+        elements = value if isinstance(value, list) and key != "general.name" else [value]
         if not (key.endswith(".count") or all(isinstance(text, str) for text in elements)):
             raise TypeError(f"the value for {key} is not text")
     return keys

@@ -42,6 +42,7 @@ class CheckpointAsGguf(GgufModel):
             raise CheckpointError(f"{place} {error}") from None
         self.architecture, self._side_files = family.architecture, SideFiles(checkpoint.folder)
         self._notes = list(self._finish_keys(keys))
+        self._needs_head = "pooling_type" not in keys
         self._adopt(checkpoint)
         self.metadata = {key: value_of(value) for key, value in self._describe(keys).items()}
 
@@ -61,6 +62,12 @@ class CheckpointAsGguf(GgufModel):
             yield (
                 f"llama.cpp runs this architecture without its sliding window, so the file's"
                 f" context is the window's {window:,} tokens, within which nothing changes."
+            )
+        original = keys.get("rope.scaling.original_context_length")
+        if self._settings.rope and self._settings.rope["rope_type"] == "longrope":
+            yield (
+                "llama.cpp picks LongRoPE's factors by its -c option, and transformers by the text's"
+                f" length, so for texts of up to {original:,} tokens pass it -c {original}."
             )
         if (pooling := pooling_type(self._side_files)) is not None:
             keys["pooling_type"] = pooling
@@ -95,7 +102,9 @@ class CheckpointAsGguf(GgufModel):
         restored = with_float8_restored(stored, self._config)
         if len(restored) < len(stored):
             yield "The source's float8 weights were restored first, so their error stays."
-        placement = Placement(self._settings, restored, checkpoint.folder.describe())
+        placement = Placement(
+            self._settings, restored, checkpoint.folder.describe(), needs_head=self._needs_head
+        )
         tables = (
             Literal(name, table.shape, TYPES["f32"], checkpoint.files[0], 0, table.tobytes())
             for name, table in self._tables.items()

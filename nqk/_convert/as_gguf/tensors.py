@@ -23,7 +23,9 @@ _ADAPTED = re.compile(r"\.(base_layer|lora_[AB])\.")
 class Placement:
     """`tensors` are the GGUF file's, and `left_out` names the source's that it does without."""
 
-    def __init__(self, s: Settings, stored: Sequence[StoredTensor], place: str) -> None:
+    def __init__(
+        self, s: Settings, stored: Sequence[StoredTensor], place: str, *, needs_head: bool
+    ) -> None:
         self._base, self._place = f"{s.family.base}.", place
         self._stored: dict[str, StoredTensor] = {}
         self._used: set[str] = set()
@@ -32,7 +34,7 @@ class Placement:
             if (twin := self._stored.setdefault(self._key(tensor.name), tensor)) is not tensor:
                 raise CheckpointError(f"{place} holds both {twin.name} and {tensor.name}")
         parts = s.family.parts(s)
-        if getattr(s, "tie_word_embeddings", False):
+        if getattr(s, "tie_word_embeddings", False) or not needs_head:
             self._tie(parts)
         self._used |= {self._key(part.name) for part in parts.values() if not part.is_used}
         placed = (self._placed(name, part) for name, part in parts.items() if part.is_used)

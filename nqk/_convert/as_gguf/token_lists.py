@@ -66,24 +66,29 @@ def read_tokens(files: SideFiles, config: Json, sentence_pieces: str) -> TokenLi
 
 
 def _from_sentencepiece(data: bytes, config: Json) -> TokenList:
-    import sentencepiece
+    from google.protobuf.message import DecodeError
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     try:
-        model = sentencepiece.SentencePieceProcessor(model_proto=data)
-        pieces = [model.IdToPiece(id) for id in range(model.GetPieceSize())]
-        probe = model.Normalize("\ufb01  A")
-    except RuntimeError:
+        model = ModelProto.FromString(data)
+    except DecodeError:
         raise UnmatchedError("is a tokenizer.model that SentencePiece cannot read") from None
-    scores = {piece: model.GetScore(id) for id, piece in enumerate(pieces)}
-    if probe.removeprefix(SPACE) != f"\ufb01{2 * SPACE}A" or any(s % 1 for s in scores.values()):
+    spec, cleaning, kinds = model.trainer_spec, model.normalizer_spec, ModelProto.SentencePiece
+    changes_text = cleaning.precompiled_charsmap or cleaning.remove_extra_whitespaces
+    if spec.model_type != spec.BPE or changes_text:
         raise UnmatchedError("is only a tokenizer.model, and not one of plain BPE")
-    _check_bytes(ids := {piece: id for id, piece in enumerate(pieces)})
-    found = TokenList(ids, {"model": "llama", "add_space_prefix": probe.startswith(SPACE)}, scores)
-    found.unknown = pieces[model.unk_id()]
-    special = (piece for piece, id in ids.items() if model.IsControl(id))
-    found.added = [{"id": ids[piece], "content": piece, "special": True} for piece in special]
-    found.before = [model.bos_id()] * (config.get("add_bos_token", True) and model.bos_id() >= 0)
-    found.after = [model.eos_id()] * (config.get("add_eos_token", False) and model.eos_id() >= 0)
+    _check_bytes(ids := {entry.piece: id for id, entry in enumerate(model.pieces)})
+    has_prefix = cleaning.add_dummy_prefix and config.get("add_prefix_space", True)
+    scores = {entry.piece: entry.score for entry in model.pieces}
+    found = TokenList(ids, {"model": "llama", "add_space_prefix": bool(has_prefix)}, scores)
+    found.unknown = model.pieces[spec.unk_id].piece
+    found.added = [
+        {"id": id, "content": entry.piece, "special": entry.type == kinds.CONTROL}
+        for id, entry in enumerate(model.pieces)
+        if entry.type in (kinds.CONTROL, kinds.USER_DEFINED)
+    ]
+    found.before = [spec.bos_id] * (config.get("add_bos_token", True) and spec.bos_id >= 0)
+    found.after = [spec.eos_id] * (config.get("add_eos_token", False) and spec.eos_id >= 0)
     return found
 
 

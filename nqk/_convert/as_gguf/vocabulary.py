@@ -113,9 +113,13 @@ class Vocabulary:
     def _added(self) -> dict[int, Json]:
         """Trainers list new tokens in any of three files."""
         older = self._files.json("added_tokens.json")
-        added: dict[int, Json] = {id: {"content": text} for text, id in older.items()}
-        added |= {int(id): t for id, t in self._config.get("added_tokens_decoder", {}).items()}
-        return added | {token["id"]: token for token in self._list.added}
+        named = [*map(self._config.get, _ROLES), *self._config.get("additional_special_tokens", ())]
+        special = {*map(_text_of, named)}
+        added = {id: {"content": text, "special": text in special} for text, id in older.items()}
+        listed = {int(id): t for id, t in self._config.get("added_tokens_decoder", {}).items()}
+        own = {token["id"]: token for token in self._list.added}
+        # A tokenizer.model tells less of its tokens than the settings do.
+        return added | (listed | own if self._files.has("tokenizer.json") else own | listed)
 
     def _check_fit(self, texts: dict[int, str], added: dict[int, Json]) -> None:
         beyond = {id: text for id, text in texts.items() if not 0 <= id < self._size}
@@ -123,6 +127,11 @@ class Vocabulary:
             raise CheckpointError(
                 f"{self._files.folder.describe()}: the embedding has {self._size:,} rows, and none"
                 f" for the tokenizer's {some_of(plain)}; resize it, or use the right tokenizer"
+            )
+        if (end := _text_of(self._config.get("eos_token"))) and end not in texts.values():
+            raise CheckpointError(
+                f"{self._files.folder.describe()}: its eos_token {end!r} is not in its vocabulary;"
+                " load the tokenizer in transformers, which adds it, and save it again"
             )
         if beyond:
             listed = some_of([*beyond.values()])
@@ -137,14 +146,16 @@ class Vocabulary:
             return text, TokenType.NORMAL  # Spaces reach it by merging.
         if scores is not None and token.get("normalized"):
             text = text.replace(SPACE, " ")
-        is_word = self._list.keys["model"] == "bert" and token.get("normalized")
-        return text.lower() if is_word else text, TokenType.USER_DEFINED
+        if self._list.keys["model"] == "bert" and token.get("normalized"):
+            # llama.cpp lowers the text only for ordinary words.
+            return text.lower(), TokenType.NORMAL if text.isalnum() else TokenType.USER_DEFINED
+        return text, TokenType.USER_DEFINED
 
     def _named(self) -> dict[str, int]:
         """The ids of the tokens that the tokenizer's settings give a role."""
         named = {"unk_token": self._list.unknown} | self._config
         tokens = {role: named.get(role) for role in (*reversed(_ROLES), "cls_token")}
-        texts = {role: t["content"] if isinstance(t, dict) else t for role, t in tokens.items()}
+        texts = {role: _text_of(token) for role, token in tokens.items()}
         found = {role: self._ids[text] for role, text in texts.items() if text in self._ids}
         # A word that only pads, or a token that has two roles, keeps its own type.
         if found.get("pad_token") not in (token["id"] for token in self._list.added):
@@ -185,12 +196,16 @@ class Vocabulary:
         """llama.cpp can strip only as Phi-3 does: after every special token but three."""
         strips = any(token.get("rstrip") for token in added)
         self.strips = strips and self._ids.keys() >= _NEEDED_TO_STRIP
-        flags = ("lstrip", "single_word") if self.strips else ("lstrip", "single_word", "rstrip")
-        if odd := [token["content"] for token in added if any(map(token.get, flags))]:
+        if odd := [token["content"] for token in added if self._spaces_differ(token)]:
             self.notes.append(
                 f"The tokenizer treats the spaces around {some_of(odd)} in a way that llama.cpp"
                 " does not."
             )
+
+    def _spaces_differ(self, token: Json) -> bool:
+        is_stripped = self.strips and token["content"] not in _NEEDED_TO_STRIP - {"</s>"}
+        is_odd = token.get("lstrip") or token.get("single_word")
+        return bool(is_odd or is_stripped != bool(token.get("rstrip")))
 
     def _templates(self) -> Iterator[tuple[str, Any]]:
         """As in transformers, templates in files of their own come before those in the settings."""
@@ -214,6 +229,10 @@ class Vocabulary:
         named = {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in sorted(named.items())}
         yield from ((Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=n), t) for n, t in named.items())
         yield from [(Keys.Tokenizer.CHAT_TEMPLATES, list(named))] if named else []
+
+
+def _text_of(token: Any) -> Any:
+    return token["content"] if isinstance(token, dict) else token
 
 
 def _as_word_piece(token: str, kind: TokenType) -> str:
