@@ -169,7 +169,7 @@ build/oldest/.installed build/newest/.installed: build/%/.installed: pyproject.t
 # The releases that the other tests use.
 build/arm/.installed: .ci/install_arm_python $(INSTALLED)-test
 	PIP="$(RUN) -m pip" .ci/install_arm_python $(@D) hypothesis pytest pytest-xdist \
-	$$($(RUN) -m pip freeze | grep -iE '^(numba|numpy|ml.dtypes)==')
+	$$($(RUN) -m pip freeze | grep -iE '^(numba|numpy|ml.dtypes|gguf)==')
 	@touch $@
 
 # ModelOpt's own requirements would bring in gigabytes of CUDA.

@@ -14,6 +14,7 @@ from benchmarks.work.gguf_package import gguf_drop_in, gguf_quantize
 from benchmarks.work.gptq import gptq
 from benchmarks.work.linear import dequantize_linear, quantize_linear
 from benchmarks.work.scaling import beside, beside_one_thread
+from nqk._formats import BLOCK_FORMATS
 
 _MODES = ("half_even", "half_away", "half_up", "toward_zero", "floor", "ceil", "stochastic")
 _NO_SLOWER = {"copy": 1.0, "torch": 1.0, "onnxruntime": 1.0}
@@ -24,6 +25,11 @@ _TIMES_GGML = {
     **dict.fromkeys(["q2_k", "q5_k", "q6_k", "q8_0", "mxfp4"], 12.0),
     **dict.fromkeys(["q3_k", "q5_0"], 6.0),
     "q4_0": 4.0,
+}
+CODEBOOK_ERROR = 0.92
+TIMES_GGML_WITH_CODEBOOKS = {
+    **dict.fromkeys([row.name for row in BLOCK_FORMATS if not row.equals_ggml], 3.0),
+    **{"iq2_xxs": 20.0, "iq2_xs": 30.0, "iq2_s": 8.0, "iq3_xxs": 15.0, "iq3_s": 8.0},
 }
 _STREAMED = ["q4_1", "q5_1", "tq1_0", "tq2_0", "nvfp4"]
 _K_QUANTS = ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
@@ -71,6 +77,22 @@ CASES = [
     ),
     *(Case(f"encode {f} importance", encode(f, weighted=True)) for f in _OTHERS_WITH_IMPORTANCE),
     *(Case(f"decode {f}", decode(f), _NEAR_COPY) for f in [*_TIMES_GGML, *_STREAMED]),
+    # The manual has these on a real model's weights, from `benchmarks.codebooks`.
+    *(
+        Case(
+            f"encode {f}",
+            encode(f, weighted=True),
+            faster={"ggml": x},
+            side=1024,
+            is_published=False,
+        )
+        for f, x in TIMES_GGML_WITH_CODEBOOKS.items()
+    ),
+    *(
+        Case(f"decode {f}", decode(f), {"copy": 2.0}, is_published=False)
+        for f in [*TIMES_GGML_WITH_CODEBOOKS, "q1_0"]
+    ),
+    Case("encode q1_0", encode("q1_0", beside_copy=True), is_published=False),
     *(Case(f"gguf {t}", gguf_quantize(t), faster={"gguf": x}) for t, x in _TIMES_GGUF.items()),
     Case("gguf F16", gguf_quantize("F16")),
     Case("gguf drop-in quantize Q8_0", gguf_drop_in("quantize", "Q8_0")),
@@ -120,6 +142,7 @@ CASES = [
         for side in _SIDES
     ),
 ]
+PUBLISHED_CASES = [case for case in CASES if case.is_published]
 
 GAINS = {
     "60aa4a3": {

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, Literal, TypeVar
 
@@ -73,6 +73,15 @@ class BlockFormat(Format):
     block_bytes: int
     ggml_type: int
     uses_importance: bool
+    needs_importance: bool = False
+    """Whether llama-quantize refuses to give a block's matrices this type without importance."""
+    takes_gptq: bool = False
+    equals_ggml: bool = True
+    """Whether the bytes are ggml's own. Either way, ggml decodes them as nqk does."""
+    fallback: str | None = None
+    """What a GGUF tensor gets if its rows do not fill a block. None means float16."""
+    float16_at: tuple[int, ...] = (0,)
+    """The bytes of a block at which its float16 scale and minimum start."""
 
 
 def _integer(bits: int, signed: bool) -> IntegerFormat:
@@ -97,10 +106,17 @@ def _minifloat(scalar_type: type, specials: Any) -> MinifloatFormat:
 
 
 def _block(
-    name: str, ggml_type: int, size: int, nbytes: int, summary: str, *, importance: bool = True
+    name: str, ggml_type: int, size: int, nbytes: int, summary: str, **abilities: Any
 ) -> BlockFormat:
-    return BlockFormat(name, 8 * nbytes / size, summary, size, nbytes, ggml_type, importance)
+    usual: dict[str, Any] = {"uses_importance": True, "takes_gptq": True}
+    return BlockFormat(
+        name, 8 * nbytes / size, summary, size, nbytes, ggml_type, **usual | abilities
+    )
 
+
+_with_minimum = partial(_block, float16_at=(0, 2))
+_unsearched = partial(_block, uses_importance=False, takes_gptq=False)
+_codebook = partial(_block, needs_importance=True, equals_ggml=False, fallback="iq4_nl")
 
 _ROWS: list[Format] = [
     *(_integer(bits, signed) for signed in (True, False) for bits in (2, 3, 4, 5, 6, 7, 8, 16)),
@@ -113,24 +129,94 @@ _ROWS: list[Format] = [
     _minifloat(ml_dtypes.float6_e3m2fn, "none"),
     _minifloat(ml_dtypes.float4_e2m1fn, "none"),
     _block("q4_0", 2, 32, 18, "4-bit codes with a scale for every 32"),
-    _block("q4_1", 3, 32, 20, "4-bit codes with a scale and a minimum for every 32"),
+    _with_minimum("q4_1", 3, 32, 20, "4-bit codes with a scale and a minimum for every 32"),
     _block("q5_0", 6, 32, 22, "5-bit codes with a scale for every 32"),
-    _block("q5_1", 7, 32, 24, "5-bit codes with a scale and a minimum for every 32"),
-    _block("q8_0", 8, 32, 34, "8-bit codes with a scale for every 32", importance=False),
-    _block("q2_k", 10, 256, 84, "2-bit codes with a 4-bit scale and minimum for every 16"),
-    _block("q3_k", 11, 256, 110, "3-bit codes with a 6-bit scale for every 16"),
-    _block("q4_k", 12, 256, 144, "4-bit codes with a 6-bit scale and minimum for every 32"),
-    _block("q5_k", 13, 256, 176, "5-bit codes with a 6-bit scale and minimum for every 32"),
-    _block("q6_k", 14, 256, 210, "6-bit codes with an 8-bit scale for every 16"),
+    _with_minimum("q5_1", 7, 32, 24, "5-bit codes with a scale and a minimum for every 32"),
+    _block("q8_0", 8, 32, 34, "8-bit codes with a scale for every 32", uses_importance=False),
+    _block(
+        "q2_k",
+        10,
+        256,
+        84,
+        "2-bit codes with a 4-bit scale and minimum for every 16",
+        fallback="q4_0",
+        float16_at=(80, 82),
+    ),
+    _block(
+        "q3_k",
+        11,
+        256,
+        110,
+        "3-bit codes with a 6-bit scale for every 16",
+        fallback="q4_0",
+        float16_at=(108,),
+    ),
+    _with_minimum(
+        "q4_k",
+        12,
+        256,
+        144,
+        "4-bit codes with a 6-bit scale and minimum for every 32",
+        fallback="q5_0",
+    ),
+    _with_minimum(
+        "q5_k",
+        13,
+        256,
+        176,
+        "5-bit codes with a 6-bit scale and minimum for every 32",
+        fallback="q5_1",
+    ),
+    _block(
+        "q6_k",
+        14,
+        256,
+        210,
+        "6-bit codes with an 8-bit scale for every 16",
+        fallback="q8_0",
+        float16_at=(208,),
+    ),
     _block("iq4_nl", 20, 32, 18, "16 unevenly spaced levels with a scale for every 32"),
-    _block("iq4_xs", 23, 256, 136, "16 unevenly spaced levels with a 6-bit scale for every 32"),
-    _block("tq1_0", 34, 256, 54, "-1, 0 or 1, five to a byte", importance=False),
-    _block("tq2_0", 35, 256, 66, "-1, 0 or 1, four to a byte", importance=False),
-    _block("mxfp4", 39, 32, 17, "4-bit floats with a power of two for every 32", importance=False),
-    _block("nvfp4", 40, 64, 36, "4-bit floats with an 8-bit float for every 16", importance=False),
+    _block(
+        "iq4_xs",
+        23,
+        256,
+        136,
+        "16 unevenly spaced levels with a 6-bit scale for every 32",
+        fallback="iq4_nl",
+    ),
+    _codebook("iq1_s", 19, 256, 50, "one of 2048 words of -1, 0 and 1 for every 8"),
+    _codebook("iq1_m", 29, 256, 56, "the words of iq1_s, with a scale for every 16", float16_at=()),
+    _codebook("iq2_xxs", 16, 256, 66, "signs, and one of 256 words of magnitudes for every 8"),
+    _codebook("iq2_xs", 17, 256, 74, "signs, and one of 512 words of magnitudes for every 8"),
+    _codebook("iq2_s", 22, 256, 82, "signs, and one of 1024 words of magnitudes for every 8"),
+    _codebook("iq3_xxs", 18, 256, 98, "signs, and one of 256 words of magnitudes for every 4"),
+    _codebook(
+        "iq3_s",
+        21,
+        256,
+        110,
+        "signs, and one of 512 words of magnitudes for every 4",
+        needs_importance=False,
+    ),
+    _unsearched("q1_0", 41, 128, 18, "signs with a scale for every 128", fallback="q4_0"),
+    _unsearched(
+        "tq1_0", 34, 256, 54, "-1, 0 or 1, five to a byte", fallback="q4_0", float16_at=(52,)
+    ),
+    _unsearched(
+        "tq2_0", 35, 256, 66, "-1, 0 or 1, four to a byte", fallback="q4_0", float16_at=(64,)
+    ),
+    _unsearched(
+        "mxfp4", 39, 32, 17, "4-bit floats with a power of two for every 32", float16_at=()
+    ),
+    _unsearched(
+        "nvfp4", 40, 64, 36, "4-bit floats with an 8-bit float for every 16", float16_at=()
+    ),
 ]
 
 FORMATS: Mapping[str, Format] = MappingProxyType({row.name: row for row in _ROWS})
+BLOCK_FORMATS = tuple(row for row in _ROWS if isinstance(row, BlockFormat))
+SOLVABLE = tuple(row.name for row in BLOCK_FORMATS if row.takes_gptq)
 
 _Family = TypeVar("_Family", bound=Format)
 

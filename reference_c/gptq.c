@@ -34,17 +34,26 @@ static int64_t find_dead(solver *s, const double *hessian) {
     return count;
 }
 
-/* An insertion sort, which leaves equals in their own order. */
-static void choose_order(solver *s, const double *hessian, bool act_order) {
-    for (int64_t c = 0, n = s->columns; c < n; c++) {
+static double run_total(const double *hessian, int64_t columns, int64_t first, int run) {
+    double total = 0;
+    for (int i = 0; i < run; i++)
+        total += diagonal(hessian, columns, first + i);
+    return total;
+}
+
+/* An insertion sort of runs of columns, which leaves equals in their own order. */
+static void choose_order(solver *s, const double *hessian, bool act_order, int run) {
+    for (int64_t c = 0, n = s->columns; c < n; c += run) {
         int64_t at = c;
-        for (; act_order && at > 0; at--) {
-            if (diagonal(hessian, n, s->order[at - 1]) >= diagonal(hessian, n, c))
+        for (; act_order && at > 0; at -= run) {
+            if (run_total(hessian, n, s->order[at - run], run) >= run_total(hessian, n, c, run))
                 break;
-            s->order[at] = s->order[at - 1];
+            s->order[at] = s->order[at - run];
         }
         s->order[at] = c;
     }
+    for (int64_t j = 0; j < s->columns; j++)
+        s->order[j] = s->order[j - j % run] + j % run;
 }
 
 static double unit_of(const double *hessian, int64_t columns) {
@@ -142,7 +151,7 @@ static ref_status solve_row(solver *s, const float *weight, int64_t r, const ref
 
 /* Whatever this returns, `finish` must follow. */
 static ref_status begin(solver *s, const double *hessian, int64_t rows, int64_t n, double damp,
-                        bool act_order, ref_gptq_result *result) {
+                        bool act_order, int run, ref_gptq_result *result) {
     size_t room = (size_t)n + 1; /* calloc may refuse 0 */
     *s = (solver){.columns = n,
                   .dead = calloc(room, sizeof(bool)),
@@ -155,7 +164,7 @@ static ref_status begin(solver *s, const double *hessian, int64_t rows, int64_t 
     if (!(s->dead && s->order && s->factor && s->errors && s->targets && s->losses))
         return REF_NO_MEMORY;
     result->dead_columns = find_dead(s, hessian);
-    choose_order(s, hessian, act_order);
+    choose_order(s, hessian, act_order, run);
     result->damp = damp;
     return factor_with_retries(s, hessian, &result->damp) ? REF_OK : REF_INDEFINITE;
 }
@@ -203,7 +212,7 @@ ref_status ref_gptq(const float *weight, const double *hessian, const ref_layout
     int64_t rows = layout->shape[0], n = layout->shape[1], group = layout->block[1];
     bool fixed = static_groups || search_scales || group >= n;
     solver s;
-    ref_status status = begin(&s, hessian, rows, n, damp, act_order, result);
+    ref_status status = begin(&s, hessian, rows, n, damp, act_order, 1, result);
     if (status == REF_OK && fixed)
         status = fix_scales(&s, weight, layout, codes, scale_format, search_scales, result);
     for (int64_t r = 0; status == REF_OK && r < rows; r++)
@@ -214,11 +223,30 @@ ref_status ref_gptq(const float *weight, const double *hessian, const ref_layout
     return finish(&s, rows, status, result);
 }
 
+/* A column's importance is what its error costs once the columns after the eight have moved. */
+static ref_status choose_octet(solver *s, const ref_stored_grid *grid, const float *weight,
+                               int64_t r, int64_t first) {
+    float values[8], importance[8];
+    dry_run(s, weight + r * s->columns, first, 8);
+    for (int i = 0; i < 8; i++) {
+        const float *entries = s->factor + (first + i) * s->columns + first;
+        values[i] = (float)s->targets[i];
+        if (!isfinite(values[i]))
+            return REF_NOT_FINITE;
+        importance[i] = 0x1p-60f;
+        for (int j = i; j < 8 && !s->dead[s->order[first + i]]; j++)
+            importance[i] += entries[j] * entries[j];
+    }
+    grid->choose_octet(grid->self, r * s->columns + s->order[first], values, importance);
+    return REF_OK;
+}
+
 ref_status ref_gptq_onto(const float *weight, const double *hessian, int64_t rows, int64_t columns,
                          const ref_stored_grid *grid, double damp, bool act_order,
                          ref_gptq_result *result) {
     solver s;
-    ref_status status = begin(&s, hessian, rows, columns, damp, act_order, result);
+    int run = grid->choose_octet ? 8 : 1;
+    ref_status status = begin(&s, hessian, rows, columns, damp, act_order, run, result);
     if (status == REF_OK) {
         find_importance(&s, s.errors); /* which no row needs yet */
         status = grid->choose_scales(grid->self, s.errors);
@@ -226,6 +254,8 @@ ref_status ref_gptq_onto(const float *weight, const double *hessian, int64_t row
     for (int64_t r = 0; status == REF_OK && r < rows; r++) {
         const float *row = weight + r * columns;
         for (int64_t j = 0; status == REF_OK && j < columns; j++) {
+            if (grid->choose_octet && j % run == 0)
+                status = choose_octet(&s, grid, weight, r, j);
             float t = target(&s, row, j);
             if (!isfinite(t))
                 status = REF_NOT_FINITE;

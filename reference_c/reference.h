@@ -191,6 +191,8 @@ typedef struct {
     void *self;
     ref_status (*choose_scales)(void *self, const float *importance);
     float (*put)(void *self, int64_t index, float value);
+    /* If not NULL, it codes eight neighbours at once, and `put` only returns their values. */
+    void (*choose_octet)(void *self, int64_t index, const float *values, const float *importance);
 } ref_stored_grid;
 
 /* Fills only the result's loss, damp and dead_columns. */

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from benchmarks.cases import CASES, MEMORY_CASES
+from benchmarks.cases import MEMORY_CASES, PUBLISHED_CASES
 from benchmarks.publish.figures import Figure, Figures
 
 Cell = Figure | str | None
@@ -25,7 +25,7 @@ def _paragraph(text: str) -> str:
 
 def _named(pattern: str) -> Iterator[str]:
     """The cases whose names start so, but for those of another size."""
-    names = (case.name for case in CASES if not case.name.endswith(" elements"))
+    names = (case.name for case in PUBLISHED_CASES if not case.name.endswith(" elements"))
     return (name for name in names if re.match(pattern, name))
 
 
@@ -152,7 +152,7 @@ def sizes(figures: Figures) -> str:
             yield f"{figures.time(case, 1e-6).value:,.0f}"
             yield from (figures.share(case, "copy"), figures.share(case, peer))
 
-    counts = sorted({case.side**2 for case in CASES if case.name.endswith(" elements")})
+    counts = sorted({case.side**2 for case in PUBLISHED_CASES if case.name.endswith(" elements")})
     heads = "Elements | bfloat16, microseconds | Copy | torch | Q8_0, microseconds | Copy | ggml"
     return _table(heads, map(row, counts))
 

@@ -1,1 +1,1 @@
-"""Calibrated files beside llama-quantize's, judged by llama-perplexity."""
+"""nqk's files beside llama-quantize's, judged by llama-perplexity."""

@@ -41,24 +41,27 @@ class Runs:
         sizes = "-c", self.context, "-t", self.threads
         return run(program(name), "-m", model, "-f", text, *sizes, *options)
 
-    def imatrix(self, text: Path) -> tuple[Path, float]:
+    def imatrix(self, text: Path) -> Path:
         path = self.folder / f"imatrix-{text.stem}.gguf"
-        command = "llama-imatrix", self.gguf, text, "--chunks", self.samples, "-o", path
-        return path, self._once(path.name, lambda: self._llama(*command)[1])
+        command = "llama-imatrix", self.gguf, text, "--chunks", self.samples, "-o", path, "--no-ppl"
+        self._once(path.name, lambda: self._llama(*command)[1])
+        return path
 
-    def peer(self, format: str, options: Sequence[str], text: Path) -> Path:
-        path, imatrix = self.folder / f"peer-{format}-{text.stem}.gguf", self.imatrix(text)[0]
-        command = program("llama-quantize"), "--imatrix", imatrix, *options, self.gguf, path, format
+    def peer(self, name: str, format: str, options: Sequence[str], text: Path | None) -> Path:
+        path = self.folder / f"peer-{name}{'' if text else '-alone'}.gguf"
+        guide = ["--imatrix", self.imatrix(text)] if text else []
+        command = program("llama-quantize"), *guide, *options, self.gguf, path, format
         self._once(path.name, lambda: run(*command, self.threads)[1])
         return path
 
-    def ours(self, source: object, name: str, *options: object) -> tuple[Path, dict[str, float]]:
-        def measure() -> dict[str, float]:
+    def ours(self, name: str, *options: object) -> tuple[Path, float]:
+        def measure() -> float:
             for unfinished in self.folder.glob(f"{name}.*.calibration"):
                 shutil.rmtree(unfinished)  # Resuming would shorten the time.
-            command = sys.executable, "-m", "benchmarks.quality.timed", "quantize", source, path
+            command = sys.executable, "-m", "nqk", "quantize", self.gguf, path
             output, seconds = run(*command, *options, "--force", "--threads", self.threads)
-            return {"seconds": seconds, "kernel_seconds": float(output.split()[-1])}
+            path.with_suffix(".log").write_text(output, encoding="utf-8")
+            return seconds
 
         path = self.folder / name
         return path, self._once(name, measure)
@@ -67,7 +70,7 @@ class Runs:
         sizes = ["--samples", self.samples, "--context", self.context]
         return [*sizes, "--calibrate", *([text] if text else [])]
 
-    def judged(self, model: Path, text: Path) -> dict[str, float]:
+    def divergence(self, model: Path, text: Path) -> float:
         logits = self.folder / f"{text.stem}.logits"
         options = "--chunks", self.chunks, "--kl-divergence-base", logits
         self._once(
@@ -75,12 +78,4 @@ class Runs:
         )
         options = "-f", text, "-c", self.context, "-t", self.threads, *options
         name = f"{model.name}-on-{text.stem}"
-        return self._once(name, lambda: perplexity_figures(model, *options))
-
-    def compared(self, original: object, model: Path, text: Path) -> dict[str, float]:
-        def measure() -> Any:
-            command = sys.executable, "-m", "nqk", "compare", original, model, "--text", text
-            sizes = "--context", self.context, "--chunks", self.chunks, "--threads", self.threads
-            return json.JSONDecoder().raw_decode(run(*command, *sizes, "--json")[0])[0]
-
-        return self._once(f"{model.name}-compared-on-{text.stem}", measure)
+        return self._once(name, lambda: perplexity_figures(model, *options))["kl_divergence"]

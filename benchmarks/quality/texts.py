@@ -14,6 +14,13 @@ def python_manual() -> str:
     return "".join(topics[key] for key in sorted(topics))
 
 
+def other_code() -> str:
+    """From packages of Python's library, of which `mixed_with_code` takes nothing."""
+    names = "asyncio/base_events.py", "email/_header_value_parser.py", "http/client.py"
+    files = (Path(sysconfig.get_path("stdlib"), name) for name in names)
+    return "".join(path.read_text(encoding="utf-8")[12_000:20_000] for path in files)
+
+
 def _pieces(text: str) -> list[str]:
     return [text[start : start + _PIECE] for start in range(0, len(text), _PIECE)]
 

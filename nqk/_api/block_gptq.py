@@ -6,26 +6,32 @@ from nqk._api.arrays import FLOAT32, Array, source, target
 from nqk._api.block_formats import quantize_blocks
 from nqk._api.factor import Factored
 from nqk._api.results import BlockTensor
-from nqk._api.solver import Groups, solve
-from nqk._formats import FORMATS, BlockFormat
-from nqk._kernels.blocks.fields import linear_levels
+from nqk._api.solver import Groups, WordSolver, solve
+from nqk._formats import SOLVABLE, BlockFormat, Format
+from nqk._kernels.blocks.codebooks import OCTET
+from nqk._kernels.blocks.nonlinear import nonlinear_levels
 from nqk._kernels.blocks.recipes import RECIPES
 from nqk._kernels.blocks.recode import recoder, step_reader
+from nqk._kernels.blocks.word_gptq import word_solver
 from nqk._kernels.snap import EvenBlockGrid, SolverGrid, UnevenBlockGrid
 from nqk._runtime.parallel import parallel_for
 from nqk._runtime.vector import LANES
 
-SOLVABLE = [name for name in FORMATS if name.startswith(("q", "iq"))]
-
 
 def check_solvable(row: BlockFormat) -> None:
-    if row.name not in SOLVABLE:
+    if not row.takes_gptq:
         raise ValueError(f"gptq has no {row.name}; its block formats are {', '.join(SOLVABLE)}")
 
 
-def _grid(row: BlockFormat) -> SolverGrid:
+def columns_chosen_together(row: Format) -> int:
+    return OCTET if isinstance(row, BlockFormat) and RECIPES[row.name].codebook else 1
+
+
+def _grid(row: BlockFormat) -> SolverGrid | WordSolver:
     recipe = RECIPES[row.name]
-    if recipe.levels is not linear_levels:
+    if recipe.codebook:
+        return word_solver(row.name)
+    if recipe.levels is nonlinear_levels:
         return UnevenBlockGrid()
     # ggml never writes -128 in Q8_0, and some of its dot products would overflow on it.
     return EvenBlockGrid(int(row.name == "q8_0"), recipe.scheme.top, recipe.scheme.zero)

@@ -61,8 +61,8 @@ class Factoring(NamedTuple):
     """A Hessian as `gptq` needs it."""
 
     shape: tuple[int, ...]
-    factor: Callable[[float, bool], Factored]
-    """From the damping and `act_order`."""
+    factor: Callable[[float, int], Factored]
+    """From the last two arguments of `factor_hessian`."""
 
     @classmethod
     def of(cls, hessian: object) -> "Factoring":
@@ -91,13 +91,22 @@ def _factor_in_place(panels: Array, diagonal: Array) -> bool:
     return True
 
 
-def factor_hessian(hessian: Array, damp: float, act_order: bool) -> Factored:
-    """Factor a clean, square Hessian, and raise the damping until that succeeds."""
+def _activation_order(diagonal: Array, run: int) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        totals = diagonal.reshape(-1, run).cumsum(axis=1)[:, -1]  # cumsum adds in order
+    return (np.argsort(-totals, kind="stable")[:, None] * run + np.arange(run)).ravel()
+
+
+def factor_hessian(hessian: Array, damp: float, run: int) -> Factored:
+    """Factor a clean, square Hessian, and raise the damping until that succeeds.
+
+    Runs of `run` columns are taken by their falling diagonal. 0 leaves all in their own order.
+    """
     size, diagonal = len(hessian), _checked_diagonal(hessian)
     is_live = diagonal != 0
     for column in np.flatnonzero(~is_live):
         is_live[column] = (hessian[column] != 0).any() or (hessian[:, column] != 0).any()
-    order = np.argsort(-diagonal, kind="stable") if act_order else np.arange(size)
+    order = _activation_order(diagonal, run) if run else np.arange(size)
     unit = 2.0 ** -min(max(math.frexp(np.abs(diagonal).max())[1], -1000), 1000)
 
     count = -(-size // WIDTH)

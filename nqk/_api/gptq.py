@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from nqk._api.affine import quantize_affine
 from nqk._api.arrays import FLOAT32, FLOAT64, Array, as_floats
 from nqk._api.block_formats import byte_shape
-from nqk._api.block_gptq import check_solvable, solve_blocks
+from nqk._api.block_gptq import check_solvable, columns_chosen_together, solve_blocks
 from nqk._api.blocks import Block, Shape, block_shape, grid_shape
 from nqk._api.cast import cast
 from nqk._api.encodings import integer_grid
@@ -134,7 +134,7 @@ def gptq(
     if not values.shape[1]:
         empty = quantize(values, format, block=block, symmetric=symmetric, scale_dtype=scale_dtype)
         return GptqResult(empty, 0.0, damp, 0)
-    factored = factoring.factor(float(damp), bool(act_order))
+    factored = factoring.factor(float(damp), columns_chosen_together(row) if act_order else 0)
     del factoring  # with any copy of the matrix
     factored.warn(float(damp))
     return GptqResult(*solver(factored), factored.damp, int(np.count_nonzero(~factored.is_live)))

@@ -55,7 +55,7 @@ class Hessian:
         self._waiting, self._waiting_count = np.empty((_FEW_SAMPLES, self._columns), FLOAT32), 0
         self._bound = 0.0
         """No entry of the sum is larger, once the waiting samples are in it."""
-        self._last_factor: tuple[tuple[float, bool], Factored] | None = None
+        self._last_factor: tuple[tuple[float, int], Factored] | None = None
 
     @property
     def columns(self) -> int:
@@ -134,12 +134,12 @@ class Hessian:
         arguments = panels, count, self._tiles.reshape(-1), self._places
         parallel_for(add_samples, len(self._places), *arguments, cost=count * TILE // 16)
 
-    def _factored(self, damp: float, act_order: bool) -> Factored:
+    def _factored(self, damp: float, run: int) -> Factored:
         """The last factor is kept, for layers that read the same input."""
         with self._lock:
-            if self._last_factor is None or self._last_factor[0] != (damp, act_order):
+            if self._last_factor is None or self._last_factor[0] != (damp, run):
                 self._last_factor = None  # frees its memory first
-                self._last_factor = (damp, act_order), factor_hessian(self.matrix, damp, act_order)
+                self._last_factor = (damp, run), factor_hessian(self.matrix, damp, run)
             return self._last_factor[1]
 
     def __getstate__(self) -> dict[str, Any]:

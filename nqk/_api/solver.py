@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ from nqk._kernels.panels import WIDTH
 from nqk._kernels.snap import SolverGrid
 from nqk._runtime.parallel import parallel_for
 
+WordSolver = Callable[..., bool]
+"""A codebook has no grid for a single column, and brings its own kernel."""
+
 
 class Groups(NamedTuple):
     """Each block's scale, and its zero point or offset."""
@@ -27,7 +31,7 @@ class Groups(NamedTuple):
 
 
 def solve(
-    weight: Array, factored: Factored, groups: Groups, grid: SolverGrid, codes: Array
+    weight: Array, factored: Factored, groups: Groups, grid: SolverGrid | WordSolver, codes: Array
 ) -> float:
     """Fill the codes, and the groups unless they are given. Returns the loss."""
     (rows, columns), (height, width) = weight.shape, groups.block
@@ -50,7 +54,11 @@ def solve(
                 bands = np.minimum(np.arange(first, first + WIDTH), last - 1) // height
                 lines[0], lines[1] = (array[bands].T for array in stored)
             load_panel(source(weight), positions, work[0], first, last)
-            if solve_panel(problem, work, grid, scale_type, scales, origins, losses[first:]):
+            if (
+                grid(problem, work, scales, origins, losses[first:])
+                if callable(grid)
+                else solve_panel(problem, work, grid, scale_type, scales, origins, losses[first:])
+            ):
                 raise QuantizationError(
                     f"in rows {first} to {last - 1}, the weights with their error feedback are "
                     f"too large for float32 values with {groups.scale.dtype} scales"

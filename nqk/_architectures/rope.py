@@ -40,9 +40,7 @@ def read_rope(config: Values) -> dict[str, Any]:
     theta = new.get("rope_theta")
     is_flat = theta and "rope_theta" in config["rope_parameters"]
     if old and is_flat and theta != (rope | old)["rope_theta"]:
-        reason = (
-            f"which makes transformers drop that one's rope_theta; join them in rope_parameters"
-        )
+        reason = "which makes transformers drop that one's rope_theta; join them in rope_parameters"
         raise unheld("rope_scaling beside rope_parameters", config["rope_scaling"], reason)
     rope |= new | old
     rope[_ORIGINAL] = positive(_ORIGINAL, config.get(_ORIGINAL) or rope[_ORIGINAL])

@@ -11,12 +11,11 @@ import torch
 from numpy.typing import ArrayLike
 
 import nqk
-from nqk._api.block_gptq import SOLVABLE
 from nqk._api.factor import Factoring
 from nqk._calibration.layers import Layer
 from nqk._calibration.store import Fitted
 from nqk._files.storage import Quantized, Storage
-from nqk._formats import IntegerFormat
+from nqk._formats import SOLVABLE, IntegerFormat
 
 _DAMP_GROWTH, _REFIT_TRIES = 10, 4
 

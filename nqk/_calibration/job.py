@@ -19,6 +19,7 @@ from nqk._calibration.store import Fitted, Solved, Store
 from nqk._files.errors import OptionError, some_of
 from nqk._files.storage import Storage
 from nqk._files.tensors import Model
+from nqk._formats import SOLVABLE
 from nqk._inference.model import StreamedModel, borrowed_torch
 from nqk._inference.text import read_text
 from nqk._inference.tokens import Tokens, spread_samples
@@ -61,7 +62,7 @@ class Job:
         if not solvable:
             raise OptionError(
                 "--calibrate has nothing to do: no layer of a block changes to a format that GPTQ"
-                " serves (int4, int8, Q4_0 to Q8_0, the K-quants, IQ4_NL and IQ4_XS)"
+                f" serves (int4, int8, {', '.join(SOLVABLE)})"
             )
         return solvable
 

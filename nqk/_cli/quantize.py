@@ -1,9 +1,11 @@
 """`nqk quantize`: writes a smaller copy of a model."""
 
 import argparse
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import nqk
@@ -14,6 +16,8 @@ from nqk._cli.cluster import cluster_executor
 from nqk._cli.options import add_shared_options, at_least, prepare_process, print_json
 from nqk._cli.progress import staged_progress
 from nqk._convert.presets import PRESETS
+from nqk._convert.type_rules import read_rules, split_rule
+from nqk._errors import printable
 from nqk._files.errors import OptionError
 from nqk._files.results import FileResult
 from nqk._files.storage import CASTS, ROW
@@ -102,13 +106,48 @@ def _add_gguf_options(parser: argparse.ArgumentParser) -> None:
         "--tensor-type",
         action="append",
         default=[],
-        type=_pattern_and_type,
+        type=_explaining(split_rule),
         metavar="REGEX=TYPE",
         help="the type of the tensors that match, as in attn_v=q8_0; may be repeated",
+    )
+    add(
+        "--tensor-type-file",
+        action="extend",
+        dest="tensor_type",
+        type=_explaining(lambda name: read_rules(Path(name))),
+        metavar="FILE",
+        help="a file of such rules",
     )
     add("--token-embedding-type", metavar="TYPE", help="the token embedding's type")
     add("--output-tensor-type", metavar="TYPE", help="the output head's type")
     add("--allow-requantize", action="store_true", help="take tensors that are quantized already")
+    add("--leave-output-tensor", action="store_true", help="copy the output head as it is")
+    for option, meaning in (("--include-weights", "only"), ("--exclude-weights", "all but")):
+        add(
+            option,
+            action="append",
+            default=[],
+            metavar="TEXT",
+            help=f"use {meaning} the matrix's entries with this in their name; may be repeated",
+        )
+    add(
+        "--override-kv",
+        action="append",
+        default=[],
+        type=_override,
+        metavar="KEY=TYPE:VALUE",
+        help="set metadata; TYPE is int, float, bool or str; may be repeated",
+    )
+    add(
+        "--prune-layers",
+        action="extend",
+        default=[],
+        type=lambda text: [at_least(0)(number.strip()) for number in text.split(",")],
+        metavar="N,N",
+        help="leave out these layers, counted from 0",
+    )
+    add("--keep-split", action="store_true", help="write the shards that the source has")
+    add("--split-max-size", metavar="SIZE", help="write shards of at most this size, such as 48GB")
 
 
 def _add_safetensors_options(parser: argparse.ArgumentParser) -> None:
@@ -127,11 +166,29 @@ def _add_safetensors_options(parser: argparse.ArgumentParser) -> None:
     add("--symmetric", action="store_true", help="store no zero points (float8 never does)")
 
 
-def _pattern_and_type(text: str) -> tuple[str, str]:
-    pattern, _, type_name = text.rpartition("=")
-    if not pattern or not type_name:
-        raise argparse.ArgumentTypeError(f"{text!r} is not REGEX=TYPE, such as attn_v=q8_0")
-    return pattern, type_name
+def _explaining(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse would replace the message of a ValueError with its own."""
+
+    def parsed(text: str) -> Any:
+        try:
+            return parse(text)
+        except (ValueError, OSError) as error:
+            raise argparse.ArgumentTypeError(printable(str(error))) from None
+
+    return parsed
+
+
+def _override(text: str) -> tuple[str, Any]:
+    key, _, rest = text.partition("=")
+    kind, colon, value = rest.partition(":")
+    truths = {"true": True, "false": False}
+    parsers = {"int": int, "float": float, "bool": truths.__getitem__, "str": str}
+    try:
+        return key, parsers[kind if colon else ""](value)  # type: ignore[operator]
+    except (KeyError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not KEY=TYPE:VALUE, such as general.name=str:Mine or a.b=bool:true"
+        ) from None
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -175,6 +232,13 @@ def _quantize(arguments: argparse.Namespace) -> FileResult:
             token_embedding_type=arguments.token_embedding_type,
             output_tensor_type=arguments.output_tensor_type,
             allow_requantize=arguments.allow_requantize,
+            leave_output_tensor=arguments.leave_output_tensor,
+            include_weights=arguments.include_weights,
+            exclude_weights=arguments.exclude_weights,
+            override_kv=dict(arguments.override_kv),
+            prune_layers=arguments.prune_layers,
+            keep_split=arguments.keep_split,
+            split_max_size=arguments.split_max_size,
             dry_run=arguments.dry_run,
             force=arguments.force,
             progress=partial(progress, "Quantizing"),

@@ -124,7 +124,6 @@ def _cast(dtype: str, row: Format) -> None:
 
 def _calibrated(dtypes: Sequence[str], row: Format) -> None:
     """Calibration holds every model in float32, but its scales have the model's own type."""
-    from nqk._api.block_gptq import SOLVABLE
 
     x, hessian = _weights("float32"), nqk.Hessian(_COLUMNS)
     hessian.add(np.eye(_COLUMNS, dtype=np.float32))
@@ -132,7 +131,7 @@ def _calibrated(dtypes: Sequence[str], row: Format) -> None:
         nqk.cast(_weights(dtype), "float32")
     if isinstance(row, BlockFormat):
         _round_trip(x, row)
-        if row.name in SOLVABLE:
+        if row.takes_gptq:
             nqk.gptq(x, hessian, row.name)
     else:
         for dtype in dtypes:

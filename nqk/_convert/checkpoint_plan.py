@@ -84,6 +84,12 @@ def _choose_storage(request: Request) -> Storage:
         "--token-embedding-type": request.token_embedding_type is not None,
         "--output-tensor-type": request.output_tensor_type is not None,
         "--allow-requantize": request.allow_requantize,
+        "--leave-output-tensor": request.leave_output_tensor,
+        "--tensor-type-file": request.tensor_type_file is not None,
+        "--override-kv": request.override_kv,
+        "--prune-layers": request.prune_layers,
+        "--keep-split": request.keep_split,
+        "--split-max-size": request.split_max_size,
     }
     request.refuse(given, "GGUF")
     name = _ALIASES.get(request.format.lower(), request.format.lower())

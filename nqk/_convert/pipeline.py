@@ -12,7 +12,10 @@ from nqk._calibration.settings import StageProgress, choose_settings
 from nqk._convert.encode import Tally, rehearsals
 from nqk._convert.gguf_plan import check_gguf_options, plan_gguf
 from nqk._convert.plan import Plan, Progress, Request, Step, targets_of
+from nqk._convert.sizes import parse_size
 from nqk._convert.write import write
+from nqk._errors import whole_number
+from nqk._files.errors import OptionError
 from nqk._files.gguf.model import GgufModel
 from nqk._files.opening import open_model
 from nqk._files.results import FileResult, TensorResult
@@ -39,6 +42,14 @@ def quantize_file(
     token_embedding_type: str | None = None,
     output_tensor_type: str | None = None,
     allow_requantize: bool = False,
+    leave_output_tensor: bool = False,
+    include_weights: str | Iterable[str] = (),
+    exclude_weights: str | Iterable[str] = (),
+    tensor_type_file: str | os.PathLike[str] | None = None,
+    override_kv: Mapping[str, bool | int | float | str] | None = None,
+    prune_layers: Iterable[int] = (),
+    keep_split: bool = False,
+    split_max_size: int | str | None = None,
     dry_run: bool = False,
     force: bool = False,
     progress: Progress | None = None,
@@ -54,7 +65,7 @@ def quantize_file(
 
     `source` is a GGUF file, or a safetensors file, folder or hub name. The output is GGUF if the
     source is, or if `destination` ends in .gguf. Then `format` is one of llama-quantize's presets,
-    and the options from `pure` to `allow_requantize` apply. Otherwise it is int4, int8, float8 or a
+    and the options from `pure` to `split_max_size` apply. Otherwise it is int4, int8, float8 or a
     float type, and `block` and `symmetric` apply. An option of the other kind is an error.
     `progress` is called with the weights written so far and their total. `revision` is a hub
     model's branch or commit.
@@ -68,8 +79,8 @@ def quantize_file(
         format=format,
         block=block,
         symmetric=symmetric,
-        include=[include] if isinstance(include, str) else list(include),
-        exclude=[exclude] if isinstance(exclude, str) else list(exclude),
+        include=_listed(include),
+        exclude=_listed(exclude),
         executor=executor,
         pure=pure,
         imatrix=None if imatrix is None else os.fspath(imatrix),
@@ -77,6 +88,16 @@ def quantize_file(
         token_embedding_type=token_embedding_type,
         output_tensor_type=output_tensor_type,
         allow_requantize=allow_requantize,
+        leave_output_tensor=leave_output_tensor,
+        include_weights=_listed(include_weights),
+        exclude_weights=_listed(exclude_weights),
+        tensor_type_file=None if tensor_type_file is None else os.fspath(tensor_type_file),
+        override_kv=override_kv or {},
+        prune_layers={whole_number(layer, "prune_layers") for layer in prune_layers},
+        keep_split=keep_split,
+        split_max_size=None
+        if split_max_size is None
+        else parse_size(split_max_size, "--split-max-size"),
         dry_run=dry_run,
         force=force,
         progress=progress,
@@ -89,12 +110,18 @@ def quantize_file(
     return _summarize(plan, request, tallies)
 
 
+def _listed(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
 def _in_outputs_terms(model: Model, request: Request) -> Model:
     """A checkpoint that is to become GGUF is seen as a GGUF file from here on."""
     if isinstance(model, GgufModel) or not request.destination.lower().endswith(".gguf"):
         return model
     from nqk._convert.as_gguf.model import CheckpointAsGguf  # It imports the gguf package.
 
+    if request.keep_split:
+        raise OptionError("--keep-split needs a GGUF source; use --split-max-size")
     check_gguf_options(request)  # before any tokenizer is fetched
     return CheckpointAsGguf(cast("Checkpoint", model))
 
@@ -149,9 +176,10 @@ def _summarize(plan: Plan, request: Request, tallies: Mapping[str, Tally]) -> Fi
     tensors = tuple(_result(plan, step, measured.get(step.tensor.name)) for step in plan.steps)
     total = sum(measured.values(), Tally())
     sources = {*plan.model.files, *plan.blueprint.copies.values()}
+    destination, shards = Path(request.destination), plan.blueprint.shards
     return FileResult(
         source=str(Path(request.source)) if type(plan.model) is GgufModel else request.source,
-        destination=str(Path(request.destination)),
+        destination=str(destination.with_name(shards[0]) if shards else destination),
         format=plan.format,
         dry_run=request.dry_run,
         source_bytes=sum(tensor.source_bytes for tensor in tensors),

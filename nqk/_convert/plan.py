@@ -1,6 +1,6 @@
 """What the user asks for, and what is to become of each tensor."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import TypeAlias
 from nqk._architectures.checkpoints import matches
 from nqk._calibration.settings import Settings
 from nqk._calibration.store import Solved
+from nqk._convert.gguf_edits import Override
 from nqk._files.blueprint import Blueprint
 from nqk._files.destination import check_destination
 from nqk._files.errors import OptionError
@@ -40,6 +41,14 @@ class Request:
     token_embedding_type: str | None
     output_tensor_type: str | None
     allow_requantize: bool
+    leave_output_tensor: bool
+    include_weights: Sequence[str]
+    exclude_weights: Sequence[str]
+    tensor_type_file: str | None
+    override_kv: Mapping[str, Override]
+    prune_layers: Set[int]
+    keep_split: bool
+    split_max_size: int | None
     dry_run: bool
     force: bool
     progress: Progress | None
@@ -58,6 +67,14 @@ class Request:
             raise OptionError(
                 "--calibrate measures all that --imatrix would tell; pass one of them"
             )
+        if self.include_weights and self.exclude_weights:
+            raise OptionError("pass --include-weights or --exclude-weights, not both")
+        if (self.include_weights or self.exclude_weights) and self.imatrix is None:
+            raise OptionError("--include-weights and --exclude-weights apply only with --imatrix")
+        if self.keep_split and self.split_max_size:
+            raise OptionError("pass --keep-split or --split-max-size, not both")
+        if self.calibration and self.prune_layers:
+            raise OptionError("--prune-layers first, with --format COPY, and calibrate the result")
         if self.calibration and self.executor is not None:
             raise OptionError(
                 "--calibrate runs on one machine, so it takes no --scheduler (executor=)"
@@ -119,10 +136,12 @@ class Plan:
     def sources(self, request: Request) -> list[Path]:
         """Every file and folder here that the run reads."""
         files = (*self.model.files, *self.blueprint.copies.values())
-        others = request.source, request.imatrix, request.calibration and request.calibration.text
+        text = request.calibration and request.calibration.text
+        others = request.source, request.imatrix, request.tensor_type_file, text
         named = [Path(name) for name in others if name and Path(name).exists()]
         return [*named, *(file.path for file in files if file.location)]
 
     def check_destination(self, request: Request) -> None:
-        destination, names = Path(request.destination), self.blueprint.names
-        check_destination(destination, self.sources(request), force=request.force, names=names)
+        paths = Path(request.destination), self.sources(request)
+        names, shards = self.blueprint.names, self.blueprint.shards
+        check_destination(*paths, force=request.force, names=names, shards=shards)

@@ -1,7 +1,7 @@
 """llama-quantize's presets, as of llama.cpp b9222: a type, and where to depart from it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nqk._convert.roles import Architecture, Role
 from nqk._errors import unknown_name
@@ -15,6 +15,8 @@ class Position:
 
     index: int
     count: int
+    earlier: int
+    """How many came before it. Among experts, `index` is the layer's number instead."""
     model: Architecture
     has_imatrix: bool
 
@@ -31,6 +33,8 @@ class Preset:
     """llama.cpp's number for it. Like `base`, None if every tensor is copied."""
     base: str | None
     rules: Mapping[Role, Sequence[Rule]] = field(default_factory=dict)
+    spares_attention: bool = True
+    """Whether values and keys get more bits in a Mixtral, and values in a 70B, before any rule."""
 
 
 def _first(tensors: int) -> Condition:
@@ -49,6 +53,18 @@ def _favoured(position: Position) -> bool:
     """The first and last eighth, and every third in between."""
     is_late = position.index >= 7 * position.count // 8
     return _first_eighth(position) or is_late or (position.index - position.count // 8) % 3 == 2
+
+
+def _early(position: Position) -> bool:
+    return position.earlier < position.count // 8
+
+
+def _middle(position: Position) -> bool:
+    return position.count // 8 <= position.index < 7 * position.count // 8
+
+
+def _four_experts_or_more(position: Position) -> bool:
+    return position.model.experts >= 4
 
 
 def _shared_by_four(position: Position) -> bool:
@@ -73,6 +89,22 @@ def _not(condition: Condition) -> Condition:
 
 def _preset(name: str, file_type: int, base: str, **rules: Sequence[Rule]) -> Preset:
     return Preset(name, file_type, base, {Role[role.upper()]: rules[role] for role in rules})
+
+
+def _of_few_bits(name: str, file_type: int, base: str, wider: str, output: str) -> Preset:
+    """IQ1 and IQ2, which give the tensors that matter most the type `wider`."""
+    preset = _preset(
+        name,
+        file_type,
+        base,
+        head=[("q5_k",)],
+        embedding=[(wider,)],
+        value=[("q4_k", _shared_by_four), ("q4_k", _four_experts_or_more), (wider,)],
+        key=[("q4_k", _eight_experts)],
+        attention_output=[("q5_k", _eight_experts), (output,)],
+        down=[(wider, _early)],
+    )
+    return replace(preset, spares_attention=False)
 
 
 _MIXTRAL_OUTPUT: Rule = ("q5_k", _eight_experts, _not(_falcon))
@@ -134,8 +166,49 @@ _ROWS = [
     _preset("Q5_K_S", 16, "q5_k"),
     _preset("Q5_K_M", 17, "q5_k", value=[("q6_k", _favoured)], down=[("q6_k", _favoured)]),
     _preset("Q6_K", 18, "q6_k"),
+    _of_few_bits("IQ1_S", 24, "iq1_s", wider="q2_k", output="iq2_xxs"),
+    _of_few_bits("IQ1_M", 31, "iq1_m", wider="q2_k", output="iq2_xxs"),
+    _of_few_bits("IQ2_XXS", 19, "iq2_xxs", wider="q2_k", output="iq2_xxs"),
+    _of_few_bits("IQ2_XS", 20, "iq2_xs", wider="q2_k", output="iq2_xs"),
+    _of_few_bits("IQ2_S", 28, "iq2_xs", wider="iq3_s", output="iq3_s"),
+    _of_few_bits("IQ2_M", 29, "iq2_s", wider="iq3_s", output="iq3_s"),
+    _preset(
+        "IQ3_XXS",
+        23,
+        "iq3_xxs",
+        head=[("q5_k",)],
+        embedding=[("iq3_s",)],
+        value=[("q4_k", _shared_by_four), ("iq3_s", _not(_imatrix))],
+        key=[("iq2_s",)],
+        query=[("iq2_s",)],
+        attention_output=[_MIXTRAL_OUTPUT, ("iq3_s", _not(_falcon))],
+        down=[("q4_k", _first_eighth, _not(_imatrix)), ("q3_k", _not(_imatrix))],
+    ),
+    _preset(
+        "IQ3_XS",
+        22,
+        "iq3_s",
+        value=[("q4_k", _shared_by_four)],
+        key=[("iq3_xxs",)],
+        query=[("iq3_xxs",)],
+        attention_output=[_MIXTRAL_OUTPUT],
+        gate=[("iq3_xxs", _middle)],
+        up=[("iq3_xxs", _middle)],
+    ),
+    _preset(
+        "IQ3_S", 26, "iq3_s", value=[("q4_k", _shared_by_four)], attention_output=[_MIXTRAL_OUTPUT]
+    ),
+    _preset(
+        "IQ3_M",
+        27,
+        "iq3_s",
+        value=[("q4_k",)],
+        attention_output=[_MIXTRAL_OUTPUT, ("q4_k", _not(_falcon))],
+        down=[("q4_k", _first_eighth), ("q4_k", _eight_experts, _favoured)],
+    ),
     _preset("IQ4_NL", 25, "iq4_nl", **_NONLINEAR),
     _preset("IQ4_XS", 30, "iq4_xs", **_NONLINEAR),
+    _preset("Q1_0", 40, "q1_0"),
     _preset("TQ1_0", 36, "tq1_0", embedding=[("q4_k",)]),
     _preset("TQ2_0", 37, "tq2_0", embedding=[("q4_k",)]),
     _preset("MXFP4_MOE", 38, "mxfp4"),
@@ -147,13 +220,10 @@ _ROWS = [
 PRESETS = {row.name: row for row in _ROWS}
 
 _ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", **FLOAT_ALIASES}
-_LACKING = "q1_0 iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq2_m iq3_xxs iq3_xs iq3_s iq3_m"
 
 
 def find_preset(name: str) -> Preset:
     spelled = _ALIASES.get(name.lower(), name.lower())
-    if spelled in _LACKING.split():
-        raise OptionError(f"nqk cannot write {spelled.upper()}; choose from {', '.join(PRESETS)}")
     if spelled.upper() not in PRESETS:
         raise OptionError(str(unknown_name("GGUF preset", name, [*map(str.lower, PRESETS)])))
     return PRESETS[spelled.upper()]

@@ -13,7 +13,10 @@ class Role(Enum):
     EMBEDDING = auto()
     VALUE = auto()
     KEY = auto()
+    QUERY = auto()
     ATTENTION_OUTPUT = auto()
+    UP = auto()
+    GATE = auto()
     DOWN = auto()
     OTHER = auto()
 
@@ -28,7 +31,10 @@ _ROLE_OF_PART = {
     "attn_kv_b.weight": Role.VALUE,
     "attn_v.weight": Role.VALUE,
     "attn_k.weight": Role.KEY,
+    "attn_q.weight": Role.QUERY,
     "attn_output.weight": Role.ATTENTION_OUTPUT,
+    "ffn_up": Role.UP,
+    "ffn_gate": Role.GATE,
     "ffn_down": Role.DOWN,
 }
 

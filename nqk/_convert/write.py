@@ -32,7 +32,9 @@ def write(plan: Plan, request: Request) -> dict[str, Tally]:
         compile_together(rehearsals(plan.steps))
     destination, sources = Path(request.destination), plan.sources(request)
     blueprint = plan.blueprint
-    with atomic_output(destination, sources, force=request.force, names=blueprint.names) as root:
+    with atomic_output(
+        destination, sources, force=request.force, names=blueprint.names, shards=blueprint.shards
+    ) as root:
         blueprint.create(root)  # Workers create nothing, so a late one leaves nothing behind.
         if request.executor is not None:
             return dict(_write_on(request.executor, plan, root, advance))

@@ -88,11 +88,17 @@ class Blueprint:
     copies: dict[str, SourceFile] = field(default_factory=dict)
     slots: dict[str, Slot] = field(default_factory=dict)
     """By the tensor's name in the source."""
+    is_split: bool = False
+    """Whether the files are shards, which go beside the destination, not into a folder."""
 
     @property
     def names(self) -> set[str] | None:
-        """Those of a folder's files, or None if the output is one file."""
-        return None if LONE_FILE in self.files else {*self.files, *self.copies}
+        """Those of a folder's files, or None if the output is no folder."""
+        return None if LONE_FILE in self.files or self.is_split else {*self.files, *self.copies}
+
+    @property
+    def shards(self) -> list[str]:
+        return list(self.files) if self.is_split else []
 
     @property
     def nbytes(self) -> int:

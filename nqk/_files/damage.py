@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from nqk._errors import QuantizationError
 from nqk._files.tensors import Bytes, StoredTensor, StoredType
+from nqk._formats import BLOCK_FORMATS
 
 NAN, INFINITE, BROKEN = "NaN", "infinite", "broken"
 
@@ -22,14 +23,7 @@ _FLOAT_BITS = {
     "float32": ("<u4", 0x7F80 << 16),
     "float64": ("<u8", 0x7FF0 << 48),
 }
-# The bytes of a block that hold its float16 scale, and its minimum if it has one.
-_FLOAT16_FIELDS = {
-    **dict.fromkeys(("q4_0", "q5_0", "q8_0", "q1_0", "iq4_nl", "iq4_xs"), slice(0, 2)),
-    **dict.fromkeys(("iq1_s", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"), slice(0, 2)),
-    **dict.fromkeys(("q4_1", "q5_1", "q8_1", "q4_k", "q5_k"), slice(0, 4)),
-    **dict.fromkeys(("q3_k", "q6_k", "tq1_0", "tq2_0"), slice(-2, None)),
-    "q2_k": slice(-4, None),
-}
+_FLOAT16_AT = {row.name: row.float16_at for row in BLOCK_FORMATS} | {"q8_1": (0, 2), "q2_0": (0,)}
 _E8M0_NAN, _E4M3_NAN = 0xFF, 0x7F
 _LARGEST_MXFP4_SCALE = 252  # Above it, the largest code overflows float32.
 
@@ -62,8 +56,8 @@ def _flags(kind: StoredType, slab: Bytes) -> _Flags:
         with np.errstate(invalid="ignore"):
             flags = np.isnan(kind.decode(slab)), np.isinf(kind.decode(slab))
         yield from zip((NAN, INFINITE), flags, strict=True)
-    elif name in _FLOAT16_FIELDS:
-        yield from _float_flags(blocks[:, _FLOAT16_FIELDS[name]], "float16")
+    elif places := _FLOAT16_AT.get(name):
+        yield from _float_flags(blocks[:, places[0] : places[-1] + 2], "float16")
     elif name == "q8_k":
         yield from _float_flags(blocks[:, :4], "float32")
     elif name == "iq1_m":

@@ -1,7 +1,7 @@
 """Where output may go: never over the source, and over anything else only when forced."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from nqk._files.errors import CheckpointError
@@ -9,13 +9,22 @@ from nqk._files.safetensors.names import is_companion, is_litter, is_written_nam
 
 
 def check_destination(
-    destination: Path, sources: Iterable[Path], *, force: bool, names: Collection[str] | None = None
+    destination: Path,
+    sources: Collection[Path],
+    *,
+    force: bool,
+    names: Collection[str] | None = None,
+    shards: Sequence[str] = (),
 ) -> Path:
     """The path to write, with links followed.
 
     `sources` are all the files and folders that are read. `names` are those of the files that a
-    folder will hold, or None for a file.
+    folder will hold, or None for a file. `shards` are the names of files to write in its place.
     """
+    if shards:
+        for name in shards:
+            check_destination(destination.with_name(name), sources, force=force)
+        return destination.parent.resolve() / destination.name
     folder = names is not None
     target = Path(os.path.realpath(destination))
     for source in sources:

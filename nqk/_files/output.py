@@ -6,7 +6,7 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,14 +19,19 @@ _PAUSES = 0.05, 0.2, 0.75, 2.0  # seconds
 
 @contextmanager
 def atomic_output(
-    destination: Path, sources: Iterable[Path], *, force: bool, names: Collection[str] | None = None
+    destination: Path,
+    sources: Iterable[Path],
+    *,
+    force: bool,
+    names: Collection[str] | None = None,
+    shards: Sequence[str] = (),
 ) -> Iterator[Path]:
     """Yields an empty file or folder beside `destination`, and renames it if the block ends.
 
     The arguments are those of `check_destination`.
     """
-    sources, folder = list(sources), names is not None
-    target = check_destination(destination, sources, force=force, names=names)
+    sources, folder = list(sources), names is not None or bool(shards)
+    target = check_destination(destination, sources, force=force, names=names, shards=shards)
     stem = f"{target.name[:40]}.{secrets.token_hex(4)}"
     partial, aside = target.with_name(f"{stem}.partial"), target.with_name(f"{stem}.replaced")
 
@@ -49,10 +54,13 @@ def atomic_output(
             for path in (*(partial.rglob("*") if folder else ()), partial):
                 _sync(path)
             # Something may have taken the name during a long run.
-            check_destination(target, sources, force=force, names=names)
-            if folder and target.exists():
-                _move(target, aside)  # No rename replaces a folder that holds files.
-            _move(partial, target)
+            check_destination(target, sources, force=force, names=names, shards=shards)
+            if shards:
+                _move_shards(partial, target.parent, shards)
+            else:
+                if folder and target.exists():
+                    _move(target, aside)  # No rename replaces a folder that holds files.
+                _move(partial, target)
             _sync(target.parent)
         except OSError as error:
             if error.errno and (error.filename is None or stem in str(error.filename)):
@@ -60,6 +68,13 @@ def atomic_output(
             raise
         finally:
             clean_up()
+
+
+def _move_shards(partial: Path, folder: Path, shards: Sequence[str]) -> None:
+    """A model is opened by its first shard, so that is absent while the others arrive."""
+    (folder / shards[0]).unlink(missing_ok=True)
+    for name in reversed(shards):
+        _move(partial / name, folder / name)
 
 
 def _move(path: Path, place: Path) -> None:

@@ -32,7 +32,7 @@ class TextError(ValueError):
 
 def read_text(path: Path) -> str:
     """Line ends become \\n, and records are joined by a blank line. `path` may be a pipe."""
-    text = _unix_lines(_decoded_file(path).lstrip("\ufeff"))
+    text = _unix_lines(decoded_file(path).lstrip("\ufeff"))
     if records := _records(path, text):
         text = "\n\n".join(filter(None, records))
     if not text or text.isspace():
@@ -44,7 +44,7 @@ def _unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decoded_file(path: Path) -> str:
+def decoded_file(path: Path) -> str:
     if path.is_dir() or not path.exists():
         raise TextError(f"{path} is a folder" if path.exists() else f"{path}: no such file")
     with path.open("rb") as file:

@@ -43,7 +43,9 @@ def _panel_count(problem: Problem) -> int:
 
 
 @inline
-def _target(problem: Problem, weights: Array, sums: Array, errors: Array, position: int) -> Vector:
+def target_at(
+    problem: Problem, weights: Array, sums: Array, errors: Array, position: int
+) -> Vector:
     """A column as it stands after the feedback. `sums` has that of the earlier panels."""
     factors = line_of(_panel_count(problem), position // WIDTH, position)
     total, within = line(sums, position * WIDTH), position % WIDTH
@@ -63,6 +65,41 @@ def _spread(problem: Problem, sums: Array, errors: Array, first: int, stop: int)
         problem.factor, factors, WIDTH, 1,
         errors, 0, WIDTH, WIDTH, 1, factors + 8 * WIDTH,
     )  # fmt: skip
+
+
+@inline
+def factor_entry(problem: Problem, position: int, later: int) -> float:
+    at = line_of(_panel_count(problem), position // WIDTH, later) + position % WIDTH
+    return element(problem.factor, at)  # type: ignore[no-any-return]
+
+
+@inline
+def is_any_infinite(values: Vector) -> bool:
+    return any_lane(~(absolute(values) < np.inf))  # type: ignore[no-any-return]
+
+
+@inline
+def settle(
+    problem: Problem,
+    work: Array,
+    errors: Array,
+    position: int,
+    values: Vector,
+    chosen: tuple[Vector, Vector],
+    loss: Vector,
+) -> Vector:
+    """Give a column that stood at `values` its `(code, restored value)`. Returns the new loss."""
+    (code, restored), weights = chosen, work[0]
+    error = line(weights, position * WIDTH) - restored
+    store(errors, position % WIDTH * WIDTH, error)
+    store(weights, position * WIDTH, code)
+    if problem.is_live[position]:
+        pivot = factor_entry(problem, position, position)
+        damped, plain = convert((values - restored) * pivot, loss), convert(error, loss)
+        loss += damped * damped - plain * plain * problem.shift
+    if (position + 1) % WIDTH == 0:
+        _spread(problem, work[1], errors, position + 1, len(problem.positions))
+    return loss
 
 
 @subroutine
@@ -87,7 +124,7 @@ def _fit_group(
     least = splat(np.inf, line(weights, 0))
     greatest = -least
     for position in range(first, stop):
-        values = _target(problem, weights, dry_sums, dry_errors, position)
+        values = target_at(problem, weights, dry_sums, dry_errors, position)
         least, greatest = minimum(values, least), maximum(values, greatest)
         store(dry_errors, position % WIDTH * WIDTH, line(weights, position * WIDTH) - values)
         if (position + 1) % WIDTH == 0:
@@ -124,28 +161,17 @@ def solve_panel(
     clear(sums, 0, len(sums))
     loss = convert(splat(0, line(weights, 0)), np.float64)
     for position in range(columns):
-        group, at = problem.groups[position], position * WIDTH
+        group = problem.groups[position]
         if scale_type is not None:  # noqa: SIM102 (Numba drops a whole branch on this test alone)
             if (position == 0 or problem.groups[position - 1] != group) and _fit_group(
                 problem, work, errors, grid, scale_type, scales, origins, position
             ):
                 return True
-        values = _target(problem, weights, sums, errors, position)
-        if any_lane(~(absolute(values) < np.inf)):
+        values = target_at(problem, weights, sums, errors, position)
+        if is_any_infinite(values):
             return True
-        code, restored = snap(
-            values, line(scales, group * WIDTH), line(origins, group * WIDTH), grid
-        )
-        error = line(weights, at) - restored
-        store(errors, position % WIDTH * WIDTH, error)
-        store(weights, at, code)
-        if problem.is_live[position]:
-            pivot = line_of(_panel_count(problem), position // WIDTH, position) + position % WIDTH
-            damped = convert((values - restored) * problem.factor[pivot], np.float64)
-            plain = convert(error, np.float64)
-            loss += damped * damped - plain * plain * problem.shift
-        if (position + 1) % WIDTH == 0:
-            _spread(problem, sums, errors, position + 1, columns)
+        chosen = snap(values, line(scales, group * WIDTH), line(origins, group * WIDTH), grid)
+        loss = settle(problem, work, errors, position, values, chosen, loss)
     store(losses, 0, loss)
     return False
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 
-from nqk._runtime.instruction import I32, I64, Emitted, instruction
-from nqk._runtime.internals import forbid_unrolling
+from nqk._runtime.instruction import I32, I64, Emitted, instruction, repeat
 from nqk._runtime.memory import vector_pointer
 from nqk._runtime.vector import LANES
 
@@ -105,22 +104,8 @@ def bit_mover(moves: Iterable[Move]) -> Callable[..., None]:
                 if run.repeats == 1:
                     write(run, None)
                 else:
-                    _repeat(builder, run.repeats, functools.partial(write, run))
+                    repeat(builder, run.repeats, functools.partial(write, run))
 
         return types.none, generate
 
     return instruction(move_bits)
-
-
-def _repeat(builder: Any, count: int, body: Callable[[Any], None]) -> None:
-    before, loop, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
-    builder.branch(loop)
-    builder.position_at_end(loop)
-    turn = builder.phi(I64)
-    body(turn)
-    following = builder.add(turn, I64(1))
-    turn.add_incoming(I64(0), before)
-    turn.add_incoming(following, builder.block)
-    goes_on = builder.icmp_signed("<", following, I64(count))
-    forbid_unrolling(builder, builder.cbranch(goes_on, loop, after))
-    builder.position_at_end(after)

@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 
 from nqk._runtime.internals import Emitted as Emitted
-from nqk._runtime.internals import Emitter, define_instruction
+from nqk._runtime.internals import Emitter, define_instruction, forbid_unrolling
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
@@ -50,3 +50,18 @@ def repeated(builder: Any, value: Any, lanes: int) -> Any:
     empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
     first = builder.insert_element(empty, value, I32(0))
     return shuffled(builder, first, empty, [0] * lanes)
+
+
+def repeat(builder: Any, count: int, body: Callable[[Any], None]) -> None:
+    """A loop that is never unrolled. `body` emits one turn, and is given its number."""
+    before, loop, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(loop)
+    builder.position_at_end(loop)
+    turn = builder.phi(I64)
+    body(turn)
+    following = builder.add(turn, I64(1))
+    turn.add_incoming(I64(0), before)
+    turn.add_incoming(following, builder.block)
+    goes_on = builder.icmp_signed("<", following, I64(count))
+    forbid_unrolling(builder, builder.cbranch(goes_on, loop, after))
+    builder.position_at_end(after)

@@ -1,5 +1,6 @@
-"""Small tables, read by each lane from registers."""
+"""Tables that each lane reads for itself: small ones from registers, long ones from memory."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from numba import types
 
 from nqk._runtime import neon, target
 from nqk._runtime.instruction import I32, Emitted, call, instruction, shuffled
+from nqk._runtime.memory import Array
 from nqk._runtime.vector import LANES, VectorType
 
 
@@ -83,3 +85,26 @@ def table(values: Sequence[float]) -> Callable[..., Any]:
         return result, lambda _, builder, places: _looked_up(builder, entries, places)
 
     return instruction(look_up)
+
+
+def long_table(get_entries: Callable[[], Array]) -> Callable[..., Any]:
+    """From int32 lanes to constant integers, whose count is a power of two. High bits are ignored.
+
+    `get_entries` is called only when a kernel is compiled.
+    """
+
+    def generate(_: Any, builder: Any, index: Any) -> Any:
+        entries, module = get_entries(), builder.module
+        name = f"table_{hashlib.sha256(data := entries.tobytes()).hexdigest()[:16]}"
+        if (stored := module.globals.get(name)) is None:
+            stored = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), len(data)), name)
+            stored.initializer, stored.align = stored.value_type(bytearray(data)), 64
+            stored.global_constant, stored.linkage = True, "internal"
+        first = builder.bitcast(stored, ir.IntType(8 * entries.itemsize).as_pointer())
+        index, result = builder.and_(index, index.type(len(entries) - 1)), index.type(ir.Undefined)
+        for lane in map(I32, range(index.type.count)):
+            entry = builder.load(builder.gep(first, [builder.extract_element(index, lane)]))
+            result = builder.insert_element(result, builder.sext(entry, I32), lane)
+        return result
+
+    return instruction(lambda index: (index, generate))

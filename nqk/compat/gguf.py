@@ -44,11 +44,20 @@ def _now_or_later(function: _Any, tensor: _Any, dtype: str, shape: _Any) -> _Any
     return function(tensor)
 
 
+def _stand_in(qtype: _Any) -> _Any:
+    """For a type that the host names, but has no class for."""
+    size, nbytes = _host.GGML_QUANT_SIZES[qtype]
+    fits = staticmethod(lambda tensor: tensor.shape[-1] % size == 0)
+    traits = {"qtype": qtype, "block_size": size, "type_size": nbytes, "can_quantize": fits}
+    return type(qtype.name, (), traits)
+
+
+_HOST_CLASSES = {q: _quants._type_traits.get(q) or _stand_in(q) for q in _host.GGML_QUANT_SIZES}
 _SERVED: dict[_Any, _Any] = {
     qtype: type(
         qtype.name, (_WholeTensor, host_class), {"__module__": __name__, **_gguf_rows.ROW_METHODS}
     )
-    for qtype, host_class in _quants._type_traits.items()
+    for qtype, host_class in _HOST_CLASSES.items()
     if _gguf_rows.SIZES.get(qtype.name) == (host_class.block_size, host_class.type_size)
 }
 globals().update({qtype.name: served for qtype, served in _SERVED.items()})

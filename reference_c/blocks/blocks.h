@@ -1,5 +1,6 @@
 /* ggml's block formats. Their layouts and searches were designed by the authors of ggml, and the
  * order of every float32 operation is that of llama.cpp b9222, because the bytes depend on it.
+ * Only the search for codewords is nqk's own.
  *
  * An encoder turns a block's values into its parts, and the format's fields place those in bytes.
  * cffi reads this file, so it holds declarations only. */
@@ -9,6 +10,7 @@
 #include "../reference.h"
 
 enum { BLK_MAX_SIZE = 256, BLK_MAX_GROUPS = 16, BLK_MAX_GROUP = 32, BLK_MAX_FIELDS = 8 };
+enum { BLK_MAX_WORDS = 64 };
 
 /* formats.c */
 
@@ -19,6 +21,8 @@ typedef enum {
     BLK_SYMMETRIC_GROUPS, /* unit * scale * (code - middle) */
     BLK_OFFSET_GROUPS,    /* unit * scale * code - offset_unit * offset */
     BLK_UNEVEN,           /* unit * level[code], or unit * scale * level[code] */
+    BLK_BINARY,           /* unit * (2 * code - 1) */
+    BLK_WORDS,            /* unit * (2 * scale + 1) * a word's level, whose flag is the code */
     BLK_MX,               /* 2^scale * float4[code] */
     BLK_NV                /* float8[scale] * float4[code] */
 } blk_family;
@@ -44,6 +48,18 @@ typedef struct {
 /* What becomes of a group's scale that was rounded to a byte but is too wide for its field. */
 typedef enum { BLK_CLIPS, BLK_SPILLS } blk_excess;
 
+/* A flag makes a level negative, or in IQ1 shifts it down and not up. */
+typedef enum { BLK_SIGNS, BLK_EVEN_SIGNS, BLK_SHIFT_OF_8, BLK_SHIFT_OF_32 } blk_flags;
+
+typedef struct {
+    int words, length;
+    int value_count, values[8]; /* of which the words are made */
+    float unit;
+    blk_flags flags;
+    float first_trial, trial_ratio;
+    int trials;
+} blk_codebook;
+
 typedef struct {
     const char *name;
     blk_family family;
@@ -53,6 +69,8 @@ typedef struct {
     blk_sweep sweep;             /* without importance */
     blk_excess weighted_excess;
     blk_field fields[BLK_MAX_FIELDS]; /* none where codes are packed in base 3 */
+    blk_codebook book;
+    const int8_t *grid; /* the words, which the caller puts in a copy of the format */
 } blk_format;
 
 /* NULL for an unknown name. */
@@ -107,11 +125,14 @@ extern const blk_sweep blk_fine_sweep;
 typedef struct {
     float unit, offset_unit;
     int codes[BLK_MAX_SIZE], scales[BLK_MAX_GROUPS], offsets[BLK_MAX_GROUPS];
+    int words[BLK_MAX_WORDS];
 } blk_parts;
 
 void blk_encode_symmetric(const blk_format *format, const blk_input *in, blk_parts *parts);
 void blk_encode_offset(const blk_format *format, const blk_input *in, blk_parts *parts);
 void blk_encode_ternary(const blk_format *format, const blk_input *in, blk_parts *parts);
+void blk_encode_binary(const blk_format *format, const blk_input *in, blk_parts *parts);
+void blk_encode_words(const blk_format *format, const blk_input *in, blk_parts *parts);
 void blk_encode_symmetric_groups(const blk_format *format, const blk_input *in, blk_parts *parts);
 void blk_encode_offset_groups(const blk_format *format, const blk_input *in, blk_parts *parts);
 void blk_encode_uneven(const blk_format *format, const blk_input *in, blk_parts *parts);
@@ -119,6 +140,25 @@ int blk_uneven_code(float value);
 void blk_encode_float4(const blk_format *format, const blk_input *in, blk_parts *parts);
 /* Half of the scale that a byte stands for, to go with blk_doubled_float4. */
 float blk_float4_step(const blk_format *format, int scale);
+
+/* search_words.c */
+
+/* Of weight * level * x, and of weight * level^2. */
+typedef struct {
+    float product, square;
+} blk_sums;
+
+bool blk_is_shifted(const blk_format *format);
+int blk_word_level(const blk_format *format, const blk_parts *parts, int i);
+float blk_word_step(const blk_format *format, const blk_parts *parts, int i);
+/* Sets the words and flags from element `first` on. A lone octet of IQ1_S keeps its shift. */
+blk_sums blk_search_words(const blk_format *format, blk_group group, int first, float scale,
+                          bool is_last, blk_parts *parts);
+
+/* word_bytes.c. The unit is the bits of a float16. */
+
+void blk_pack_words(const blk_format *format, blk_parts *parts, int unit, uint8_t *bytes);
+int blk_unpack_words(const blk_format *format, const uint8_t *bytes, blk_parts *parts);
 
 /* bytes.c */
 

@@ -73,6 +73,11 @@ static void unpack_base_3(const uint8_t *bytes, int count, int *codes) {
 
 void blk_pack(const blk_format *format, blk_parts *parts, uint8_t *bytes) {
     memset(bytes, 0, format->bytes);
+    if (format->family == BLK_WORDS) {
+        int unit = (int)ref_encode(&half, parts->unit, REF_HALF_EVEN, 0, false);
+        blk_pack_words(format, parts, unit, bytes);
+        return;
+    }
     if (has_unit(format))
         store_half(parts->unit, bytes + format->unit_at);
     if (has_offset_unit(format))
@@ -88,6 +93,10 @@ void blk_pack(const blk_format *format, blk_parts *parts, uint8_t *bytes) {
 
 void blk_unpack(const blk_format *format, const uint8_t *bytes, blk_parts *parts) {
     *parts = (blk_parts){0};
+    if (format->family == BLK_WORDS) {
+        parts->unit = (float)ref_decode(&half, blk_unpack_words(format, bytes, parts));
+        return;
+    }
     if (has_unit(format))
         parts->unit = load_half(bytes + format->unit_at);
     if (has_offset_unit(format))

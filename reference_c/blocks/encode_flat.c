@@ -57,3 +57,11 @@ void blk_encode_ternary(const blk_format *format, const blk_input *in, blk_parts
     for (int i = 0; i < format->size; i++)
         parts->codes[i] = rounded_level(in->x[i], parts->unit) + 1;
 }
+
+void blk_encode_binary(const blk_format *format, const blk_input *in, blk_parts *parts) {
+    for (int i = 0; i < format->size; i++) {
+        parts->unit += fabsf(in->x[i]);
+        parts->codes[i] = in->x[i] >= 0;
+    }
+    parts->unit /= format->size;
+}

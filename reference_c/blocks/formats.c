@@ -50,6 +50,23 @@ static const blk_format formats[] = {
     {SHAPE("iq4_xs", BLK_UNEVEN, 256, 136, 32, 4, 6),
      .fields = {SCALES(8, 4, 2, 2, 1), SCALES(8, 0, 4, 4, 1), CODES(256, 0, 4, 8, 16)}},
 
+    {SHAPE("q1_0", BLK_BINARY, 128, 18, 128, 1, 0), .fields = {CODES(128, 0, 1, 2, 1)}},
+
+    {SHAPE("iq1_s", BLK_WORDS, 256, 50, 32, 1, 3),
+     .book = {2048, 8, 3, {-1, 0, 1}, 0.125f, BLK_SHIFT_OF_32, 0.08f, 1.25f, 3}},
+    {SHAPE("iq1_m", BLK_WORDS, 256, 56, 16, 1, 3),
+     .book = {2048, 8, 3, {-1, 0, 1}, 0.125f, BLK_SHIFT_OF_8, 0.088f, 1.25f, 3}},
+    {SHAPE("iq2_xxs", BLK_WORDS, 256, 66, 32, 1, 4),
+     .book = {256, 8, 3, {8, 25, 43}, 0.125f, BLK_EVEN_SIGNS, 0.024f, 1.17f, 4}},
+    {SHAPE("iq2_xs", BLK_WORDS, 256, 74, 16, 1, 4),
+     .book = {512, 8, 3, {8, 25, 43}, 0.125f, BLK_EVEN_SIGNS, 0.023f, 1.15f, 5}},
+    {SHAPE("iq2_s", BLK_WORDS, 256, 82, 16, 1, 4),
+     .book = {1024, 8, 3, {8, 25, 43}, 0.125f, BLK_SIGNS, 0.0235f, 1.15f, 5}},
+    {SHAPE("iq3_xxs", BLK_WORDS, 256, 98, 32, 1, 4),
+     .book = {256, 4, 8, {4, 12, 20, 28, 36, 44, 52, 62}, 0.25f, BLK_EVEN_SIGNS, 0.019f, 1.12f, 7}},
+    {SHAPE("iq3_s", BLK_WORDS, 256, 110, 32, 1, 4),
+     .book = {512, 4, 8, {1, 3, 5, 7, 9, 11, 13, 15}, 1, BLK_SIGNS, 0.081f, 1.13f, 6}},
+
     {SHAPE("mxfp4", BLK_MX, 32, 17, 32, 4, 8),
      .fields = {SCALES(1, 0, 8, 0, 1), CODES(32, 0, 4, 1, 16)}},
     {SHAPE("nvfp4", BLK_NV, 64, 36, 16, 4, 8),

@@ -39,13 +39,25 @@ static int code_for(const blk_format *format, const blk_parts *parts, int i, flo
     return blk_stored(blk_clip(level, bits == 8 ? -127 : -half, half - 1), bits);
 }
 
+static void choose_octet(void *self, int64_t index, const float *values, const float *importance) {
+    tensor *t = self;
+    uint8_t *block = t->bytes + index / t->format->size * t->format->bytes;
+    int i = (int)(index % t->format->size);
+    blk_parts parts;
+    blk_unpack(t->format, block, &parts);
+    float step = blk_word_step(t->format, &parts, i);
+    blk_search_words(t->format, (blk_group){values, importance, 8}, i, step, true, &parts);
+    blk_pack(t->format, &parts, block);
+}
+
 static float put(void *self, int64_t index, float value) {
     tensor *t = self;
     uint8_t *block = t->bytes + index / t->format->size * t->format->bytes;
     int i = (int)(index % t->format->size);
     blk_parts parts;
     blk_unpack(t->format, block, &parts);
-    parts.codes[i] = code_for(t->format, &parts, i, value);
+    if (t->format->family != BLK_WORDS)
+        parts.codes[i] = code_for(t->format, &parts, i, value);
     t->solved[index] = blk_restore(t->format, &parts, i);
     blk_pack(t->format, &parts, block);
     return t->solved[index];
@@ -55,6 +67,6 @@ ref_status blk_gptq(const blk_format *format, const float *weight, const double 
                     int64_t rows, int64_t columns, double damp, bool act_order, uint8_t *bytes,
                     float *solved, ref_gptq_result *result) {
     tensor t = {format, weight, rows, columns, bytes, solved};
-    ref_stored_grid grid = {&t, choose_scales, put};
+    ref_stored_grid grid = {&t, choose_scales, put, format->family == BLK_WORDS ? choose_octet : NULL};
     return ref_gptq_onto(weight, hessian, rows, columns, &grid, damp, act_order, result);
 }

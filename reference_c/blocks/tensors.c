@@ -11,6 +11,8 @@ static void (*const encoders[])(const blk_format *, const blk_input *, blk_parts
     [BLK_SYMMETRIC_GROUPS] = blk_encode_symmetric_groups,
     [BLK_OFFSET_GROUPS] = blk_encode_offset_groups,
     [BLK_UNEVEN] = blk_encode_uneven,
+    [BLK_BINARY] = blk_encode_binary,
+    [BLK_WORDS] = blk_encode_words,
     [BLK_MX] = blk_encode_float4,
     [BLK_NV] = blk_encode_float4,
 };
@@ -57,6 +59,8 @@ float blk_restore(const blk_format *format, const blk_parts *parts, int i) {
         return step * scale * code - parts->offset_unit * parts->offsets[g];
     if (format->family == BLK_MX || format->family == BLK_NV)
         return blk_float4_step(format, scale) * blk_doubled_float4[code];
+    if (format->family == BLK_WORDS)
+        return blk_word_step(format, parts, i) * blk_word_level(format, parts, i);
     if (format->scale_bits)
         step *= blk_signed(scale, format->scale_bits);
     switch (format->family) {
@@ -64,6 +68,8 @@ float blk_restore(const blk_format *format, const blk_parts *parts, int i) {
         return step * code + parts->offset_unit;
     case BLK_TERNARY:
         return step * (code - 1);
+    case BLK_BINARY:
+        return step * (2 * code - 1);
     case BLK_UNEVEN:
         return step * blk_uneven_levels[code];
     default:

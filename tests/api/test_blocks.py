@@ -14,6 +14,7 @@ from tests.support.block_cases import (
     BLOCK_FORMATS,
     SEARCHED,
     bell,
+    each_codebook,
     each_format,
     each_searched_format,
     importances,
@@ -68,6 +69,20 @@ def test_overflowing_reciprocal(library, format, expected):
 def test_tiny_values_restore_to_about_zero(library, format, value):
     restored = library.dequantize(library.quantize(block(format, value), format))
     assert abs(restored).max() <= 2 * abs(value)
+
+
+@each_codebook
+@pytest.mark.parametrize("value", [0.02, -1, 3000])
+def test_a_constant_block_of_codewords_loses_only_its_scales_rounding(library, format, value):
+    restored = library.dequantize(library.quantize(np.full(256, value, np.float32), format))
+    assert restored == pytest.approx(value, rel=2e-3)
+
+
+@each_codebook
+def test_weights_of_no_importance_are_still_restored_roughly(format):
+    importance = np.where(np.arange(512) % 4, 1e12, 0)
+    error = nqk.dequantize(nqk.quantize(X, format, importance=importance)) - X
+    assert np.sum(error[:, ::4] ** 2) < 2 * np.sum(X[:, ::4] ** 2)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ from tests.support.block_cases import (
 from tests.support.compare import assert_same
 
 IN_HOST = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "TQ1_0", "TQ2_0", "MXFP4", "BF16", "F16", "F32"]
-NEW = [name for name in map(str.upper, BLOCK_FORMATS) if name not in IN_HOST]
+KNOWN = [name for name in BLOCK_FORMATS if name != "q1_0"]  # gguf has no class for that one.
+NEW = [name for name in map(str.upper, KNOWN) if name not in IN_HOST]
 X = heavy_tailed((35, 512))
 
 
@@ -76,7 +77,7 @@ def test_types_that_the_host_cannot_make(ours, name):
         assert_same(module.quantize(X, Type[name]), reference.quantize(X, name.lower()).data)
 
 
-@pytest.mark.parametrize("format", BLOCK_FORMATS)
+@pytest.mark.parametrize("format", KNOWN)
 def test_any_bytes_restore_as_in_the_host(ours, format):
     data, qtype = random_blocks(format, 100).data, Type[format.upper()]
     with np.errstate(all="ignore"):
@@ -86,11 +87,14 @@ def test_any_bytes_restore_as_in_the_host(ours, format):
 
 
 def test_types_that_nqk_lacks_go_to_the_host(ours):
-    data = np.tile(np.arange(66, dtype=np.uint8), (40, 2))
-    assert_as_host(ours, "dequantize", data, "IQ2_XXS")
-    for name in ("IQ2_XXS", "I8"):
-        with ours() as module, pytest.raises(NotImplementedError):
-            module.quantize(X, Type[name])
+    with ours() as module, pytest.raises(NotImplementedError):
+        module.quantize(X, Type.I8)
+
+
+def test_the_drop_in_serves_a_type_that_has_no_class_in_the_host():
+    expected = reference.quantize(X, "q1_0")
+    assert_same(drop_in.quantize(X, Type.Q1_0), expected.data)
+    assert_same(drop_in.dequantize(expected.data, Type.Q1_0), reference.dequantize(expected))
 
 
 def test_bf16_of_every_top_half_and_each_kind_of_bottom_half(ours):

@@ -2,6 +2,7 @@
 
 import errno
 import re
+import struct
 import tracemalloc
 
 import gguf
@@ -155,10 +156,20 @@ def test_requantizing_must_be_allowed(quantize):
 
 
 def test_a_type_that_cannot_be_decoded_is_only_copied(quantize):
-    data = np.ones((4, 18), np.uint8)
-    with pytest.raises(CheckpointError, match="q1_0, which nqk can copy but not decode"):
-        quantize({UP: (data, models.Type.Q1_0)}, allow_requantize=True)
-    assert np.array_equal(written(quantize({UP: (data, models.Type.Q1_0)}, "copy"))[UP], data)
+    data = np.ones((4, 292), np.uint8)
+    with pytest.raises(CheckpointError, match="q8_k, which nqk can copy but not decode"):
+        quantize({UP: (data, models.Type.Q8_K)}, allow_requantize=True)
+    assert np.array_equal(written(quantize({UP: (data, models.Type.Q8_K)}, "copy"))[UP], data)
+
+
+def test_q2_0_is_read(tmp_path):
+    """The gguf package does not know it, so a header is changed from Q1_0, which is as long."""
+    data = np.tile(np.uint8([0x00, 0x38, *[0b11100100] * 16]), (2, 1))
+    source = models.save(tmp_path / "in.gguf", {UP: (data, models.Type.Q1_0)})
+    entries = struct.pack("<QQI", 128, 2, 41), struct.pack("<QQI", 64, 2, 42)
+    source.write_bytes(source.read_bytes().replace(*entries))
+    result = nqk.quantize_file(source, tmp_path / "out.gguf", "F32", allow_requantize=True)
+    assert written(result)[UP].tolist() == [[-0.5, 0, 0.5, 1] * 16] * 2
 
 
 @pytest.mark.parametrize(
@@ -201,8 +212,7 @@ def test_an_option_that_changes_nothing_is_noted(quantize, tmp_path, options, no
     ("preset", "options", "cause"),
     [
         ("Q4_KM", {}, "nearest are q4_k_m"),
-        ("iq2_xxs", {}, "cannot write IQ2_XXS"),
-        ("Q4_0", {"output_tensor_type": "iq3_s"}, "cannot write iq3_s"),
+        ("Q4_0", {"output_tensor_type": "q2_0"}, "cannot write q2_0"),
         ("Q4_0", {"token_embedding_type": ""}, "unknown tensor type"),
         ("Q4_0", {"tensor_types": {"(": "q8_0"}}, "not a regular expression"),
     ],

@@ -12,6 +12,7 @@ import nqk
 from tests.support.block_cases import (
     BLOCK_FORMATS,
     SEARCHED,
+    SOLVABLE,
     WIDTH,
     bell,
     beside_ties,
@@ -209,7 +210,7 @@ def _(options, library):
     yield result, library.dequantize(result.tensor)
 
 
-@case("gptq", each(name for name in BLOCK_FORMATS if name.startswith(("q", "iq"))))
+@case("gptq", each(SOLVABLE))
 def _(format, library):
     yield library.gptq(heavy_tailed((21, WIDTH)), _hessian(WIDTH), format, act_order=True)
 

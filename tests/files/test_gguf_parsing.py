@@ -17,7 +17,7 @@ from nqk._files.errors import CheckpointError
 from nqk._files.gguf import header
 from nqk._files.gguf.imatrix import read_imatrix
 from nqk._files.gguf.model import GgufModel
-from nqk._files.gguf.writer import lay_out
+from nqk._files.gguf.writer import Layout
 from tests.support import gguf_models as models
 
 
@@ -100,7 +100,7 @@ def test_metadata_of_every_type_is_copied_exactly(tmp_path):
         key(b"words", 9, struct.pack("<IQ", 8, 2) + text(b"") + text(b"a")),
     ]
     (source := tmp_path / "in.gguf").write_bytes(file(keys))
-    lay_out(GgufModel(source).metadata, 32, [], {}, keep_shapes=False).create(tmp_path / "out.gguf")
+    Layout(GgufModel(source).metadata, 32, {}, False).in_one_file([]).create(tmp_path / "out.gguf")
     assert (tmp_path / "out.gguf").read_bytes().rstrip(b"\0") == file(keys).rstrip(b"\0")
 
 

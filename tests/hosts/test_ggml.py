@@ -4,7 +4,6 @@ import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-import gguf
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
@@ -18,7 +17,9 @@ from tests.support.block_cases import (
     WIDTH,
     bell,
     beside_ties,
+    each_codebook,
     each_format,
+    each_format_as_ggml,
     edge_rows,
     flat_but_for_a_peak,
     heavy_tailed,
@@ -29,7 +30,7 @@ from tests.support.block_cases import (
     under_powers_of_two,
 )
 from tests.support.compare import assert_same, storable_rows
-from tests.support.llama_cpp import ggml_quantize, program
+from tests.support.llama_cpp import ggml_dequantize, ggml_quantize, program
 
 pytestmark = ignoring_clipping
 
@@ -63,7 +64,7 @@ def test_digests_are_current():
     assert ggml_digests.from_ggml() == ggml_digests.recorded()
 
 
-@each_format
+@each_format_as_ggml
 @pytest.mark.parametrize("draw", [bell, heavy_tailed])
 def test_random_values(format, draw):
     x = draw((67, 5 * WIDTH), seed="ggml")
@@ -71,7 +72,7 @@ def test_random_values(format, draw):
         check(x, format, importance, name)
 
 
-@each_format
+@each_format_as_ggml
 def test_edges(format):
     kinds = edge_rows(), beside_ties(), flat_but_for_a_peak(), rows_of_every_magnitude()
     rows = defined_in_ggml(np.concatenate(kinds), format)
@@ -79,15 +80,20 @@ def test_edges(format):
         check(rows[storable_rows(rows, format, importance=importance)], format, importance, name)
 
 
-@each_format
+@each_format_as_ggml
 def test_only_what_ggml_would_lose_is_refused(format):
     rows = rows_of_every_magnitude()
     rows = rows[abs(rows).max(axis=1) <= 2**30]
     data = ggml_quantize(rows, format)
-    with np.errstate(all="ignore"):
-        restored = gguf.dequantize(data, gguf.GGMLQuantizationType[format.upper()])
+    restored = ggml_dequantize(nqk.BlockTensor(data, format))
     is_large = abs(rows).max(axis=1) > 1
     assert_same(storable_rows(rows, format)[is_large], np.isfinite(restored).all(axis=1)[is_large])
+
+
+@each_format
+def test_ggml_decodes_to_the_same_values(format):
+    q = nqk.quantize(np.concatenate([edge_rows(), heavy_tailed((99, WIDTH))]), format)
+    assert_same(nqk.dequantize(q), ggml_dequantize(q))
 
 
 def test_mxfp4_just_under_every_power_of_two():
@@ -100,7 +106,7 @@ def matrices():
     return {name: tensor.float().numpy() for name, tensor in tensors.items() if tensor.ndim == 2}
 
 
-@each_format
+@each_format_as_ggml
 def test_every_matrix_of_a_real_model(matrices, format):
     """With importance too, for the first and the last layer."""
     size = nqk.FORMATS[format].block_size
@@ -114,3 +120,13 @@ def test_every_matrix_of_a_real_model(matrices, format):
         for (name, importance), expected in zip(jobs, results, strict=True):
             q = nqk.quantize(matrices[name], format, importance=importance)
             assert_same(q.data, expected.result(), label=name)
+
+
+@each_codebook
+def test_codewords_have_less_error_than_ggmls(matrices, format):
+    x = matrices["model.layers.11.mlp.down_proj.weight"][:64]
+    importance = importances(x.shape[1])["uneven"]
+    peer = nqk.BlockTensor(ggml_quantize(x, format, importance), format)
+    results = nqk.quantize(x, format, importance=importance), peer
+    ours, theirs = (np.sum(importance * (ggml_dequantize(q) - x) ** 2) for q in results)
+    assert ours < 0.92 * theirs

@@ -68,10 +68,14 @@ MODELS = {
 def test_every_preset(tmp_path, model):
     path = hollow(tmp_path, **MODELS[model])
     for preset in MIXES:
+        if preset == "Q1_0" and model.startswith("rows of"):
+            continue  # llama-quantize has no fallback for it, and stops.
         assert_same_choice(path, preset)
 
 
-@pytest.mark.parametrize("preset", ["Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS", "Q2_K_S", "Q4_K_M"])
+@pytest.mark.parametrize(
+    "preset", ["Q4_0", "Q5_0", "IQ3_XXS", "IQ2_M", "IQ4_NL", "IQ4_XS", "Q2_K_S", "Q4_K_M"]
+)
 def test_an_importance_matrix_changes_the_mix(tmp_path, preset):
     sums = models.importance_sums(models.llama_shapes(layers=17))
     imatrix = models.save_imatrix(tmp_path / "imatrix.gguf", sums)

@@ -10,9 +10,11 @@ from nqk._files.damage import find_damage
 from nqk._files.gguf.model import GgufModel
 from nqk._files.gguf.tensor_types import TYPES
 from tests.support import gguf_models as models
-from tests.support.llama_cpp import library_path, run
+from tests.support.block_cases import CODEBOOKS, each_codebook
+from tests.support.llama_cpp import last_output, library_path, run
 
 SIZES = {"layers": 2, "hidden": 288}  # Rows of 288 take the fallbacks.
+OF_CODEWORDS = [name for name, preset in PRESETS.items() if preset.base in CODEBOOKS]
 
 
 @pytest.fixture
@@ -53,7 +55,9 @@ def imatrix(measure):
     return measure("imatrix.gguf", "--process-output")
 
 
-@pytest.mark.parametrize("preset", [name for name in PRESETS if name != "Q2_K_S"])
+@pytest.mark.parametrize(
+    "preset", [name for name in PRESETS if name not in (*OF_CODEWORDS, "Q2_K_S")]
+)
 def test_every_preset(same_file, model, preset):
     same_file(model, preset.lower())
 
@@ -63,6 +67,17 @@ def test_every_preset(same_file, model, preset):
 )
 def test_with_llama_imatrix(same_file, model, imatrix, preset):
     same_file(model, preset, imatrix=imatrix)
+
+
+@pytest.mark.parametrize("preset", OF_CODEWORDS)
+def test_llama_cpp_runs_codewords_as_the_floats_that_they_stand_for(
+    model, imatrix, tmp_path, preset
+):
+    out, floats = tmp_path / "out.gguf", tmp_path / "floats.gguf"
+    nqk.quantize_file(model, out, preset, imatrix=imatrix)
+    nqk.quantize_file(out, floats, "F32", allow_requantize=True)
+    ours, expected = (last_output(path, "w1 w2")[1] for path in (out, floats))
+    assert np.linalg.norm(ours - expected) < 0.1 * np.linalg.norm(expected)
 
 
 def test_with_llama_imatrix_in_its_old_form(same_file, model, measure):
@@ -113,11 +128,11 @@ def test_requantizing(same_file, model, tmp_path, first):
     same_file(tmp_path / "first.gguf", "COPY")
 
 
-@pytest.mark.parametrize("name", ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs"])
-def test_types_that_the_gguf_package_decodes(same_file, tmp_path, name):
+@each_codebook
+def test_any_codewords_are_read(same_file, tmp_path, format):
     # No byte is large enough to make a scale infinite.
-    data = np.random.default_rng(0).integers(0, 0x40, (256, TYPES[name].block_bytes), np.uint8)
-    replaced = {"blk.0.attn_q.weight": (data, models.Type[name.upper()])}
+    data = np.random.default_rng(0).integers(0, 0x40, (256, TYPES[format].block_bytes), np.uint8)
+    replaced = {"blk.0.attn_q.weight": (data, models.Type[format.upper()])}
     source = models.save_llama(tmp_path / "model.gguf", replaced=replaced, layers=1)
     same_file(source, "F32", "--allow-requantize", allow_requantize=True)
 
@@ -166,17 +181,18 @@ def ggml():
     return ffi, ffi.dlopen(str(library_path()))
 
 
-@pytest.mark.parametrize("kind", TYPES.values(), ids=TYPES)
-def test_the_table_of_types(ggml, kind):
-    ffi, library = ggml
+@pytest.mark.parametrize("name", [name for name in TYPES if name != "q2_0"])  # That one is newer.
+def test_the_table_of_types(ggml, name):
+    (ffi, library), kind = ggml, TYPES[name]
     assert ffi.string(library.ggml_type_name(kind.ggml_number)).decode().lower() == kind.name
     assert library.ggml_blck_size(kind.ggml_number) == kind.block_size
     assert library.ggml_type_size(kind.ggml_number) == kind.block_bytes
 
 
-# ggml's check does not know q8_1, and lets every nvfp4 scale pass.
+# ggml's check does not know q8_1 or q2_0, and lets every nvfp4 scale pass.
 @pytest.mark.parametrize(
-    "name", [name for name in TYPES if TYPES[name].is_quantized and name not in ("q8_1", "nvfp4")]
+    "name",
+    [name for name in TYPES if TYPES[name].is_quantized and name not in ("q8_1", "q2_0", "nvfp4")],
 )
 def test_damage_is_what_ggml_refuses(ggml, tmp_path, capfd, name):
     kind = TYPES[name]

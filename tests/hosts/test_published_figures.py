@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from benchmarks.cases import CASES, MEMORY_CASES
+from benchmarks.cases import MEMORY_CASES, PUBLISHED_CASES
 from benchmarks.publish.chart import draw
 from benchmarks.publish.figures import Figures
 from benchmarks.publish.pages import CHART, PAGES, PUBLISHED_RUNS, filled
@@ -19,7 +19,7 @@ SETTING = Setting("A CPU", "AVX2", 2, None)
 def made_up(peer_seconds=1.0, **changes):
     """A whole run in which nqk takes a tenth of a second."""
     measured = Measurements(extra_memory={case.name: 0.01 for case in MEMORY_CASES})
-    for case in CASES:
+    for case in PUBLISHED_CASES:
         names = case.work.contenders
         measured.seconds[case.name] = {n: [0.1 if n == "nqk" else peer_seconds] for n in names}
         measured.errors[case.name] = dict.fromkeys(names, 1.0)
@@ -44,7 +44,7 @@ def test_the_chart_is_up_to_date(tmp_path):
 def test_every_case_shows_in_the_pages():
     runs = [made_up()] * 3
     before = [filled(page, Figures(runs)) for page in PAGES]
-    for case in CASES:
+    for case in PUBLISHED_CASES:
         runs[0].measurements.seconds[case.name]["nqk"][0] *= 3
         after = [filled(page, Figures(runs)) for page in PAGES]
         assert after != before, case.name

@@ -6,11 +6,9 @@ import pytest
 
 import nqk
 from tests.reference.solver import gptq_onto_blocks
-from tests.support.block_cases import WIDTH, beside_ties
+from tests.support.block_cases import SOLVABLE, WIDTH, beside_ties
 from tests.support.cases import hessian_of, weights
 from tests.support.compare import THREAD_COUNTS, assert_same, threads
-
-FORMATS = [name for name in nqk.FORMATS if name.startswith(("q", "iq"))]
 
 
 def awkward_problem(rows=21, columns=512):
@@ -28,7 +26,7 @@ def assert_equals_the_reference(result, expected):
 
 
 @pytest.mark.parametrize("act_order", [False, True])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SOLVABLE)
 def test_bytes_equal_the_reference_and_decode_to_what_was_solved(format, act_order):
     weight, hessian = awkward_problem()
     result = nqk.gptq(weight, hessian, format.upper(), act_order=act_order)
@@ -54,7 +52,7 @@ def test_rows_split_among_threads():
             assert_equals_the_reference(nqk.gptq(weight, hessian, "q4_0", act_order=True), expected)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SOLVABLE)
 def test_beats_an_importance_matrix_on_correlated_inputs(format):
     weight, hessian = weights((64, 256)), hessian_of(256)
 

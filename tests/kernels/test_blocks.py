@@ -9,6 +9,7 @@ import nqk
 from tests import reference
 from tests.support.block_cases import (
     BLOCK_FORMATS,
+    CODEBOOKS,
     SEARCHED,
     WIDTH,
     bell,
@@ -45,6 +46,11 @@ def may_overflow(x):
     return peak(x) > 2**15
 
 
+def thinned(x, format):
+    """The C tries every codeword, which takes microseconds for each weight."""
+    return x[::5] if format in CODEBOOKS else x
+
+
 def check(x, format, importance=None):
     q = assert_parity("quantize", x, format, importance=importance)
     assert_parity("dequantize", q)
@@ -54,7 +60,7 @@ def check(x, format, importance=None):
 @each_format
 @pytest.mark.parametrize("draw", [bell, heavy_tailed])
 def test_enough_weights_for_every_thread(format, draw):
-    x = draw((173, 7 * WIDTH))
+    x = thinned(draw((173, 7 * WIDTH)), format)
     check(x, format)
     if format in SEARCHED:
         check(x[:61], format, importances(x.shape[1])["uneven"])
@@ -65,7 +71,7 @@ def test_enough_weights_for_every_thread(format, draw):
     "rows", [edge_rows, beside_ties, flat_but_for_a_peak, rows_of_every_magnitude]
 )
 def test_edges(format, rows):
-    x = rows()
+    x = thinned(rows(), format)
     for name, importance in options_for(format, WIDTH).items():
         fits = storable_rows(x, format, may_overflow, importance=importance)
         assert fits.mean() > 0.5, name
@@ -126,7 +132,8 @@ def test_any_finite_values(format, data):
 
 
 def check_types(format, dtype):
-    x = narrowed(np.concatenate([edge_rows(), heavy_tailed((19, WIDTH))]) * np.float64(1.1), dtype)
+    rows = thinned(np.concatenate([edge_rows(), heavy_tailed((19, WIDTH))]), format)
+    x = narrowed(rows * np.float64(1.1), dtype)
     assert_parity("dequantize", check(x, format), dtype=dtype)
 
 
@@ -137,7 +144,9 @@ def test_other_float_types(dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [name for name in FLOATS if name != "float32"])
-@pytest.mark.parametrize("format", [name for name in BLOCK_FORMATS if name != "q8_0"])
+@pytest.mark.parametrize(
+    "format", [name for name in BLOCK_FORMATS if name not in ("q8_0", *CODEBOOKS[1:])]
+)
 def test_other_float_types_in_every_format(format, dtype):
     check_types(format, dtype)
     if format in SEARCHED:

@@ -125,6 +125,12 @@ MUTANTS = [
         ("tie", "blocks/offset_search", "error < best", "error <= best"),
         ("shift", "blocks/k_offset", "(level >> 6) << 4", "(level >> 7) << 4"),
     ),
+    *_block(
+        "iq2_xxs",
+        ("tie of variants", "blocks/word_search", "(error < least)", "(error <= least)"),
+        ("clamp", "blocks/codebook_fit", "gain), 0, top)", "gain), 1, top)"),
+        ("shift", "blocks/codebooks", "& 1 << 28", "& 1 << 24"),
+    ),
     *_block("q2_k", ("skip", "blocks/offset_search", "(1 - 2**-16)", "(1 + 2**-8)")),
     *_block("q5_k", ("clamp", "blocks/k_offset", "minimum(scale, 63)", "scale")),
     *_block(

@@ -1,7 +1,9 @@
 """ggml's block formats."""
 
 from dataclasses import dataclass
+from functools import cache
 
+import gguf
 import numpy as np
 
 from tests.reference.binding import Refused, check, dense, ffi, lib, pointer
@@ -13,12 +15,22 @@ class Blocks:
     format: str
 
 
-def _record(format):
-    return lib.blk_find_format(format.encode())
-
-
 def is_block_format(format):
-    return _record(format) != ffi.NULL
+    return lib.blk_find_format(format.encode()) != ffi.NULL
+
+
+@cache
+def _grid(format):
+    holder = getattr(gguf.quants, "IQ1_S" if format == "iq1_m" else format.upper())
+    holder.init_grid()
+    return pointer(dense(holder.grid, np.int8), "int8_t")
+
+
+def record_of(format):
+    record = ffi.new("blk_format *", lib.blk_find_format(format.encode())[0])
+    if record.book.words:
+        record.grid = _grid(format)
+    return record
 
 
 def _float32(array):
@@ -27,7 +39,7 @@ def _float32(array):
 
 
 def quantize(x, format, *, importance=None):
-    record, x = _record(format), _float32(x)
+    record, x = record_of(format), _float32(x)
     weights = None if importance is None else _float32(importance)
     *outer, columns = x.shape
     data = np.empty((*outer, columns // record.size * record.bytes), np.uint8)
@@ -37,7 +49,7 @@ def quantize(x, format, *, importance=None):
 
 
 def dequantize(q, *, dtype="float32"):
-    record, data = _record(q.format), dense(q.data)
+    record, data = record_of(q.format), dense(q.data)
     values = np.empty((*data.shape[:-1], data.shape[-1] // record.bytes * record.size), np.float32)
     blocks = data.size // record.bytes
     lib.blk_dequantize(record, pointer(data, "uint8_t"), blocks, pointer(values, "float"))

@@ -48,7 +48,7 @@ def cholesky(matrix):
 
 def gptq_onto_blocks(weight, hessian, format, *, damp=0.01, act_order=False):
     """The result, and the values that the solver took the weights to have."""
-    record, (rows, columns) = lib.blk_find_format(format.encode()), weight.shape
+    record, (rows, columns) = blocks.record_of(format), weight.shape
     data = np.empty((rows, columns // record.size * record.bytes), np.uint8)
     solved, result = np.empty(weight.shape, np.float32), ffi.new("ref_gptq_result *")
     source = pointer(weight, "float"), pointer(cast(hessian, np.float64), "double"), rows, columns

@@ -13,6 +13,11 @@ import nqk
 
 BLOCK_FORMATS = tuple(name for name, row in nqk.FORMATS.items() if hasattr(row, "block_bytes"))
 SEARCHED = tuple(name for name in BLOCK_FORMATS if nqk.FORMATS[name].uses_importance)
+SOLVABLE = tuple(name for name in BLOCK_FORMATS if nqk.FORMATS[name].takes_gptq)
+AS_GGML = tuple(name for name in BLOCK_FORMATS if nqk.FORMATS[name].equals_ggml)
+CODEBOOKS = tuple(name for name in BLOCK_FORMATS if name not in AS_GGML)
+each_format_as_ggml = pytest.mark.parametrize("format", AS_GGML)
+each_codebook = pytest.mark.parametrize("format", CODEBOOKS)
 each_format = pytest.mark.parametrize("format", BLOCK_FORMATS)
 each_searched_format = pytest.mark.parametrize("format", SEARCHED)
 ignoring_clipping = pytest.mark.filterwarnings("ignore:.*nvfp4 clips:nqk.QuantizationWarning")

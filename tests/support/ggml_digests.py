@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.support.block_cases import (
-    BLOCK_FORMATS,
+    AS_GGML,
     WIDTH,
     bell,
     edge_rows,
@@ -53,7 +53,7 @@ def digests(quantize, format):
 
 
 def from_ggml():
-    by_format = {format: digests(ggml_quantize, format) for format in BLOCK_FORMATS}
+    by_format = {format: digests(ggml_quantize, format) for format in AS_GGML}
     return {"inputs": input_digests(), **by_format}
 
 

@@ -25,6 +25,14 @@ _ffi = cffi.FFI()
 _ffi.cdef("""
     size_t ggml_quantize_chunk(int type, const float *values, void *data, int64_t start,
                                int64_t rows, int64_t columns, const float *importance);
+    struct traits {
+        const char *name;
+        int64_t block_size, interleave;
+        size_t block_bytes;
+        bool is_quantized;
+        void (*to_float)(const void *data, float *values, int64_t count);
+    };
+    const struct traits *ggml_get_type_traits(int type);
 """)
 
 
@@ -129,3 +137,10 @@ def ggml_quantize(x, format, importance=None, out=None):
     )
     assert written == out.nbytes
     return out
+
+
+def ggml_dequantize(tensor):
+    values = np.empty(tensor.shape, np.float32)
+    traits = _library().ggml_get_type_traits(GGMLQuantizationType[tensor.format.upper()])
+    traits.to_float(_ffi.from_buffer(tensor.data), _floats(values), values.size)
+    return values

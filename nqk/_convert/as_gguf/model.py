@@ -66,8 +66,8 @@ class CheckpointAsGguf(GgufModel):
         original = keys.get("rope.scaling.original_context_length")
         if self._settings.rope and self._settings.rope["rope_type"] == "longrope":
             yield (
-                "llama.cpp picks LongRoPE's factors by its -c option, and transformers by the text's"
-                f" length, so for texts of up to {original:,} tokens pass it -c {original}."
+                "llama.cpp picks LongRoPE's factors by its -c option, and transformers by the"
+                f" text's length, so for texts of up to {original:,} tokens pass it -c {original}."
             )
         if (pooling := pooling_type(self._side_files)) is not None:
             keys["pooling_type"] = pooling

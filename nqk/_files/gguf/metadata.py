@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from nqk._files.gguf.cursor import Cursor, to_bytes, to_text
 
-_UINT8, _UINT32, _INT32, _FLOAT32, _BOOL, _STRING, _ARRAY = 0, 4, 5, 6, 7, 8, 9
+_UINT8, _UINT16, _UINT32, _INT32, _FLOAT32, _BOOL, _STRING, _ARRAY = 0, 2, 4, 5, 6, 7, 8, 9
 _SCALAR_CODES = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _ARRAY_HEAD = struct.Struct("<IQ")
 _LENGTH = struct.Struct("<Q")
@@ -31,12 +31,31 @@ def value_of(value: Any) -> Value:
     is_array = isinstance(value, list)
     elements = value if is_array else [value]
     kinds = {str: _STRING, bool: _BOOL, float: _FLOAT32, int: _INT32 if is_array else _UINT32}
-    if (kind := kinds[type(elements[0]) if elements else str]) == _STRING:
-        data = b"".join(map(pack_string, elements))
-    else:
-        data = struct.pack(f"<{len(elements)}{_SCALAR_CODES[kind]}", *elements)
+    kind = kinds[type(elements[0]) if elements else str]
     head = _ARRAY_HEAD.pack(kind, len(elements)) if is_array else b""
-    return Value(_ARRAY if is_array else kind, head + data)
+    return Value(_ARRAY if is_array else kind, head + _packed(elements, kind))
+
+
+def split_keys(number: int, count: int, tensors: int) -> Metadata:
+    """What each shard says of itself and of the whole model."""
+    return {
+        "split.no": Value(_UINT16, struct.pack("<H", number)),
+        "split.count": Value(_UINT16, struct.pack("<H", count)),
+        "split.tensors.count": Value(_INT32, struct.pack("<i", tensors)),
+    }
+
+
+def only_elements(array: Value, kept: list[int]) -> Value:
+    kind, count = _ARRAY_HEAD.unpack_from(array.data)
+    elements = _elements(array.data, _ARRAY_HEAD.size, kind, count)
+    data = _packed([elements[index] for index in kept], kind)
+    return Value(_ARRAY, _ARRAY_HEAD.pack(kind, len(kept)) + data)
+
+
+def _packed(elements: list[Any], kind: int) -> bytes:
+    if kind == _STRING:
+        return b"".join(map(pack_string, elements))
+    return struct.pack(f"<{len(elements)}{_SCALAR_CODES[kind]}", *elements)
 
 
 def read_value(cursor: Cursor, key: str) -> Value:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from nqk._files.errors import CheckpointError
 from nqk._files.gguf.header import MOST_ENTRIES, Header, read_header
-from nqk._files.gguf.metadata import first_integer, first_string
+from nqk._files.gguf.metadata import first_integer, first_string, split_keys
 from nqk._files.reading import SourceFile
 from nqk._files.tensors import Model, StoredTensor
 
-_SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+_SPLIT_KEYS = split_keys(0, 0, 0).keys()
 _LAYER = re.compile(r"blk\.([0-9]{1,9})")
 
 

@@ -1,7 +1,8 @@
 """Improving a fit by moving one level at a time: Q3_K's codes, and searched sub-block scales.
 
 Each move waits for the one before, so several searches take their steps in turn. Element `i` of
-search `j` is row `i * searches + j`.
+search `j` is row `i * searches + j`. This equals the loops that end ggml's `make_q3_quants` and
+`make_qp_quants`.
 """
 
 import numpy as np

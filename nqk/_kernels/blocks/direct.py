@@ -1,4 +1,7 @@
-"""Formats whose scale comes straight from a block's extremes."""
+"""Formats whose scale comes straight from a block's extremes.
+
+This equals ggml's `quantize_row_q4_1_ref`, `quantize_row_tq1_0_ref` and their like.
+"""
 
 import numpy as np
 
@@ -85,3 +88,19 @@ def unfold_trits(fields: Array) -> None:
             for digit in range(digits):
                 fraction = (fraction & 255) * 3
                 set_row(fields, first_code + byte + digit * stride, fraction >> 8)
+
+
+@inline
+def fit_signs(x: Array, weights: Array, fields: Array, scheme: Scheme, upcoming: Array) -> None:
+    """Q1_0, as ggml's `quantize_row_q1_0_ref`: each weight's sign, and their mean magnitude."""
+    total = splat(0, x)
+    for i in range(scheme.size):
+        fetch_row(upcoming, i)
+        total += absolute(row(x, i))
+        set_row(fields, i, select(row(x, i) >= 0, splat(1, fields), 0))
+    set_half(fields, SCALE, total / scheme.size)
+
+
+@inline
+def sign_levels(codes: Vector, _: object) -> Vector:
+    return convert(2 * codes - 1, np.float32)

@@ -22,8 +22,9 @@ SUB_SCALES = LARGEST_BLOCK
 SUB_MINIMUMS = SUB_SCALES + 16
 SCALE = SUB_MINIMUMS + 16
 MINIMUM = SCALE + 1
-TRIT_BYTES = MINIMUM + 1
-FIELDS = (TRIT_BYTES + 52) * LANES
+TRIT_BYTES = INDICES = MINIMUM + 1  # what several codes are folded into
+FLAGS = INDICES + 64
+FIELDS = (FLAGS + 32) * LANES
 
 NEGLIGIBLE = 1e-15
 _WHOLE = 1.5 * 2**23  # adding it leaves a float's nearest integer in the mantissa

@@ -1,4 +1,7 @@
-"""Q2_K, Q4_K and Q5_K: each sub-block's scale and minimum are themselves quantized."""
+"""Q2_K, Q4_K and Q5_K: each sub-block's scale and minimum are themselves quantized.
+
+This equals ggml's `quantize_row_q4_K_ref`, with importance its `_impl`, and their like.
+"""
 
 from collections.abc import Callable
 

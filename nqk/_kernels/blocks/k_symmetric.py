@@ -1,4 +1,7 @@
-"""Q3_K and Q6_K: sub-blocks of 16 with signed scales, which are themselves quantized."""
+"""Q3_K and Q6_K: sub-blocks of 16 with signed scales, which are themselves quantized.
+
+This equals ggml's `quantize_row_q3_K_ref` and `_q6_K_ref`, and with importance their `_impl`.
+"""
 
 import numpy as np
 

@@ -1,8 +1,16 @@
 """Where each field's bits lie in a block's bytes. One table both packs and unpacks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from nqk._kernels.blocks.fields import MINIMUM, SCALE, SUB_MINIMUMS, SUB_SCALES, TRIT_BYTES
+from nqk._kernels.blocks.fields import (
+    FLAGS,
+    INDICES,
+    MINIMUM,
+    SCALE,
+    SUB_MINIMUMS,
+    SUB_SCALES,
+    TRIT_BYTES,
+)
 from nqk._runtime.bitfields import Move
 
 
@@ -31,6 +39,20 @@ def _six_bit_pairs(byte: int) -> Iterator[Move]:
             yield _field(first + i, 0, 6, byte + 4 * kind + i)
             yield _field(first + 4 + i, 4, 2, byte + 4 * kind + i, 6)
             yield _field(first + 4 + i, 0, 4, byte + 8 + i, 4 * kind)
+
+
+def _signs_and_scales(byte: int, stride: int) -> Iterator[Move]:
+    """For every 32 weights, four times seven signs and then a scale, in four bytes."""
+    for i in range(8):
+        yield from (_field(FLAGS + 4 * i + j, 0, 7, byte + stride * i, 7 * j) for j in range(4))
+        yield _field(SUB_SCALES + i, 0, 4, byte + stride * i, 28)
+
+
+def _in_words(moves: Iterable[Move]) -> Iterator[Move]:
+    """Cuts each field that would span two 32-bit words."""
+    for row, bit, word, place, width, _ in moves:
+        yield Move(row, bit, word, place, low := min(width, 32 - place))
+        yield from [Move(row, bit + low, word + 1, 0, width - low)] if low < width else []
 
 
 _SCALE_AND_MINIMUM = _half(SCALE, 0), _half(MINIMUM, 2)
@@ -78,3 +100,48 @@ TQ1_0 = *_planes(0, 52, 8, 1, first=TRIT_BYTES), _half(SCALE, 52)
 TQ2_0 = *_planes(0, 256, 2, 32), _half(SCALE, 64)
 MXFP4 = _field(SUB_SCALES, 0, 8, 0), *_planes(1, 32, 4, 16)
 NVFP4 = *_planes(0, 4, 8, 1, first=SUB_SCALES), *_planes(4, 64, 4, 8)
+Q1_0 = _half(SCALE, 0), *_planes(2, 128, 1, 1)
+IQ1_S = (
+    _half(SCALE, 0),
+    *_planes(2, 32, 8, 1, first=INDICES),
+    *(_field(INDICES + i, 8, 3, 34 + i // 4 * 2, i % 4 * 3) for i in range(32)),
+    *(_field(SUB_SCALES + i, 0, 3, 34 + 2 * i, 12) for i in range(8)),
+    *(_field(FLAGS + 4 * i, 0, 1, 34 + 2 * i, 15) for i in range(8)),
+)
+IQ1_M = (
+    *_planes(0, 32, 8, 1, first=INDICES),
+    *(_field(INDICES + i, 8, 3, 32, 4 * i) for i in range(32)),
+    *(_field(FLAGS + i, 0, 1, 32, 4 * i + 3) for i in range(32)),
+    *(_field(SUB_SCALES + i, 0, 3, 48 + i // 4 * 2, i % 4 * 3) for i in range(16)),
+    *(_field(SCALE, 4 * i, 4, 48 + 2 * i, 12) for i in range(4)),
+)
+IQ2_XXS = (
+    _half(SCALE, 0),
+    *(_field(INDICES + i, 0, 8, 2 + i // 4 * 8 + i % 4) for i in range(32)),
+    *_in_words(_signs_and_scales(6, 8)),
+)
+IQ2_XS = (
+    _half(SCALE, 0),
+    *(_field(INDICES + i, 0, 9, 2 + 2 * i) for i in range(32)),
+    *(_field(FLAGS + i, 0, 7, 2 + 2 * i, 9) for i in range(32)),
+    *_planes(66, 16, 4, 1, first=SUB_SCALES),
+)
+IQ2_S = (
+    _half(SCALE, 0),
+    *_planes(2, 32, 8, 1, first=INDICES),
+    *_planes(34, 32, 8, 1, first=FLAGS),
+    *_planes(66, 32, 2, 1, low_bit=8, first=INDICES),
+    *_planes(74, 16, 4, 1, first=SUB_SCALES),
+)
+IQ3_XXS = (
+    _half(SCALE, 0),
+    *_planes(2, 64, 8, 1, first=INDICES),
+    *_in_words(_signs_and_scales(66, 4)),
+)
+IQ3_S = (
+    _half(SCALE, 0),
+    *_planes(2, 64, 8, 1, first=INDICES),
+    *_planes(66, 64, 1, 1, low_bit=8, first=INDICES),
+    *_planes(74, 32, 8, 1, first=FLAGS),
+    *_planes(106, 8, 4, 1, first=SUB_SCALES),
+)

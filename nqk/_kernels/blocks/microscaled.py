@@ -1,4 +1,7 @@
-"""MXFP4 and NVFP4: 4-bit floats under an 8-bit scale. Levels are doubled, and scales halved."""
+"""MXFP4 and NVFP4: 4-bit floats under an 8-bit scale. Levels are doubled, and scales halved.
+
+This equals ggml's `quantize_row_mxfp4_ref` and `quantize_row_nvfp4_ref`.
+"""
 
 import math
 

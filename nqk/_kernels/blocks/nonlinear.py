@@ -1,4 +1,7 @@
-"""IQ4_NL and IQ4_XS: 16 levels that lie closer together near zero."""
+"""IQ4_NL and IQ4_XS: 16 levels that lie closer together near zero.
+
+This equals ggml's `quantize_row_iq4_nl_impl`.
+"""
 
 import bisect
 import itertools

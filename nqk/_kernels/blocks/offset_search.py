@@ -1,4 +1,7 @@
-"""The search for a scale and a minimum: Q2_K, Q4_K and Q5_K, and Q4_1 and Q5_1 with importance."""
+"""The search for a scale and a minimum: Q2_K, Q4_K and Q5_K, and Q4_1 and Q5_1 with importance.
+
+This equals ggml's `make_qkx2_quants`, and with importance `make_qkx3_quants`.
+"""
 
 from typing import NamedTuple
 

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nqk._kernels.blocks import direct, k_symmetric, layouts, microscaled, nonlinear
+from nqk._kernels.blocks import codebooks, direct, k_symmetric, layouts, microscaled, nonlinear
 from nqk._kernels.blocks import statistics as weigh
+from nqk._kernels.blocks.codebook_fit import Trials, codebook_fit
+from nqk._kernels.blocks.codebooks import Codebook, Flags
 from nqk._kernels.blocks.fields import Scheme, linear_levels, linear_steps
 from nqk._kernels.blocks.k_offset import offset_fit
 from nqk._kernels.blocks.offset_search import WITH_IMPORTANCE, Sweep, fit_searched_range
@@ -36,6 +38,7 @@ class Recipe:
     unfold: Helper = _leave
     largest: float = 2.0**30
     """No block with a greater magnitude fits, and the searches' sums could overflow."""
+    codebook: Codebook | None = None
 
     @property
     def always_searches(self) -> bool:
@@ -47,6 +50,25 @@ class Recipe:
         return sum(move.width for move in self.layout) // 8
 
 
+def _of_words(
+    book: Codebook, sub: int, scale_top: int, layout: Sequence[Move], trials: Trials
+) -> Recipe:
+    fit = codebook_fit(book, trials)
+    return Recipe(
+        Scheme(256, sub, top=15, scale_top=scale_top),
+        layout,
+        (weigh.evenly, fit),
+        (weigh.as_given, fit),
+        codebooks.codebook_steps(book),
+        codebooks.codebook_levels(book),
+        codebooks.folder(book),
+        codebooks.unfolder(book),
+        codebook=book,
+    )
+
+
+_IQ1, _IQ2 = (8, (-8, 0, 8), 1 / 8), (8, (8, 25, 43), 1 / 8)
+_IQ3_XXS, _IQ3_S = (4, (4, 12, 20, 28, 36, 44, 52, 62), 1 / 4), (4, tuple(range(1, 16, 2)), 1.0)
 _BY_PEAK = None, (weigh.with_row_variance, fit_searched_peak)
 _BY_RANGE = (weigh.as_given, direct.fit_range), (weigh.with_row_variance, fit_searched_range)
 
@@ -102,6 +124,41 @@ RECIPES = {
         (weigh.by_square, nonlinear.fit_nested_nonlinear),
         (weigh.with_twice_the_variance, nonlinear.fit_nested_nonlinear),
         levels=nonlinear.nonlinear_levels,
+    ),
+    "iq1_s": _of_words(
+        Codebook("IQ1_S", *_IQ1, Flags.SHIFT_OF_32), 32, 7, layouts.IQ1_S, Trials(0.08, 1.25, 3)
+    ),
+    "iq1_m": _of_words(
+        Codebook("IQ1_S", *_IQ1, Flags.SHIFT_OF_8), 16, 7, layouts.IQ1_M, Trials(0.088, 1.25, 3)
+    ),
+    "iq2_xxs": _of_words(
+        Codebook("IQ2_XXS", *_IQ2, Flags.EVEN_SIGNS),
+        32,
+        15,
+        layouts.IQ2_XXS,
+        Trials(0.024, 1.17, 4),
+    ),
+    "iq2_xs": _of_words(
+        Codebook("IQ2_XS", *_IQ2, Flags.EVEN_SIGNS), 16, 15, layouts.IQ2_XS, Trials(0.023, 1.15, 5)
+    ),
+    "iq2_s": _of_words(
+        Codebook("IQ2_S", *_IQ2, Flags.SIGNS), 16, 15, layouts.IQ2_S, Trials(0.0235, 1.15, 5)
+    ),
+    "iq3_xxs": _of_words(
+        Codebook("IQ3_XXS", *_IQ3_XXS, Flags.EVEN_SIGNS),
+        32,
+        15,
+        layouts.IQ3_XXS,
+        Trials(0.019, 1.12, 7),
+    ),
+    "iq3_s": _of_words(
+        Codebook("IQ3_S", *_IQ3_S, Flags.SIGNS), 32, 15, layouts.IQ3_S, Trials(0.081, 1.13, 6)
+    ),
+    "q1_0": Recipe(
+        Scheme(128, 128, top=1),
+        layouts.Q1_0,
+        (weigh.as_given, direct.fit_signs),
+        levels=direct.sign_levels,
     ),
     "tq1_0": Recipe(
         Scheme(256, 256, top=2, zero=1),

@@ -19,12 +19,14 @@ def step_reader(format: str) -> Callable[..., None]:
     recipe = RECIPES[format]
     scheme, block_bytes, steps = recipe.scheme, recipe.block_bytes, recipe.steps
     unpack, count = bit_mover(move.reversed() for move in recipe.layout), scheme.size // scheme.sub
+    unfold = recipe.unfold
 
     def read_steps(data: Array, scales: Array, offsets: Array, start: int, stop: int) -> None:
         fields, words = scratch(FIELDS, np.int32), scratch(WORDS, np.int32)
         for first in range(start, stop, LANES):
             load_blocks(data, block_bytes, first, words)
             unpack(words, fields)
+            unfold(fields)
             for sub_block in range(count):
                 scale, offset = steps(fields, sub_block, scheme)
                 for block in range(min(LANES, stop - first)):
@@ -37,7 +39,7 @@ def step_reader(format: str) -> Callable[..., None]:
 @specialized
 def recoder(format: str) -> Callable[..., None]:
     recipe = RECIPES[format]
-    block_bytes, size = recipe.block_bytes, recipe.scheme.size
+    block_bytes, size, fold = recipe.block_bytes, recipe.scheme.size, recipe.fold
     pack, unpack = bit_mover(recipe.layout), bit_mover(move.reversed() for move in recipe.layout)
 
     def recode(codes: Array, data: Array, start: int, stop: int) -> None:
@@ -49,6 +51,7 @@ def recoder(format: str) -> Callable[..., None]:
             load_tile(codes, lane_items(first, stop) * size, size, tile)
             for i in range(size):
                 set_row(fields, i, row(tile, i))
+            fold(fields)
             pack(fields, words)
             store_blocks(words, block_bytes, data, first, min(LANES, stop - first))
 

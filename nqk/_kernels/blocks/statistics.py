@@ -67,6 +67,12 @@ def as_given(x: Array, weights: Array, row_variance: Vector, scheme: Scheme) -> 
 
 
 @inline
+def evenly(x: Array, weights: Array, row_variance: Vector, scheme: Scheme) -> None:
+    for i in range(scheme.size):
+        set_row(weights, i, splat(1, weights))
+
+
+@inline
 def by_magnitude(x: Array, weights: Array, row_variance: Vector, scheme: Scheme) -> None:
     for i in range(scheme.size):
         set_row(weights, i, absolute(row(x, i)))

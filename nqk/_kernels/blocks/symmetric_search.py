@@ -1,4 +1,7 @@
-"""The searches for a scale alone, on evenly spaced codes."""
+"""The searches for a scale alone, on evenly spaced codes.
+
+This equals ggml's `make_qx_quants` and `make_qp_quants`.
+"""
 
 import numpy as np
 

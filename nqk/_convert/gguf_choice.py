@@ -1,0 +1,121 @@
+"""Gives each tensor the type that llama-quantize would."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from nqk._architectures.checkpoints import matches
+from nqk._architectures.gguf import reason_for_floats
+from nqk._convert.plan import EXCLUDED, Request, Step
+from nqk._convert.presets import Position, find_preset
+from nqk._convert.roles import Architecture, Role, reason_to_keep, role_of
+from nqk._convert.type_rules import compiled, read_rules
+from nqk._files.gguf.model import GgufModel, layer_of
+from nqk._files.gguf.tensor_types import TYPES, find_writable, storage_of
+from nqk._files.tensors import StoredTensor, StoredType
+from nqk._formats import BlockFormat, find_format
+
+
+class Chooser:
+    """Is shown the tensors in order, since a type depends on how many like it came before."""
+
+    def __init__(self, model: GgufModel, architecture: Architecture, request: Request) -> None:
+        self._request, self.preset = request, find_preset(request.format)
+        self._base = TYPES[self.preset.base or "f32"]
+        rules = list(request.tensor_types.items())
+        rules += (
+            [] if request.tensor_type_file is None else read_rules(Path(request.tensor_type_file))
+        )
+        self._patterns = [(compiled(pattern), find_writable(name)) for pattern, name in rules]
+        self._embedding_type, self._head_type = (
+            None if name is None else find_writable(name)
+            for name in (request.token_embedding_type, request.output_tensor_type)
+        )
+        self._is_mixed = not request.pure and self._base.is_quantized
+        """Whether the preset's rules and the patterns apply."""
+        self._model = architecture
+        self._totals = Counter(role_of(tensor.name) for tensor in model.tensors)
+        self._seen: Counter[Role] = Counter()
+        self._chosen: list[str] = []
+
+    def step(self, tensor: StoredTensor) -> Step:
+        if self.preset.base is None:
+            return Step(tensor, None, "the preset is COPY")
+        is_included = matches(tensor.name, self._request.include)
+        reason = reason_to_keep(tensor, is_included=is_included)
+        if not (reason or is_included):
+            reason = reason_for_floats(self._model.name, tensor.name, len(tensor.shape))
+        if self._request.leave_output_tensor and role_of(tensor.name) is Role.HEAD:
+            reason = reason or "--leave-output-tensor"
+        if reason:
+            return Step(tensor, None, reason)
+        kind = self._choose(tensor)  # Also if it is excluded, so that the others' types stay.
+        if matches(tensor.name, self._request.exclude):
+            return Step(tensor, None, EXCLUDED)
+        self._chosen.append(tensor.name)
+        while tensor.shape[-1] % kind.block_size:
+            reason = f"rows are not a multiple of {kind.block_size} long"
+            kind = TYPES[find_format(kind.name, BlockFormat).fallback or "f16"]
+        if kind == tensor.type:
+            return Step(tensor, None, reason or f"already {kind.name}")
+        return Step(tensor, storage_of(kind), reason)
+
+    def idle_options(self) -> Iterator[str]:
+        """A line for each option that changed nothing, which llama-quantize passes over."""
+        roles = set(map(role_of, self._chosen))
+        if self._patterns and not self._is_mixed:
+            cause = "--pure" if self._request.pure else self.preset.name
+            yield f"--tensor-type has no effect with {cause}, as in llama-quantize."
+        for pattern, _ in self._patterns if self._is_mixed else ():
+            if not any(map(pattern.search, self._chosen)):
+                yield f"--tensor-type {pattern.pattern} matches no tensor that may be quantized."
+        if self._embedding_type and Role.EMBEDDING not in roles:
+            yield "--token-embedding-type had no tensor to apply to."
+        if self._request.leave_output_tensor and not self._totals[Role.HEAD]:
+            yield "--leave-output-tensor had no tensor to apply to: the head is the embedding."
+        is_tied_head = Role.EMBEDDING in roles and self._is_mixed and not self._embedding_type
+        if self._head_type and Role.HEAD not in roles and not is_tied_head:
+            yield "--output-tensor-type had no tensor to apply to."
+
+    def _choose(self, tensor: StoredTensor) -> StoredType:
+        role = role_of(tensor.name)
+        named = {Role.EMBEDDING: self._embedding_type, Role.HEAD: self._head_type}.get(role)
+        if named or not self._is_mixed:
+            return named or self._base
+        for pattern, kind in self._patterns:
+            if pattern.search(tensor.name):
+                return kind
+        if role is Role.HEAD or (role is Role.EMBEDDING and not self._totals[Role.HEAD]):
+            return self._head_type or TYPES[self._for_head(tensor)]
+        if self._base.name == "mxfp4":
+            return self._base if math.prod(tensor.shape[-3:-2]) > 1 else TYPES["q8_0"]
+        return TYPES[self._by_rules(role, self._next_position(tensor, role))]
+
+    def _for_head(self, tensor: StoredTensor) -> str:
+        is_ragged = tensor.shape[-1] % self._base.block_size
+        is_wide = self._base.name in ("q8_0", "mxfp4") or self._model.name == "falcon"
+        usual = self.preset.rules.get(Role.HEAD, [("q6_k",)])[0][0]
+        return "q8_0" if is_wide or is_ragged else usual
+
+    def _next_position(self, tensor: StoredTensor, role: Role) -> Position:
+        index = earlier = self._seen[role]
+        count = self._totals[role]
+        self._seen[role] += 1
+        if role in (Role.UP, Role.GATE, Role.DOWN):
+            # A layer of experts may have several of these.
+            index = layer_of(tensor.name) if self._model.experts > 1 else index
+            count = self._model.layers
+        has_imatrix = self._request.imatrix is not None or self._request.calibration is not None
+        return Position(index, count, earlier, self._model, has_imatrix)
+
+    def _by_rules(self, role: Role, position: Position) -> str:
+        spares = self.preset.spares_attention
+        if spares and role in (Role.VALUE, Role.KEY) and self._model.experts == 8:
+            return "q8_0"
+        rules = self.preset.rules.get(role, ())
+        holding = (name for name, *tests in rules if all(test(position) for test in tests))
+        name = next(holding, self._base.name)
+        if spares and role is Role.VALUE and self._model.is_70b and name in ("q3_k", "q4_k"):
+            return "q5_k"
+        return name

@@ -1,0 +1,101 @@
+"""Shards, pruning, overrides and files of types: what needs no llama.cpp to check."""
+
+import re
+
+import pytest
+
+import nqk
+from nqk._convert.sizes import parse_size
+from nqk._files.errors import OptionError
+from nqk._files.gguf.model import GgufModel
+from tests.convert.support import contents
+from tests.support import gguf_models as models
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "model.gguf"
+    models.save_imatrix(path.with_name("i.gguf"), models.importance_sums(models.llama_shapes()))
+    return models.save_llama(path)
+
+
+@pytest.mark.parametrize(
+    ("size", "count"),
+    [(5, 5), (4.5e9, 45 * 10**8), ("12", 12), ("4.5GB", 45 * 10**8), (" .5 mib", 1 << 19)],
+)
+def test_sizes(size, count):
+    assert parse_size(size, "--size") == count
+
+
+@pytest.mark.parametrize("size", [0, True, 4.5, "4.5", "4,5GB", "-1", "GB", float("nan"), "1e9"])
+def test_what_is_no_size(size):
+    with pytest.raises(OptionError, match="is not a size"):
+        parse_size(size, "--size")
+
+
+def test_shards_appear_together_and_replace_nothing_unasked(model, out):
+    def stop(done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    result = nqk.quantize_file(model, out, "Q8_0", split_max_size="0.4M")
+    before = contents(out.parent)
+    assert result.destination == f"{out}-00001-of-{len(before):05}.gguf"
+    assert result.file_bytes == sum(map(len, before.values()))
+    with pytest.raises(nqk.CheckpointError, match="exists; pass --force"):
+        nqk.quantize_file(model, out, "Q8_0", split_max_size="0.4M")
+    with pytest.raises(KeyboardInterrupt):
+        nqk.quantize_file(model, out, "Q8_0", split_max_size="0.4M", force=True, progress=stop)
+    assert contents(out.parent) == before
+    with pytest.raises(nqk.CheckpointError, match="is the source"):
+        nqk.quantize_file(result.destination, out, "COPY", keep_split=True, force=True)
+
+
+def test_a_model_within_the_limit_is_one_file(model, out):
+    nqk.quantize_file(model, out, "Q8_0", split_max_size="1GiB")
+    assert list(contents(out.parent)) == ["out"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_of_types(model, out, tmp_path, encoding):
+    (rules := tmp_path / "types.txt").write_text("0.attn_q=q5_0\r\nattn_q=f16\r\n", encoding)
+    result = nqk.quantize_file(model, out, "Q8_0", tensor_type_file=rules, dry_run=True)
+    assert [t.format for t in result.tensors if "attn_q" in t.name] == ["q5_0", "f16"]
+    rules.write_text("attn_q=f16\n# a remark\n", encoding)
+    with pytest.raises(OptionError, match="line 2: '#' is not REGEX=TYPE"):
+        nqk.quantize_file(model, out, "Q8_0", tensor_type_file=rules)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"split_max_size": 100_000}, "weight needs a file of 139,"),
+        ({"split_max_size": 1, "keep_split": True}, "not both"),
+        ({"prune_layers": [2]}, "no layer 2"),
+        ({"prune_layers": [0, 1]}, "no layer"),
+        ({"override_kv": {"general.alignment": 64}}, "cannot set"),
+        ({"override_kv": {"llama.context_length": 1.0}}, "is int in the model, not float"),
+        ({"override_kv": {"llama.block_count": 3}}, "blk.2"),
+        ({"override_kv": {"a": -1}}, "from 0"),
+        ({"override_kv": {"a": 1e39}}, "finite float32"),
+        ({"include_weights": "attn"}, "only with --imatrix"),
+        ({"include_weights": "attention", "imatrix": True}, "part of no name"),
+        ({"exclude_weights": "blk", "imatrix": True}, "leaves nothing"),
+        ({"tensor_types": {"attn_q": "iq2_s"}}, "pass --imatrix or --calibrate"),
+        ({"tensor_types": {"up": "iq1_s"}, "exclude_weights": "up", "imatrix": True}, "lacks blk"),
+    ],
+)
+def test_refusals(model, out, options, cause):
+    options = options | ({"imatrix": model.with_name("i.gguf")} if "imatrix" in options else {})
+    with pytest.raises(ValueError, match=re.escape(cause)):
+        nqk.quantize_file(model, out, "Q8_0", **options)
+    assert not contents(out.parent)
+
+
+def test_a_layer_cannot_take_the_number_of_another_kind(tmp_path, out):
+    extra = {"blk.0.attn_q.bias": models.weights((256,))}
+    source = models.save_llama(tmp_path / "model.gguf", replaced=extra, layers=3)
+    with pytest.raises(OptionError, match="layer 1 number 0"):
+        nqk.quantize_file(source, out, "COPY", prune_layers=[0])
+    nqk.quantize_file(source, out, "COPY", prune_layers=[1])
+    assert GgufModel(out).setting("block_count") == 2
