@@ -1,8 +1,9 @@
-"""The peak memory of `nqk quantize --calibrate` on a generated Llama, and on one twice as deep."""
+"""The time and memory of `--bits --calibrate` on a generated Llama, and on one twice as deep."""
 
 import argparse
 import tempfile
 from pathlib import Path
+from time import perf_counter
 
 from benchmarks.checkpoint_memory import peak_bytes
 from tests.support.gguf_models import save_llama
@@ -13,18 +14,21 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--samples", type=int, default=8)
+    parser.add_argument("--context", type=int, default=128)
     arguments = parser.parse_args()
-    text, sizes = Path(__file__).with_name("sample_text.txt"), ("--samples", arguments.samples)
+    text = Path(__file__).with_name("sample_text.txt")
+    options = "--bits", 6, "--types", "q4_0,q8_0", "--force", "--calibrate", text
+    sizes = "--samples", arguments.samples, "--context", arguments.context
     with tempfile.TemporaryDirectory() as scratch:
         source, destination = Path(scratch, "source.gguf"), Path(scratch, "quantized.gguf")
         # The first run is not shown, since compiling the kernels takes memory too.
         for run, layers in enumerate((1, arguments.layers, 2 * arguments.layers)):
             save_llama(source, layers=layers, width=arguments.width, hidden=2 * arguments.width)
-            options = "--format", "Q4_0", "--force", "--calibrate", text, "--context", 128
+            start, size = perf_counter(), source.stat().st_size
             peak = peak_bytes(source, destination, *options, *sizes)
             if run:
-                size = source.stat().st_size
-                print(f"{layers} blocks, a file of {size / 1e6:.0f} MB: peak {peak / 1e6:.0f} MB")
+                cost = f"{perf_counter() - start:.0f} s, peak {peak / 1e6:.0f} MB"
+                print(f"{layers} blocks, a file of {size / 1e6:.0f} MB: {cost}")
 
 
 if __name__ == "__main__":

@@ -217,6 +217,7 @@ _ROWS: list[Format] = [
 FORMATS: Mapping[str, Format] = MappingProxyType({row.name: row for row in _ROWS})
 BLOCK_FORMATS = tuple(row for row in _ROWS if isinstance(row, BlockFormat))
 SOLVABLE = tuple(row.name for row in BLOCK_FORMATS if row.takes_gptq)
+NEED_IMPORTANCE = frozenset(row.name for row in BLOCK_FORMATS if row.needs_importance)
 
 _Family = TypeVar("_Family", bound=Format)
 

@@ -1,9 +1,10 @@
-"""Fits one layer to the original model's activations, and quantizes it with GPTQ."""
+"""Refits one matrix to the original model's activations, and quantizes it with GPTQ."""
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from statistics import fmean
 from typing import cast
 
 import numpy as np
@@ -12,12 +13,11 @@ from numpy.typing import ArrayLike
 
 import nqk
 from nqk._api.factor import Factoring
-from nqk._calibration.layers import Layer
+from nqk._calibration.inputs import LayerInput
+from nqk._calibration.layers import Matrix
 from nqk._calibration.store import Fitted
 from nqk._files.storage import Quantized, Storage
 from nqk._formats import SOLVABLE, IntegerFormat
-
-_DAMP_GROWTH, _REFIT_TRIES = 10, 4
 
 
 def can_solve(target: Storage) -> bool:
@@ -27,102 +27,76 @@ def can_solve(target: Storage) -> bool:
 def plainly_rounded(values: torch.Tensor, target: Storage) -> torch.Tensor:
     """What the file will restore for a tensor that is not calibrated."""
     with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
-        return _restored(target.quantize(values))
+        return restored(target.quantize(values))
 
 
-def _restored(tensor: Quantized) -> torch.Tensor:
+def restored(tensor: Quantized) -> torch.Tensor:
     return torch.from_numpy(nqk.dequantize(tensor))
 
 
-class LayerInput:
-    """The Hessian of what some layers read. Where they are several, it is factored only once."""
-
-    def __init__(self, hessian: torch.Tensor, *, may_be_shared: bool) -> None:
-        self.hessian, self.factoring = hessian, Factoring.of(hessian)
-        factor = partial(_damped_factor, hessian)
-        # The widest input has one reader, and its factor is not worth a gigabyte.
-        self.damped_factor = lru_cache(maxsize=1)(factor) if may_be_shared else factor
-
-
-def fit_layer(
-    layer: Layer, target: Storage, inputs: LayerInput, cross: torch.Tensor, damp: float
+def fit_matrix(
+    matrix: Matrix, target: Storage, inputs: LayerInput
 ) -> tuple[torch.Tensor, Fitted | None]:
-    """The matrix that the layer has from now on, and what to store unless it is only rounded."""
-    if (columns := layer.stored.change.columns) is None:
-        return _fit(layer, layer.matrix, target, inputs, cross, damp)
+    """The values that it has from now on, and what to store unless it is only rounded."""
     # Blocks are runs of the file's columns.
-    inputs = LayerInput(inputs.hessian[columns][:, columns], may_be_shared=False)
-    matrix, fitted = _fit(layer, layer.matrix[:, columns], target, inputs, cross[:, columns], damp)
-    return matrix[:, np.argsort(columns)], fitted
-
-
-def _fit(
-    layer: Layer,
-    matrix: torch.Tensor,
-    target: Storage,
-    inputs: LayerInput,
-    cross: torch.Tensor,
-    damp: float,
-) -> tuple[torch.Tensor, Fitted | None]:
-    plain = plainly_rounded(matrix.T if layer.is_transposed else matrix, target)
-    plain, hessian = plain.T if layer.is_transposed else plain, inputs.hessian
-    if not (hessian.isfinite().all() and cross.isfinite().all()):
-        raise nqk.QuantizationError("the model's activations overflow float32 before this layer")
-    if not can_solve(target) or not hessian.diagonal().any():
+    values, columns = matrix.values, matrix.change.columns
+    there, back = (slice(None),) * 2 if columns is None else (columns, np.argsort(columns))
+    plain = plainly_rounded(values.T if matrix.is_transposed else values[:, there], target)
+    plain = plain.T if matrix.is_transposed else plain[:, back]
+    if not can_solve(target) or inputs.is_silent:
         return plain, None
-    wanted, damp = _refitted(matrix, inputs, cross, damp)
-    format, options = target.format.name, target.options(transposed=layer.is_transposed)
+    wanted, share = inputs.refitted(values)
+    factoring = (
+        inputs.factoring if columns is None else Factoring.of(inputs.damped[there][:, there])
+    )
     # Raised damping is reported with the layer.
     with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
         result = nqk.gptq(
-            wanted,
-            cast(ArrayLike, inputs.factoring),  # gptq also takes this private type
-            format,
-            **options,
-            damp=damp,
+            wanted[:, there],
+            cast(ArrayLike, factoring),  # gptq also takes this private type
+            target.format.name,
+            **target.options(transposed=matrix.is_transposed),
+            damp=0,
             act_order=True,
             search_scales=True,
         )
-    restored = _restored(result.tensor)
-    errors = _output_error(wanted, restored, hessian), _output_error(matrix, plain, hessian)
-    return restored, Fitted(_as_in_file(result.tensor, layer), *errors, result.damp)
+    rounded = restored(result.tensor)[:, back]
+    errors = _output_error(wanted, rounded, inputs), _output_error(values, plain, inputs)
+    damping = inputs.damp + result.damp, inputs.was_raised or result.damp > 0
+    return rounded, Fitted(_as_in_file(result.tensor, matrix), *errors, *damping, share)
 
 
-def _refitted(
-    matrix: torch.Tensor, inputs: LayerInput, cross: torch.Tensor, damp: float
-) -> tuple[torch.Tensor, float]:
-    """The matrix that best undoes the error so far: `W + E'Y (Y'Y + damping)^-1`."""
-    factor, damp = inputs.damped_factor(damp)
-    return matrix + torch.cholesky_solve(cross.T, factor).T, damp
-
-
-def _damped_factor(hessian: torch.Tensor, damp: float) -> tuple[torch.Tensor, float]:
-    """The Cholesky factor, and the damping that it took."""
-    for _ in range(_REFIT_TRIES):
-        damped = hessian.clone()
-        damped.diagonal().add_(damp * hessian.diagonal().double().mean())
-        factor, failure = torch.linalg.cholesky_ex(damped)
-        del damped
-        if not failure:
-            return factor, damp
-        damp = max(damp * _DAMP_GROWTH, 1e-3)
-    raise nqk.QuantizationError("the Hessian is not positive definite, even with raised damping")
-
-
-def _output_error(matrix: torch.Tensor, rounded: torch.Tensor, hessian: torch.Tensor) -> float:
+def _output_error(values: torch.Tensor, rounded: torch.Tensor, inputs: LayerInput) -> float:
     """The RMS error of the layer's output over the RMS of that output."""
     error, size = (
-        float(((values @ hessian) * values).sum(dtype=torch.float64))
-        for values in (matrix - rounded, matrix)
+        float((inputs.times(rows) * rows).sum(dtype=torch.float64))
+        for rows in (values - rounded, values)
     )
     return math.sqrt(max(error, 0) / size) if size > 0 else 0.0
 
 
-def _as_in_file(tensor: Quantized, layer: Layer) -> Quantized:
+def _as_in_file(tensor: Quantized, matrix: Matrix) -> Quantized:
     if isinstance(tensor, nqk.BlockTensor):
-        rows = layer.stored.change.rows
+        rows = matrix.change.rows
         return tensor if rows is None else replace(tensor, data=tensor.data[rows])
-    if not layer.is_transposed:
+    if not matrix.is_transposed:
         return tensor
     fields = tensor.codes.T, tensor.scale.T, tensor.zero_point.T
     return nqk.AffineTensor(*fields, tensor.format, tensor.block[::-1])
+
+
+def joined(parts: Sequence[Fitted]) -> Fitted:
+    """One tensor from runs of its rows, such as its experts. The figures are their means."""
+    first = parts[0].tensor
+    names = ["data"] if isinstance(first, nqk.BlockTensor) else ["codes", "scale", "zero_point"]
+    arrays = {
+        name: np.concatenate([getattr(part.tensor, name) for part in parts]) for name in names
+    }
+    return Fitted(
+        replace(first, **arrays),  # type: ignore[arg-type]
+        fmean(part.output_error for part in parts),
+        fmean(part.plain_output_error for part in parts),
+        fmean(part.damp for part in parts),
+        any(part.was_raised for part in parts),
+        fmean(part.refit_share for part in parts),
+    )

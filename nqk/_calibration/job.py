@@ -1,167 +1,247 @@
 """Calibrates a whole model, a block at a time, and hands its tensors to the file's writer."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
+from itertools import count
 from pathlib import Path
+from statistics import median
 
-import numpy as np
 import torch
 
 import nqk
-from nqk._calibration.fit import LayerInput, can_solve, fit_layer, plainly_rounded
-from nqk._calibration.layers import Layer, check_calibratable, find_wiring, layers_of
+from nqk._calibration.corpus import Corpus, gather
+from nqk._calibration.fit import can_solve, fit_matrix, joined, plainly_rounded
+from nqk._calibration.gradients import Trace
+from nqk._calibration.inputs import LayerInput, Moments
+from nqk._calibration.layers import Layer, Matrix, check_calibratable, find_wiring, layers_of
 from nqk._calibration.lockstep import Lockstep
-from nqk._calibration.sampling import sample_text
-from nqk._calibration.settings import Settings, StageProgress
+from nqk._calibration.sensitivity import Sensitivity
+from nqk._calibration.settings import Settings
 from nqk._calibration.store import Fitted, Solved, Store
 from nqk._files.errors import OptionError, some_of
 from nqk._files.storage import Storage
 from nqk._files.tensors import Model
 from nqk._formats import SOLVABLE
+from nqk._inference.chats import prepared
 from nqk._inference.model import StreamedModel, borrowed_torch
-from nqk._inference.text import read_text
-from nqk._inference.tokens import Tokens, spread_samples
+from nqk._inference.text import read_passages
+from nqk._inference.tokens import spread_samples
 
-_TOKENS_IN_A_BATCH = 512
-_ROWS_ROUNDED_AT_ONCE = 4096
+Targets = Mapping[str, Storage]
+"""Each tensor that is to be quantized, by the file's name for it."""
+
+_TABLE_ROWS_AT_ONCE = 4096
 _TOKENS_FOR_A_COLUMN = 2
 
 
+def _size(layer: Layer) -> int:
+    return sum(math.prod(weight.shape) for weight in layer.stored)
+
+
 class Job:
-    """Making one refuses all that can be refused. `run` does the work."""
+    """Making one refuses all that can be refused. The rest needs its `store` to be held."""
 
     def __init__(
-        self, source: Model, targets: Mapping[str, Storage], settings: Settings, destination: Path
+        self, source: Model, targets: Targets, settings: Settings, destination: Path, aim: object
     ) -> None:
-        """`targets` has each tensor that is to be quantized, by the file's name for it."""
-        self._targets, self._settings = targets, settings
-        text = None if settings.text is None else read_text(settings.text)
+        """The `aim` is whatever else will change the targets before `run`, such as a size."""
+        self._targets, self._settings, self._given = targets, settings, None
+        passages = None if settings.text is None else read_passages(settings.text)
         with borrowed_torch():
             self._model = model = StreamedModel(source)
             check_calibratable(model)
             model.check_context(settings.context)
             self._layers = [layers_of(model, block) for block in model.blocks]
-            self._solvable = self._find_solvable()
+            self._tables = {
+                model.weights[n].name: n for n in (model.head_name, model.embedding_name)
+            }
+            if not self._solvable():
+                raise OptionError(
+                    "--calibrate has nothing to do: no layer changes to a format that GPTQ serves"
+                    f" (int4, int8, {', '.join(SOLVABLE)})"
+                )
             self._tokenizer = model.source.tokenizer()
-            self._tokens = None if text is None else self._cut(text)
+            if settings.text and passages:
+                text, self._tokenizer = prepared(passages, self._tokenizer, settings.text)
+                sizes = settings.samples, settings.context
+                self._given = spread_samples(text, settings.text, self._tokenizer, *sizes)
+                model.check_tokens(self._given)
             head_and_table = {*model.weights_of(model.head), *model.weights_of(model.embedding)}
             self._around_blocks = [name for name in model.outer if name not in head_and_table]
             with model.loaded(self._around_blocks):
                 self._wiring = find_wiring(model, model.embedding.embedding_dim)
-        heard = None if self._tokens is None else hashlib.sha256(self._tokens.data).hexdigest()
-        job = sorted(targets.items()), replace(settings, text=None), heard
-        self._store = Store(destination, source.files, job)
+        heard = None if self._given is None else hashlib.sha256(self._given.data).hexdigest()
+        job = sorted(targets.items()), aim, replace(settings, text=None), heard
+        self.store = Store(destination, source.files, job)
         self._solved: dict[str, Solved] = {}
-        self.notes = list(self._first_notes())
+        self._parts: dict[str, list[Fitted | None]] = {}
+        self._borrowers: list[str] = []
+        self._resumed = 0
 
-    def _find_solvable(self) -> set[str]:
-        names = {layer.stored.name for layers in self._layers for layer in layers}
-        solvable = {name for name in names & self._targets.keys() if can_solve(self._targets[name])}
-        if not solvable:
-            raise OptionError(
-                "--calibrate has nothing to do: no layer of a block changes to a format that GPTQ"
-                f" serves (int4, int8, {', '.join(SOLVABLE)})"
-            )
-        return solvable
+    def _solvable(self) -> set[str]:
+        stored = (w for layers in self._layers for layer in layers for w in layer.stored)
+        names = {name for weight in stored for name in (weight.name, *weight.pieces)}
+        targeted = (names | self._tables.keys()) & self._targets.keys()
+        return {name for name in targeted if can_solve(self._targets[name])}
 
-    def _first_notes(self) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         yield from (*self._tokenizer.notes, *self._model.source.notes)
-        if rounded := sorted(self._targets.keys() - self._solvable):
+        if rounded := sorted(self._targets.keys() - self._solvable()):
             yield f"Rounded plainly, without calibration: {some_of(rounded)}."
         tokens = self._settings.samples * self._settings.context
-        widest = max(layer.matrix.shape[1] for layer in self._layers[0])
+        widest = max(
+            max(layer.stored[-1].shape[-2:]) for layers in self._layers for layer in layers
+        )
         if tokens < _TOKENS_FOR_A_COLUMN * widest:
             yield (
                 f"{tokens:,} tokens are few for layers with {widest:,} inputs, which may overfit;"
                 " raise --samples, and check the result with `nqk compare`."
             )
-        for folder in self._store.others():
+        for folder in self.store.others():
             yield f"{folder} holds unfinished work for another source, text or options."
+        if self._resumed:
+            yield f"Resumed after block {self._resumed} of {len(self._layers)}."
+        if self._solved and self._settings.damp is None:
+            damps = sorted(solved.damp for solved in self._solved.values())
+            share = median(solved.refit_share for solved in self._solved.values())
+            yield (
+                f"Held-out text chose dampings from {damps[0]:.2g} to {damps[-1]:.2g}. The median"
+                f" layer has {median(damps):.2g}, and {share:.0%} of its refit."
+            )
+        if self._borrowers:
+            yield (
+                "Some experts saw few tokens, and lean on those of their layer:"
+                f" {some_of(self._borrowers)}. More --samples would reach them."
+            )
+        if self._solved and (silent := sorted(self._solvable() - self._solved.keys())):
+            yield f"Rounded plainly, since the text gave no input: {some_of(silent)}."
 
-    def _cut(self, text: str) -> Tokens:
-        settings, path = self._settings, self._settings.text or Path()
-        tokens = spread_samples(text, path, self._tokenizer, settings.samples, settings.context)
-        self._model.check_tokens(tokens)
-        return tokens
+    @cached_property
+    def _corpus(self) -> Corpus:
+        self._model.check_finite()
+        return gather(self._model, self._tokenizer, self._given, self._settings, self.store)
 
-    @contextmanager
-    def run(self) -> Iterator[Mapping[str, Solved]]:
-        """Yields the solved tensors by name. They stay on disk until the block succeeds."""
-        with self._store.held():
-            with borrowed_torch():
-                self._model.check_finite()
-                if (tokens := self._tokens) is None:
-                    tokens = sample_text(self._model, self._tokenizer, self._settings, self._store)
-                self._calibrate(tokens, self._settings.progress)
-            if silent := sorted(self._solvable - self._solved.keys()):
-                note = f"Rounded plainly, since the text gave no input: {some_of(silent)}."
-                self.notes.append(note)
-            yield self._solved
+    def _trace(self, *, has_layers: bool) -> Trace:
+        trace = Trace(self._model, self._wiring, self.store, has_layers=has_layers)
+        tokens, steps, total = self._corpus.to_trace(), count(1), 2 * len(self._layers)
+        with self._model.loaded(self._around_blocks):
+            trace.run(
+                *tokens, lambda: self._settings.progress("Tracing errors", next(steps), total)
+            )
+        self.store.save("tables", {name: rows.numpy() for name, rows in trace.tables.items()})
+        return trace
 
-    def _embedded(self, tokens: Tokens) -> list[torch.Tensor]:
+    def sensitivities(self) -> Mapping[str, Sensitivity]:
+        with borrowed_torch():
+            return self._trace(has_layers=True).layers
+
+    def aim_at(self, targets: Targets) -> None:
+        self._targets = targets
+
+    def run(self) -> Mapping[str, Solved]:
+        """The solved tensors by name. They wait in the store."""
+        if not self._solvable():
+            return {}
+        with borrowed_torch():
+            corpus, streams = self._corpus, self._resume()
+            if not self._resumed:
+                self._solve_tables()
+            self._solve_blocks(corpus, streams)
+        return self._solved
+
+    def _solve_tables(self) -> None:
+        """They come first, since a tied head is also the input that the blocks are fitted to."""
+        model, damp = self._model, self._settings.damp
+        for name in sorted(self._tables.keys() & self._solvable()):
+            traced = self.store.load("tables") or self._trace(has_layers=False).tables
+            rows, is_held = torch.as_tensor(traced[name]), self._corpus.to_trace()[1]
+            moments = Moments(rows.shape[-1], 0)
+            for part, is_held_out in ((rows[~is_held], False), (rows[is_held], True)):
+                moments.add(part := part.flatten(0, 1), part[:, :0], is_held_out=is_held_out)
+            inputs = LayerInput(moments, damp)
+            with model.loaded([self._tables[name]]):
+                for values in model.network.get_parameter(self._tables[name]).split(
+                    _TABLE_ROWS_AT_ONCE
+                ):
+                    self._fit(Matrix(name, values), inputs)
+            self._keep_parts()
+
+    def _embedded(self, batches: list[torch.Tensor]) -> list[torch.Tensor]:
         """Each batch from the original table, then from the table as the file will hold it."""
         model = self._model
-        batches = torch.from_numpy(tokens).split(max(_TOKENS_IN_A_BATCH // tokens.shape[1], 1))
-        with model.loaded(names := model.weights_of(model.embedding)):
+        name = model.weights[model.embedding_name].name
+        with model.loaded(model.weights_of(model.embedding)):
             originals = [model.embedding(batch) for batch in batches]
-            if target := self._targets.get(model.weights[names[0]].name):
-                for rows in model.embedding.weight.split(_ROWS_ROUNDED_AT_ONCE):
+            if name in self._solved:
+                nqk.dequantize(self._solved[name].read(), out=model.embedding.weight.numpy())
+            elif target := self._targets.get(name):
+                for rows in model.embedding.weight.split(_TABLE_ROWS_AT_ONCE):
                     rows[...] = plainly_rounded(rows, target)
             return [torch.cat([originals.pop(0), model.embedding(batch)]) for batch in batches]
 
-    def _calibrate(self, tokens: Tokens, progress: StageProgress) -> None:
-        model, (finished, streams) = self._model, self._resume()
-        sizes = [sum(np.prod(layer.stored.shape) for layer in layers) for layers in self._layers]
-        done, total = int(sum(sizes[:finished])), int(sum(sizes))
+    def _solve_blocks(self, corpus: Corpus, streams: list[torch.Tensor]) -> None:
+        model, finished, progress = self._model, self._resumed, self._settings.progress
+        sizes = [sum(map(_size, layers)) for layers in self._layers]
+        done, total = sum(sizes[:finished]), sum(sizes)
         stage = "Calibrating (resumed)" if finished else "Calibrating"
 
-        def advance(layer: Layer) -> None:
+        def advance(layer: Layer, borrowers: list[int]) -> None:
             nonlocal done
-            done += layer.matrix.numel()
+            self._keep_parts()
+            self._borrowers += (f"expert {n} of {layer.stored[-1].name}" for n in borrowers)
+            done += _size(layer)
             progress(stage, done, total)
 
         progress(stage, done, total)
-        lockstep = Lockstep(model, self._wiring, self._fit)
+        lockstep = Lockstep(model, self._wiring, self._fit, self._settings.damp)
+        batches, are_held_out = corpus.batches()
         with (
-            lockstep.started(self._embedded(tokens), finished, streams),
+            lockstep.started(self._embedded(batches), are_held_out, finished, streams),
             model.loaded(self._around_blocks),
         ):
             for number, block in enumerate(model.blocks[finished:], finished + 1):
                 with model.loaded(model.weights_of(block), is_block=True):
                     self._save_state(number, lockstep.run_block(advance))
 
-    def _fit(self, layer: Layer, inputs: LayerInput, cross: torch.Tensor) -> torch.Tensor:
-        if (target := self._targets.get(name := layer.stored.name)) is None:
-            return layer.matrix
+    def _fit(self, matrix: Matrix, inputs: LayerInput) -> torch.Tensor:
+        if (target := self._targets.get(matrix.name)) is None:
+            return matrix.values
         try:
-            matrix, fitted = fit_layer(layer, target, inputs, cross, self._settings.damp)
+            values, fitted = fit_matrix(matrix, target, inputs)
         except nqk.QuantizationError as error:
-            raise nqk.QuantizationError(f"tensor {name}: {error}") from None
-        if fitted:
-            self._store.save_fitted(name, fitted)
-            self._record(name, fitted)
-        return matrix
+            raise nqk.QuantizationError(f"tensor {matrix.name}: {error}") from None
+        self._parts.setdefault(matrix.name, []).append(fitted)
+        return values
+
+    def _keep_parts(self) -> None:
+        """Stores the tensors that were just fitted. One that lacks a part is rounded plainly."""
+        while self._parts:
+            name, parts = self._parts.popitem()
+            if len(whole := [part for part in parts if part]) == len(parts):
+                self._solved[name] = self.store.save_fitted(name, joined(whole))
 
     def _save_state(self, finished: int, streams: list[torch.Tensor]) -> None:
         arrays = {f"stream{number}": stream.numpy() for number, stream in enumerate(streams)}
-        self._store.save("state", {"finished": finished, "names": list(self._solved), **arrays})
+        facts = {"finished": finished, "names": list(self._solved), "borrowers": self._borrowers}
+        self.store.save("state", facts | {"targets": self._targets_digest(), **arrays})
 
-    def _resume(self) -> tuple[int, list[torch.Tensor]]:
-        """How many blocks an earlier run finished, and the last one's outputs."""
-        if not (state := self._store.load("state")):
-            return 0, []
+    def _targets_digest(self) -> str:
+        return hashlib.sha256(ascii(sorted(self._targets.items())).encode()).hexdigest()
+
+    def _resume(self) -> list[torch.Tensor]:
+        """Takes up an earlier run's blocks, and returns the last one's outputs."""
+        if (
+            not (state := self.store.load("state"))
+            or state.pop("targets") != self._targets_digest()
+        ):
+            return []
         for name in state.pop("names").tolist():
-            if (fitted := self._store.load_fitted(name)) is None:
+            if (fitted := self.store.load_fitted(name)) is None:
                 self._solved.clear()
-                return 0, []
-            self._record(name, fitted)
-        finished = int(state.pop("finished"))
-        self.notes.append(f"Resumed after block {finished} of {len(self._layers)}.")
-        return finished, [torch.from_numpy(stream) for stream in state.values()]
-
-    def _record(self, name: str, fitted: Fitted) -> None:
-        raised = fitted.damp if fitted.damp != self._settings.damp else None
-        errors = fitted.output_error, fitted.plain_output_error
-        self._solved[name] = Solved(self._store, name, *errors, raised)
+                return []
+            self._solved[name] = Solved.of(self.store, name, fitted)
+        self._resumed, self._borrowers = int(state.pop("finished")), state.pop("borrowers").tolist()
+        return [torch.from_numpy(stream) for stream in state.values()]

@@ -14,7 +14,7 @@ from nqk._files.errors import MissingExtraError, OptionError
 StageProgress = Callable[[str, int, int], None]
 """Takes a stage's name, the work done in it so far, and its total."""
 
-SAMPLES, CONTEXT, DAMP = 64, 512, 0.1
+SAMPLES, CONTEXT = 64, 512
 SHORTEST_CONTEXT = 4
 _LARGEST_DAMP = 100
 _EXTRA = ("torch", "transformers", "greenlet", "filelock")
@@ -27,7 +27,8 @@ class Settings:
     samples: int
     context: int
     seed: int
-    damp: float
+    damp: float | None
+    """None to let held-out tokens choose for each layer."""
     progress: StageProgress = field(repr=False)
 
 
@@ -54,8 +55,7 @@ def choose_settings(
         raise OptionError("--calibrate: the text file's name is empty")
     if calibrate is not True and seed is not None:
         raise OptionError("--seed applies only to text that is sampled, not to a file")
-    damp = DAMP if damp is None else damp
-    if not (isinstance(damp, numbers.Real) and 0 < damp <= _LARGEST_DAMP):
+    if damp is not None and not (isinstance(damp, numbers.Real) and 0 < damp <= _LARGEST_DAMP):
         raise OptionError(f"damp must be above 0 and at most {_LARGEST_DAMP}, not {damp!r}")
     require_extra("--calibrate")
     if calibrate is not True and stat.S_ISDIR(Path(calibrate).stat().st_mode):  # Before a download.
@@ -65,7 +65,7 @@ def choose_settings(
         _at_least(1, SAMPLES if samples is None else samples, "samples"),
         _at_least(SHORTEST_CONTEXT, CONTEXT if context is None else context, "context"),
         _at_least(0, seed or 0, "seed"),
-        float(damp),
+        None if damp is None else float(damp),
         progress or (lambda stage, done, total: None),
     )
 

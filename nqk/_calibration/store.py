@@ -31,6 +31,9 @@ class Fitted:
     output_error: float
     plain_output_error: float
     damp: float
+    was_raised: bool
+    """Whether the Hessian needed more damping than was meant."""
+    refit_share: float
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,13 @@ class Solved:
     name: str
     output_error: float
     plain_output_error: float
-    raised_damp: float | None
+    damp: float
+    was_raised: bool
+    refit_share: float
+
+    @classmethod
+    def of(cls, store: "Store", name: str, fitted: Fitted) -> "Solved":
+        return cls(store, name, *list(vars(fitted).values())[1:])
 
     def read(self) -> Quantized:
         if (fitted := self.store.load_fitted(self.name)) is None:
@@ -101,6 +110,9 @@ class Store:
         with atomic_output(self._path(name), [], force=True) as partial, partial.open("wb") as file:
             np.savez(file, **arrays)
 
+    def remove(self, name: str) -> None:
+        self._path(name).unlink()
+
     def load(self, name: str) -> Arrays | None:
         """None if it is missing, or fails its checksum."""
         try:
@@ -109,7 +121,7 @@ class Store:
         except (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile):
             return None
 
-    def save_fitted(self, name: str, fitted: Fitted) -> None:
+    def save_fitted(self, name: str, fitted: Fitted) -> Solved:
         tensor, *figures = vars(fitted).values()
         facts: dict[str, Any] = {"format": tensor.format, "figures": figures}
         if isinstance(tensor, nqk.BlockTensor):
@@ -119,6 +131,7 @@ class Store:
             scale = nqk.cast(tensor.scale, "float32")  # NumPy cannot save bfloat16.
             arrays = {"codes": tensor.codes, "scale": scale, "zero_point": tensor.zero_point}
         self.save(f"tensor {name}", arrays | {"facts": np.array(json.dumps(facts))})
+        return Solved.of(self, name, fitted)
 
     def load_fitted(self, name: str) -> Fitted | None:
         if not (arrays := self.load(f"tensor {name}")) or "facts" not in arrays:

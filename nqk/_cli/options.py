@@ -39,4 +39,4 @@ def prepare_process(arguments: argparse.Namespace) -> None:
 
 
 def print_json(result: Any) -> None:
-    print(json.dumps(dataclasses.asdict(result), indent=2, allow_nan=False))
+    print(json.dumps(result, default=dataclasses.asdict, indent=2, allow_nan=False))

@@ -11,9 +11,10 @@ from typing import Any
 import nqk
 from nqk._architectures.checkpoints import MODEL_TYPES
 from nqk._architectures.families import FAMILIES
-from nqk._calibration.settings import CONTEXT, DAMP, SAMPLES, SHORTEST_CONTEXT
+from nqk._calibration.settings import CONTEXT, SAMPLES, SHORTEST_CONTEXT
 from nqk._cli.cluster import cluster_executor
 from nqk._cli.options import add_shared_options, at_least, prepare_process, print_json
+from nqk._cli.plan_files import check_plan_files, save_plan_files
 from nqk._cli.progress import staged_progress
 from nqk._convert.presets import PRESETS
 from nqk._convert.type_rules import read_rules, split_rule
@@ -27,12 +28,12 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
     parser = commands.add_parser(
         "quantize",
         allow_abbrev=False,
-        usage="%(prog)s SOURCE DESTINATION --format FORMAT [options]",
+        usage="%(prog)s SOURCE DESTINATION (--format FORMAT | --size SIZE | --bits N) [options]",
         help="write a quantized copy of a GGUF or safetensors model",
         description="Write a smaller copy of a model: GGUF for llama.cpp, or safetensors for"
         " transformers. It appears under its name only when it is whole.",
         epilog="For example: nqk quantize HuggingFaceTB/SmolLM2-135M-Instruct out.gguf"
-        " --format Q4_K_M, or nqk quantize my-finetune/ out/ --format int4",
+        " --size 100MB --calibrate, or nqk quantize my-finetune/ out/ --format int4",
     )
     add = parser.add_argument
     add(
@@ -45,7 +46,7 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         metavar="DESTINATION",
         help="a .gguf file for llama.cpp, a folder for transformers, or a .safetensors file",
     )
-    add("--format", required=True, action="append", help="one of those below, in any letter case")
+    add("--format", action="append", help="one of those below, in any letter case")
     add("--dry-run", action="store_true", help="show the sizes and choices, and write nothing")
     add("--force", action="store_true", help="replace the destination if it exists")
     for option, meaning in (
@@ -61,10 +62,25 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         )
     add("--scheduler", metavar="ADDRESS", help="a Dask cluster that shares this storage")
     add_shared_options(parser)
+    _add_budget_options(parser)
     _add_calibration_options(parser)
     _add_gguf_options(parser)
     _add_safetensors_options(parser)
     parser.set_defaults(run=run)
+
+
+def _add_budget_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "a chosen size",
+        "In place of --format, gives each tensor of a GGUF file the type that does least harm in"
+        " all. It chooses best with --calibrate, and next best with --imatrix.",
+    ).add_argument
+    add("--size", metavar="SIZE", help="of the whole file, such as 4.5GB or 800MiB")
+    add("--bits", type=float, metavar="N", help="for each weight, such as 3.2")
+    add("--types", action="append", default=[], metavar="LIST", help="use only these, as q4_k,q6_k")
+    add("--measurements", metavar="FILE", help="keep them here, or use them for another size")
+    add("--save-plan", type=Path, metavar="FILE", help="write the types for --tensor-type-file")
+    add("--plot", type=Path, metavar="FILE", help="draw bits by layer and role: .png, .svg or .pdf")
 
 
 def _add_calibration_options(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +96,7 @@ def _add_calibration_options(parser: argparse.ArgumentParser) -> None:
         const=True,
         default=False,
         metavar="TEXT",
-        help="plain text, or JSON Lines with a text field; with no file, the model writes its own",
+        help="plain text, or JSON Lines of text or chats; with no file, the model writes its own",
     )
     add("--samples", type=at_least(1), metavar="N", help=f"sequences (default: {SAMPLES})")
     add(
@@ -90,7 +106,7 @@ def _add_calibration_options(parser: argparse.ArgumentParser) -> None:
         help=f"tokens in a sequence (default: {CONTEXT})",
     )
     add("--seed", type=at_least(0), metavar="N", help="for the model's own text (default: 0)")
-    add("--damp", type=float, metavar="X", help=f"more trusts the text less (default: {DAMP})")
+    add("--damp", type=float, metavar="X", help="more trusts the text less (default: by layer)")
 
 
 def _add_gguf_options(parser: argparse.ArgumentParser) -> None:
@@ -195,7 +211,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.threads and arguments.scheduler is not None:
         raise OptionError("--threads does not reach a cluster; set NQK_NUM_THREADS on its workers")
     prepare_process(arguments)
-    result, (*ignored, last) = _quantize(arguments), arguments.format
+    check_plan_files(arguments)
+    result, (*ignored, last) = _quantize(arguments), arguments.format or [""]
+    save_plan_files(result, arguments)
     if ignored := [format for format in ignored if format.lower() != last.lower()]:
         note = (
             f"Only the last --format counts, {last}; nothing was written as {', '.join(ignored)}."
@@ -220,7 +238,11 @@ def _quantize(arguments: argparse.Namespace) -> FileResult:
         return nqk.quantize_file(
             arguments.source,
             arguments.destination,
-            arguments.format[-1],
+            arguments.format[-1] if arguments.format else None,
+            size=arguments.size,
+            bits=arguments.bits,
+            types=arguments.types,
+            measurements=arguments.measurements,
             block=arguments.block,
             symmetric=arguments.symmetric,
             include=arguments.include,

@@ -4,7 +4,9 @@ import re
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from nqk._cli.text import counted, with_prefix
+from nqk._cli.plan_files import by_role_and_layer
+from nqk._cli.text import aligned, counted, with_prefix
+from nqk._convert.presets import MIX
 from nqk._errors import printable
 from nqk._files.results import FileResult, TensorResult
 
@@ -31,8 +33,10 @@ def _lines(result: FileResult) -> Iterator[str]:
     yield f"Converted {_amount(quantized)}"
     for format, group in _grouped(quantized, lambda tensor: tensor.format).items():
         yield f"  {format}: {_amount(group)}"
-        if result.dry_run:
+        if result.dry_run and result.format != MIX.name:
             yield from _names(group)
+    if result.dry_run and result.format == MIX.name:
+        yield from _plan_lines(result)
     if measured := [(t.relative_error, t.name) for t in quantized if t.relative_error]:
         yield from ("", "Worst tensors")
         for error, name in sorted(measured, reverse=True)[:_WORST]:
@@ -48,13 +52,29 @@ def _lines(result: FileResult) -> Iterator[str]:
         yield from ("", f"Note: {note}")
 
 
+def _plan_lines(result: FileResult) -> Iterator[str]:
+    table = by_role_and_layer(result)
+    yield from ("", "The plan")
+    yield from (f"  {role}: {row[-1].format}" for role, row in table.items() if -1 in row)
+    table = {role: row for role, row in table.items() if -1 not in row}
+    rows = [["block", *table]]
+    for layer in sorted({layer for row in table.values() for layer in row}):
+        rows.append([str(layer), *(r[layer].format if layer in r else "-" for r in table.values())])
+    yield from (f"  {line}" for line in aligned(rows) if table)
+
+
 def _layer_error_lines(tensors: Sequence[TensorResult]) -> Iterator[str]:
     """How each calibrated layer fared: a row for each block, and a column for each layer."""
     cells: dict[int, dict[str, str]] = {}
     ratios = []
     for tensor in tensors:
         error, plain = tensor.output_error, tensor.plain_output_error
-        if error is None or plain is None or not (match := _BLOCK_AND_ROLE.fullmatch(tensor.name)):
+        if (
+            error is None
+            or plain is None
+            or ".experts." in tensor.name
+            or not (match := _BLOCK_AND_ROLE.fullmatch(tensor.name))
+        ):
             continue
         cells.setdefault(int(match[1]), {})[match[2]] = f"{100 * error:.2f}/{100 * plain:.2f}"
         ratios += [error / plain] if plain else []
@@ -64,9 +84,8 @@ def _layer_error_lines(tensors: Sequence[TensorResult]) -> Iterator[str]:
     short = [role.rpartition(".")[2] for role in roles]
     rows = [["block", *(short if len(set(short)) == len(short) else roles)]]
     rows += [[str(block), *(cells[block].get(r, "-") for r in roles)] for block in sorted(cells)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from ("", "Error of each layer's output, in percent: calibrated/plain rounding")
-    yield from ("  " + "  ".join(map(str.rjust, row, widths)) for row in rows)
+    yield from (f"  {line}" for line in aligned(rows))
     if ratios:
         yield f"  The median layer has {statistics.median(ratios):.2f} of plain rounding's error."
     for tensor in (tensor for tensor in tensors if tensor.raised_damp is not None):

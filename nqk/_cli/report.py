@@ -1,13 +1,15 @@
 """`nqk report`: what each format would cost a model."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import nqk
 from nqk._cli.options import add_shared_options, at_least, prepare_process, print_json
+from nqk._cli.plots import check_plot, save_plot
 from nqk._cli.progress import progress_bar
-from nqk._cli.report_plot import check_plot, save_plot
+from nqk._cli.report_plot import draw
 from nqk._cli.text import counted
 from nqk._convert.report import downloaded, make_report
 from nqk._files.destination import check_destination
@@ -38,7 +40,8 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         allow_abbrev=False,
         help="measure a model's size, error and speed in several formats",
         description="Quantize every weight matrix of a model in several formats, and print the"
-        " size, error and speed of each. A GGUF file is also searched for NaN, infinite and"
+        " size, error and speed of each, and the size of each GGUF preset."
+        " A GGUF file is also searched for NaN, infinite and"
         " broken scales. The model is only read.",
         epilog=f"Format names: {', '.join(nqk.FORMATS)}.",
     )
@@ -101,7 +104,7 @@ def run(arguments: argparse.Namespace) -> None:
     with progress_bar("Quantizing") as progress:
         report = make_report(arguments.model, model, storages, progress)
     if arguments.plot and not report.damaged:
-        save_plot(report, arguments.plot, sources, force=arguments.force)
+        save_plot(partial(draw, report), arguments.plot, sources, force=arguments.force)
     if arguments.json:
         print_json(report)
     else:

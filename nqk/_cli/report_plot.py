@@ -1,14 +1,9 @@
 """Draws a report's error against its bits per weight."""
 
-import warnings
-from collections.abc import Collection
-from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from nqk._errors import printable
-from nqk._files.errors import CheckpointError, OptionError
-from nqk._files.output import atomic_output
+from nqk._cli.plots import INK, shortened
+from nqk._files.errors import CheckpointError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,10 +11,8 @@ if TYPE_CHECKING:
 
     from nqk._convert.report import Report
 
-_SUFFIXES = (".png", ".svg", ".pdf")
-_LONGEST_TITLE = 70
 _LABEL_INCHES = 0.2
-_INK, _LEADER = "#1f5fa8", "#b0b0b0"
+_LEADER = "#b0b0b0"
 
 
 class _Point(NamedTuple):
@@ -27,20 +20,6 @@ class _Point(NamedTuple):
     bits: float
     label: str
     is_partial: bool
-
-
-def check_plot(path: Path) -> None:
-    """Refuses before the model is measured, and not after."""
-    if path.suffix.lower() not in _SUFFIXES:
-        raise OptionError(f"--plot {path}: the name must end in one of {', '.join(_SUFFIXES)}")
-    if find_spec("matplotlib") is None:
-        raise OptionError("--plot needs matplotlib, nqk's `plot` extra: pip install matplotlib")
-
-
-def save_plot(report: "Report", path: Path, sources: Collection[Path], *, force: bool) -> None:
-    with atomic_output(path, sources, force=force) as partial, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # The font may lack a letter of the title.
-        draw(report).savefig(partial, format=path.suffix[1:].lower(), dpi=150, bbox_inches="tight")
 
 
 def draw(report: "Report") -> "Figure":
@@ -60,8 +39,8 @@ def draw(report: "Report") -> "Figure":
     figure = Figure(figsize=(6.5, height))
     axes = figure.add_axes((0, 0, 1, 1), yscale="log")
     for point in points:
-        face = "white" if point.is_partial else _INK
-        axes.plot(point.bits, point.error, "o", color=_INK, markerfacecolor=face, zorder=3)
+        face = "white" if point.is_partial else INK
+        axes.plot(point.bits, point.error, "o", color=INK, markerfacecolor=face, zorder=3)
     axes.set_ylim(points[0].error / 2, points[-1].error * 2)
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}%")
@@ -69,9 +48,7 @@ def draw(report: "Report") -> "Figure":
     axes.grid(alpha=0.15)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set(xlabel="Bits per weight, with scales", ylabel="RMS error over RMS weight")
-    title = printable(report.model)
-    title = title if len(title) <= _LONGEST_TITLE else f"...{title[-_LONGEST_TITLE:]}"
-    axes.set_title(title, loc="left", parse_math=False)
+    axes.set_title(shortened(report.model), loc="left", parse_math=False)
     _label(axes, points, _LABEL_INCHES / height)
     exact = [result.format for result in report.formats if result.relative_error == 0]
     notes = [f"Exact, and so not drawn: {', '.join(exact)}."] if exact else []

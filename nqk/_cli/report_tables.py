@@ -1,12 +1,14 @@
 """Lays a report out for people."""
 
 from collections.abc import Callable, Iterator
+from itertools import zip_longest
 
 from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
 from nqk._cli.text import counted, with_prefix
+from nqk._convert.preset_sizes import PresetSize
 from nqk._convert.report import FormatResult, Report, SkippedTensor, StoredTotal
 from nqk._errors import printable
 from nqk._files.damage import Damage
@@ -29,6 +31,12 @@ def _parts(report: Report, worst: int) -> Iterator[RenderableType]:
     yield printable(report.model)
     if report.formats:
         yield from _measurements(report, worst)
+    if report.presets:
+        yield from (
+            "",
+            _presets(report.presets),
+            "* needs --imatrix or --calibrate. --size gives any size between these.",
+        )
     if report.damaged is not None:
         yield ""
         yield _stored(report.stored)
@@ -50,6 +58,22 @@ def _measurements(report: Report, worst: int) -> Iterator[RenderableType]:
     if (table := _worst_tensors(report, worst)).rows:
         yield ""
         yield table
+
+
+def _presets(sizes: list[PresetSize]) -> Table:
+    """In two columns, since there are many."""
+    cells = [
+        (
+            s.preset + "*" * s.needs_importance,
+            f"{s.bits_per_weight:.2f}",
+            with_prefix(s.file_bytes, "B"),
+        )
+        for s in sizes
+    ]
+    table, half = _table([], ["GGUF preset", "Bits/weight", "File"] * 2), -(-len(cells) // 2)
+    for left, right in zip_longest(cells[:half], cells[half:], fillvalue=()):
+        table.add_row(*left, *right)
+    return table
 
 
 def _stored(rows: list[StoredTotal]) -> Table:

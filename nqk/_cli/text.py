@@ -1,5 +1,7 @@
 """Numbers as the terminal shows them."""
 
+from collections.abc import Iterator, Sequence
+
 
 def with_prefix(value: float, unit: str) -> str:
     """`value` under its decimal prefix, such as 269.0 MB."""
@@ -11,3 +13,10 @@ def with_prefix(value: float, unit: str) -> str:
 
 def counted(count: int, one: str, many: str) -> str:
     return f"{count:,} {one if count == 1 else many}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """A table's lines, with its first column to the left and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()

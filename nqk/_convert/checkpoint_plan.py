@@ -78,6 +78,8 @@ def plan_checkpoint(model: Checkpoint, request: Request) -> Plan:
 
 def _choose_storage(request: Request) -> Storage:
     given = {
+        "--size": request.size is not None,
+        "--bits": request.bits is not None,
         "--pure": request.pure,
         "--imatrix": request.imatrix is not None,
         "--tensor-type": request.tensor_types,

@@ -147,7 +147,7 @@ def _error_sums(values: NDArray[Any], encoded: Encoded) -> tuple[float, float, f
 def rehearsals(steps: Iterable[Step]) -> Iterator[Rehearsal]:
     """Small calls that need the same kernels as the steps, to compile ahead. The slowest first."""
     kinds = dict.fromkeys(
-        (step.storage, step.tensor.type.dtype or np.dtype(np.float32), bool(step.importance))
+        (step.storage, step.tensor.type.dtype or np.dtype(np.float32), _is_guided(step))
         for step in steps
         if step.storage and step.tensor.size
     )
@@ -159,6 +159,11 @@ def rehearsals(steps: Iterable[Step]) -> Iterator[Rehearsal]:
             yield partial(_rehearse_decoding, format)
     for dtype in dict.fromkeys(dtype for storage, dtype, _ in kinds if not storage.is_cast):
         yield partial(_error_sums, np.ones(1, dtype), np.ones(1, np.float32))
+
+
+def _is_guided(step: Step) -> bool:
+    format = step.storage and step.storage.format
+    return bool(step.importance) and isinstance(format, BlockFormat) and format.uses_importance
 
 
 def _rehearse_encoding(storage: Storage, dtype: "np.dtype[Any]", has_importance: bool) -> None:

@@ -1,27 +1,49 @@
-"""Gives each tensor the type that llama-quantize would."""
+"""Gives each tensor the type that llama-quantize would, or under a budget lists its options."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from nqk._architectures.checkpoints import matches
 from nqk._architectures.gguf import reason_for_floats
 from nqk._convert.plan import EXCLUDED, Request, Step
-from nqk._convert.presets import Position, find_preset
+from nqk._convert.presets import MIX, Position, find_preset
 from nqk._convert.roles import Architecture, Role, reason_to_keep, role_of
 from nqk._convert.type_rules import compiled, read_rules
+from nqk._files.errors import OptionError
+from nqk._files.gguf.imatrix import Imatrix
 from nqk._files.gguf.model import GgufModel, layer_of
 from nqk._files.gguf.tensor_types import TYPES, find_writable, storage_of
 from nqk._files.tensors import StoredTensor, StoredType
-from nqk._formats import BlockFormat, find_format
+from nqk._formats import NEED_IMPORTANCE, SOLVABLE, BlockFormat, find_format
+
+
+def _fallback(kind: StoredType, tensor: StoredTensor) -> tuple[StoredType, str]:
+    """For a type whose blocks the rows do not fill: another, and the reason."""
+    while tensor.shape[-1] % kind.block_size:
+        reason = f"rows are not a multiple of {kind.block_size} long"
+        kind = TYPES[find_format(kind.name, BlockFormat).fallback or "f16"]
+    return kind, reason
 
 
 class Chooser:
     """Is shown the tensors in order, since a type depends on how many like it came before."""
 
-    def __init__(self, model: GgufModel, architecture: Architecture, request: Request) -> None:
-        self._request, self.preset = request, find_preset(request.format)
+    def __init__(
+        self,
+        model: GgufModel,
+        architecture: Architecture,
+        request: Request,
+        imatrix: Imatrix | None,
+        picked: Mapping[str, StoredType],
+    ) -> None:
+        """A tensor that has options gets what was `picked`, or else the smallest."""
+        self._request, self._picked = request, picked
+        self._guided = imatrix.entries.keys() if imatrix else set()
+        self.preset = MIX if request.has_budget else find_preset(request.format)
+        self.options: dict[str, list[StoredType]] = {}
+        self._allowed = list(map(find_writable, request.types or (*SOLVABLE, "f16", "bf16")))
         self._base = TYPES[self.preset.base or "f32"]
         rules = list(request.tensor_types.items())
         rules += (
@@ -54,12 +76,34 @@ class Chooser:
         if matches(tensor.name, self._request.exclude):
             return Step(tensor, None, EXCLUDED)
         self._chosen.append(tensor.name)
-        while tensor.shape[-1] % kind.block_size:
-            reason = f"rows are not a multiple of {kind.block_size} long"
-            kind = TYPES[find_format(kind.name, BlockFormat).fallback or "f16"]
+        if kind is None:
+            kind, reason = self._under_budget(tensor)
+        elif tensor.shape[-1] % kind.block_size:
+            kind, reason = _fallback(kind, tensor)
         if kind == tensor.type:
             return Step(tensor, None, reason or f"already {kind.name}")
         return Step(tensor, storage_of(kind), reason)
+
+    def _under_budget(self, tensor: StoredTensor) -> tuple[StoredType, str | None]:
+        request, own = self._request, tensor.type
+        # llama-imatrix leaves these out, so llama-quantize could not follow a plan that did not.
+        is_table = role_of(tensor.name) in (Role.HEAD, Role.EMBEDDING)
+        is_guided = not is_table and (request.calibration or tensor.name in self._guided)
+        kinds = [kind for kind in self._allowed if is_guided or kind.name not in NEED_IMPORTANCE]
+        if not (kinds or is_table):
+            raise OptionError(f"--types: for {tensor.name}, they all need --imatrix or --calibrate")
+        reason = None if kinds else "the types that were listed need importance"
+        kinds = kinds or [TYPES["q2_k"]]
+        if not (fitting := [kind for kind in kinds if tensor.shape[-1] % kind.block_size == 0]):
+            fitting, reason = (
+                [_fallback(k, tensor)[0] for k in kinds],
+                _fallback(kinds[0], tensor)[1],
+            )
+        options = [k for k in dict.fromkeys(fitting) if k.nbytes(tensor.size) < tensor.nbytes]
+        options.sort(key=lambda kind: kind.nbytes(tensor.size))
+        may_stay = not request.types or own in fitting or len(options) < len(set(fitting))
+        self.options[tensor.name] = options = options + [own] * may_stay
+        return self._picked.get(tensor.name, options[0]), reason
 
     def idle_options(self) -> Iterator[str]:
         """A line for each option that changed nothing, which llama-quantize passes over."""
@@ -78,7 +122,8 @@ class Chooser:
         if self._head_type and Role.HEAD not in roles and not is_tied_head:
             yield "--output-tensor-type had no tensor to apply to."
 
-    def _choose(self, tensor: StoredTensor) -> StoredType:
+    def _choose(self, tensor: StoredTensor) -> StoredType | None:
+        """None if the budget is to decide."""
         role = role_of(tensor.name)
         named = {Role.EMBEDDING: self._embedding_type, Role.HEAD: self._head_type}.get(role)
         if named or not self._is_mixed:
@@ -86,7 +131,10 @@ class Chooser:
         for pattern, kind in self._patterns:
             if pattern.search(tensor.name):
                 return kind
-        if role is Role.HEAD or (role is Role.EMBEDDING and not self._totals[Role.HEAD]):
+        is_head = role is Role.HEAD or (role is Role.EMBEDDING and not self._totals[Role.HEAD])
+        if self.preset is MIX:
+            return self._head_type if is_head else None
+        if is_head:
             return self._head_type or TYPES[self._for_head(tensor)]
         if self._base.name == "mxfp4":
             return self._base if math.prod(tensor.shape[-3:-2]) > 1 else TYPES["q8_0"]

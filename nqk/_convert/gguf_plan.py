@@ -1,7 +1,9 @@
 """Plans a GGUF file as llama-quantize would."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from nqk._architectures.gguf import RUN_BY_LLAMA_CPP
 from nqk._convert.completeness import check_gguf
@@ -9,7 +11,7 @@ from nqk._convert.gguf_choice import Chooser
 from nqk._convert.gguf_edits import checked_overrides, with_metadata, without_layers
 from nqk._convert.importance import chosen_imatrix, importance_notes, with_importance
 from nqk._convert.plan import Plan, Request, Step, targets_of
-from nqk._convert.presets import Preset, find_preset
+from nqk._convert.presets import FILE_TYPES, MIX, Preset, find_preset
 from nqk._convert.roles import Architecture
 from nqk._files.blueprint import Blueprint
 from nqk._files.destination import is_spelled_as_folder
@@ -17,10 +19,22 @@ from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.gguf.imatrix import Imatrix
 from nqk._files.gguf.metadata import Metadata, first_integer, value_of
 from nqk._files.gguf.model import GgufModel
-from nqk._files.gguf.tensor_types import DECODABLE
+from nqk._files.gguf.tensor_types import DECODABLE, type_of
 from nqk._files.gguf.writer import Layout
+from nqk._files.tensors import Model, StoredType
+
+if TYPE_CHECKING:
+    from nqk._files.safetensors.model import Checkpoint
 
 _QUANTIZATION_VERSION = 2
+
+
+def as_gguf(model: Model) -> GgufModel:
+    if isinstance(model, GgufModel):
+        return model
+    from nqk._convert.as_gguf.model import CheckpointAsGguf  # It imports the gguf package.
+
+    return CheckpointAsGguf(cast("Checkpoint", model))
 
 
 def check_gguf_options(request: Request) -> None:
@@ -30,16 +44,22 @@ def check_gguf_options(request: Request) -> None:
         raise OptionError(f"{destination}: a GGUF source is written as GGUF")
     if is_spelled_as_folder(destination):
         raise OptionError(f"{destination}: GGUF is one file, so name a file, such as out.gguf")
-    find_preset(request.format)
+    if not request.has_budget:
+        find_preset(request.format)
 
 
-def plan_gguf(source: GgufModel, request: Request) -> Plan:
+def plan_gguf(
+    source: GgufModel, request: Request, picked: Mapping[str, StoredType] | None = None
+) -> Plan:
+    """Under a budget, the plan is the smallest until types are `picked`."""
     check_gguf_options(request)
     overrides = checked_overrides(source.metadata, request.override_kv)
     model = without_layers(source, request.prune_layers)
     # llama-quantize's rules count the layers as they were before pruning.
-    chooser = Chooser(model, Architecture.of(with_metadata(source, overrides)), request)
+    architecture = Architecture.of(with_metadata(source, overrides))
     check_gguf(with_metadata(model, overrides))
+    imatrix = chosen_imatrix(request)
+    chooser = Chooser(model, architecture, request, imatrix, picked or {})
     request.check_patterns(model.tensors)
     tensors = model.tensors
     if request.keep_split:
@@ -47,15 +67,16 @@ def plan_gguf(source: GgufModel, request: Request) -> Plan:
     steps = [chooser.step(tensor) for tensor in tensors]
     _check_decodable(steps, request)
     notes = [*model.notes, *chooser.idle_options()]
-    imatrix = chosen_imatrix(request)
-    steps = with_importance(steps, imatrix, request.prune_layers) if imatrix else steps
+    steps = with_importance(steps, imatrix) if imatrix else steps
     if not request.calibration:
         notes += importance_notes(steps, chooser.preset, imatrix, dry_run=request.dry_run)
-    metadata = _output_metadata(model, chooser.preset, overrides, imatrix, request)
+    metadata = _output_metadata(
+        model, _file_type(chooser.preset, steps), overrides, imatrix, request
+    )
     blueprint = _lay_out(model, metadata, steps, request)
     if len(shards := blueprint.shards) > 1:
         notes.append(f"The model is in {len(shards)} files. llama.cpp takes the first one's name.")
-    return Plan(model, chooser.preset.name, steps, blueprint, notes)
+    return Plan(model, chooser.preset.name, steps, blueprint, notes, chooser.options)
 
 
 def _lay_out(
@@ -85,13 +106,29 @@ def _check_decodable(steps: Sequence[Step], request: Request) -> None:
             )
 
 
+def _file_type(preset: Preset, steps: Sequence[Step]) -> int | None:
+    """llama.cpp has no number for a mix, which takes that of the type that most weights have."""
+    if preset is not MIX:
+        return preset.file_type
+    weights: Counter[str] = Counter()
+    for step in steps:
+        weights[(type_of(step.storage) if step.storage else step.tensor.type).name] += (
+            step.tensor.size
+        )
+    return FILE_TYPES.get(weights.most_common(1)[0][0], FILE_TYPES[preset.base])
+
+
 def _output_metadata(
-    model: GgufModel, preset: Preset, overrides: Metadata, imatrix: Imatrix | None, request: Request
+    model: GgufModel,
+    file_type: int | None,
+    overrides: Metadata,
+    imatrix: Imatrix | None,
+    request: Request,
 ) -> Metadata:
     """The source's, with the keys that llama-quantize sets moved to the end, as it does."""
     changed = {"general.quantization_version": value_of(_QUANTIZATION_VERSION)}
-    if preset.file_type is not None:
-        changed["general.file_type"] = value_of(preset.file_type)
+    if file_type is not None:
+        changed["general.file_type"] = value_of(file_type)
     elif first_integer(model.metadata, "general.file_type") is not None:
         changed["general.file_type"] = model.metadata["general.file_type"]
     count = f"{model.architecture}.block_count"

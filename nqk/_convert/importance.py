@@ -1,6 +1,6 @@
 """Gives each step of a GGUF plan its entry in an importance matrix."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from nqk._convert.presets import Preset
 from nqk._convert.roles import Role, role_of
 from nqk._files.errors import CheckpointError, OptionError, some_of
 from nqk._files.gguf.imatrix import Imatrix, read_imatrix
-from nqk._formats import BLOCK_FORMATS, BlockFormat
+from nqk._formats import NEED_IMPORTANCE, BlockFormat
 
 
 def _is_searched(step: Step) -> bool:
@@ -19,7 +19,7 @@ def _is_searched(step: Step) -> bool:
 
 
 def chosen_imatrix(request: Request) -> Imatrix | None:
-    """With the entries that --include-weights or --exclude-weights leaves."""
+    """With the entries that --include-weights or --exclude-weights leaves, by their new names."""
     if request.imatrix is None:
         return None
     imatrix, includes = read_imatrix(Path(request.imatrix)), bool(request.include_weights)
@@ -30,16 +30,17 @@ def chosen_imatrix(request: Request) -> Imatrix | None:
     entries = {n: e for n, e in imatrix.entries.items() if any(p in n for p in parts) == includes}
     if not entries:
         raise OptionError(f"{option} leaves nothing of {imatrix.path}; leave out --imatrix")
-    return replace(imatrix, entries=entries)
+    # A pruned layer's entries still count in the metadata.
+    names = (renamed(name, request.prune_layers) or f"pruned {name}" for name in entries)
+    return replace(imatrix, entries=dict(zip(names, entries.values(), strict=True)))
 
 
-def with_importance(steps: Sequence[Step], imatrix: Imatrix, pruned: Collection[int]) -> list[Step]:
+def with_importance(steps: Sequence[Step], imatrix: Imatrix) -> list[Step]:
     """The entries are checked now, so that a bad one stops nothing midway."""
-    entries = {renamed(name, pruned): entry for name, entry in imatrix.entries.items()}
 
     def guided(step: Step) -> Step:
         name, shape = step.tensor.name, step.tensor.shape
-        if not (step.storage and (entry := entries.get(name))):
+        if not (step.storage and (entry := imatrix.entries.get(name))):
             return step
         size, needed = entry.sums.size, shape[-1] * (1, *shape)[-3]
         if size != needed and role_of(name) is not Role.EMBEDDING:
@@ -55,24 +56,30 @@ def with_importance(steps: Sequence[Step], imatrix: Imatrix, pruned: Collection[
     return list(map(guided, steps))
 
 
+def _unguided(steps: Sequence[Step]) -> list[Step]:
+    """llama-imatrix usually leaves out the embedding and the head, so they do not count."""
+    inner = (s for s in steps if role_of(s.tensor.name) not in (Role.EMBEDDING, Role.HEAD))
+    return [step for step in inner if _is_searched(step) and not step.importance]
+
+
+def starved(steps: Sequence[Step], preset: str) -> Step | None:
+    """The first that lacks importance, and whose type is too coarse to do without."""
+    needy = NEED_IMPORTANCE | ({"q2_k"} if preset == "Q2_K_S" else set())
+    return next((step for step in _unguided(steps) if str(step.storage) in needy), None)
+
+
 def importance_notes(
     steps: Sequence[Step], preset: Preset, imatrix: Imatrix | None, *, dry_run: bool
 ) -> list[str]:
     """Says which tensors go without importance, or refuses where the preset cannot."""
-    # llama-imatrix usually leaves out the embedding and the head.
-    inner = (s for s in steps if role_of(s.tensor.name) not in (Role.EMBEDDING, Role.HEAD))
-    bare = {s.tensor.name: str(s.storage) for s in inner if _is_searched(s) and not s.importance}
-    needy = {row.name for row in BLOCK_FORMATS if row.needs_importance}
-    needy |= {"q2_k"} if preset.name == "Q2_K_S" else set()
-    starved = [name for name in bare if bare[name] in needy]
-    what = f"{preset.name}, with {bare[starved[0]]} tensors," if starved else ""
-    if imatrix is None:
-        if starved and not dry_run:
+    if step := starved(steps, preset.name):
+        what = f"{preset.name}, with {step.storage} tensors,"
+        if imatrix:
+            raise CheckpointError(f"{imatrix.path} lacks {step.tensor.name}, which {what} needs")
+        if not dry_run:
             raise OptionError(f"{what} needs an importance matrix; pass --imatrix or --calibrate")
-        return [f"A real run of {what} needs --imatrix or --calibrate."] if starved else []
-    if starved:
-        raise CheckpointError(f"{imatrix.path} lacks {starved[0]}, which {bare[starved[0]]} needs")
-    if bare:
-        return [f"The importance matrix has no entry for {some_of(list(bare))}."]
-    is_used = any(step.importance for step in steps)
-    return [] if is_used else ["No tensor's type uses the importance matrix."]
+        return [f"A real run of {what} needs --imatrix or --calibrate."]
+    if imatrix and (bare := [step.tensor.name for step in _unguided(steps)]):
+        return [f"The importance matrix has no entry for {some_of(bare)}."]
+    is_idle = imatrix and not any(step.importance for step in steps)
+    return ["No tensor's type uses the importance matrix."] if is_idle else []

@@ -3,15 +3,18 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from nqk._calibration.settings import StageProgress, choose_settings
+from nqk._convert.budget import check_budget, fit_budget
 from nqk._convert.encode import Tally, rehearsals
-from nqk._convert.gguf_plan import check_gguf_options, plan_gguf
+from nqk._convert.gguf_plan import as_gguf, check_gguf_options, plan_gguf
 from nqk._convert.plan import Plan, Progress, Request, Step, targets_of
+from nqk._convert.presets import MIX
 from nqk._convert.sizes import parse_size
 from nqk._convert.write import write
 from nqk._errors import whole_number
@@ -19,18 +22,24 @@ from nqk._files.errors import OptionError
 from nqk._files.gguf.model import GgufModel
 from nqk._files.opening import open_model
 from nqk._files.results import FileResult, TensorResult
+from nqk._files.storage import Storage
 from nqk._files.tensors import Model
 from nqk._runtime.ahead import compile_meanwhile
 
 if TYPE_CHECKING:
+    from nqk._calibration.job import Job
     from nqk._files.safetensors.model import Checkpoint
 
 
 def quantize_file(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
-    format: str,
+    format: str | None = None,
     *,
+    size: int | str | None = None,
+    bits: float | None = None,
+    types: str | Iterable[str] = (),
+    measurements: str | os.PathLike[str] | None = None,
     block: int | None = None,
     symmetric: bool = False,
     include: str | Iterable[str] = (),
@@ -70,13 +79,22 @@ def quantize_file(
     `progress` is called with the weights written so far and their total. `revision` is a hub
     model's branch or commit.
 
+    In place of a format, `size` (bytes, or such as "4.5GB") or `bits` a weight has each GGUF
+    tensor's type chosen, out of `types` if given. `measurements` is a file that keeps their costs.
+
     `calibrate` is a text file, or True to sample text from the model. `calibration_progress` is
     called with a stage's name, its work so far and its total.
     """
+    if [format, size, bits].count(None) != 2:
+        raise OptionError("pass one of --format, --size and --bits")
     request = Request(
         source=os.fspath(source),
         destination=os.fspath(destination),
-        format=format,
+        format=MIX.name if format is None else format,
+        size=None if size is None else parse_size(size, "--size"),
+        bits=bits,
+        types=[name.strip() for names in _listed(types) for name in names.split(",")],
+        measurements=None if measurements is None else os.fspath(measurements),
         block=block,
         symmetric=symmetric,
         include=_listed(include),
@@ -101,11 +119,16 @@ def quantize_file(
         dry_run=dry_run,
         force=force,
         progress=progress,
+        stage_progress=calibration_progress,
         calibration=choose_settings(calibrate, samples, context, seed, damp, calibration_progress),
     )
     model = _in_outputs_terms(open_model(request.source, revision), request)
-    plan = _downloaded(_make_plan(model, request), request)
-    with _calibrated(plan, request) as plan:
+    model, plan = _downloaded(model, _make_plan(model, request), request)
+    with _calibration(plan, request) as job:
+        if request.has_budget:
+            replan = partial(plan_gguf, cast(GgufModel, model), request)
+            plan = fit_budget(plan, request, replan, job)
+        plan = _calibrated(plan, request, job) if job else plan
         tallies = {} if dry_run else write(plan, request)
     return _summarize(plan, request, tallies)
 
@@ -118,12 +141,10 @@ def _in_outputs_terms(model: Model, request: Request) -> Model:
     """A checkpoint that is to become GGUF is seen as a GGUF file from here on."""
     if isinstance(model, GgufModel) or not request.destination.lower().endswith(".gguf"):
         return model
-    from nqk._convert.as_gguf.model import CheckpointAsGguf  # It imports the gguf package.
-
     if request.keep_split:
         raise OptionError("--keep-split needs a GGUF source; use --split-max-size")
     check_gguf_options(request)  # before any tokenizer is fetched
-    return CheckpointAsGguf(cast("Checkpoint", model))
+    return as_gguf(model)
 
 
 def _make_plan(model: Model, request: Request) -> Plan:
@@ -135,40 +156,54 @@ def _make_plan(model: Model, request: Request) -> Plan:
 
         plan = plan_checkpoint(cast("Checkpoint", model), request)
     plan.check_destination(request)
+    if request.has_budget:
+        check_budget(plan, request)
     return plan
 
 
-def _downloaded(plan: Plan, request: Request) -> Plan:
-    """The plan for a model whose files are here. A dry run leaves them on the hub."""
+def _downloaded(model: Model, plan: Plan, request: Request) -> tuple[Model, Plan]:
+    """The model with its files here, and its plan. A format's dry run leaves them on the hub."""
     if request.calibration and plan.model.is_remote:
         from nqk._calibration.layers import check_calibratable
         from nqk._inference.model import check_runnable
 
         check_runnable(plan.model, request.calibration.context, check_calibratable)
-    if request.dry_run and (plan.model.is_remote or not request.calibration):
-        return plan
-    if plan.model.is_remote and request.compiles_ahead:
+    if request.dry_run and not request.has_budget and (model.is_remote or not request.calibration):
+        return model, plan
+    if model.is_remote and request.compiles_ahead:
         compile_meanwhile(rehearsals(plan.steps))
-    model = plan.model.downloaded(companions=plan.blueprint.names is not None)
-    return plan if model is plan.model else _make_plan(model, request)
+    here = model.downloaded(companions=plan.blueprint.names is not None)
+    return here, plan if here is model else _make_plan(here, request)
+
+
+def _quantized_targets(plan: Plan) -> dict[str, Storage]:
+    return {name: how for name, how in targets_of(plan.steps).items() if not how.is_cast}
 
 
 @contextmanager
-def _calibrated(plan: Plan, request: Request) -> Iterator[Plan]:
-    """The plan with its solved tensors, which are kept on disk until the block succeeds."""
+def _calibration(plan: Plan, request: Request) -> Iterator["Job | None"]:
+    """Its work is kept on disk until the block succeeds."""
     if not request.calibration or plan.model.is_remote:
-        yield plan
+        yield None
         return
     from nqk._calibration.job import Job  # It imports torch.
 
-    targets = {name: how for name, how in targets_of(plan.steps).items() if not how.is_cast}
-    job = Job(plan.model, targets, request.calibration, Path(request.destination))
-    if request.dry_run:
-        yield replace(plan, notes=[*plan.notes, *job.notes])
-        return
-    with job.run() as solved:
-        steps = [replace(step, solved=solved.get(step.tensor.name)) for step in plan.steps]
-        yield replace(plan, steps=steps, notes=[*plan.notes, *job.notes])
+    # A dry run has its own store, since it must not remove an unfinished run's.
+    aim = (
+        (request.size, request.bits, plan.options, request.dry_run) if request.has_budget else None
+    )
+    job = Job(
+        plan.model, _quantized_targets(plan), request.calibration, Path(request.destination), aim
+    )
+    with nullcontext() if request.dry_run and not request.has_budget else job.store.held():
+        yield job
+
+
+def _calibrated(plan: Plan, request: Request, job: "Job") -> Plan:
+    job.aim_at(_quantized_targets(plan))
+    solved = {} if request.dry_run else job.run()
+    steps = [replace(step, solved=solved.get(step.tensor.name)) for step in plan.steps]
+    return replace(plan, steps=steps, notes=[*plan.notes, *job.notes()])
 
 
 def _summarize(plan: Plan, request: Request, tallies: Mapping[str, Tally]) -> FileResult:
@@ -208,5 +243,5 @@ def _result(plan: Plan, step: Step, tally: Tally | None) -> TensorResult:
         largest_error=tally.largest_error if tally else None,
         output_error=solved.output_error if solved else None,
         plain_output_error=solved.plain_output_error if solved else None,
-        raised_damp=solved.raised_damp if solved else None,
+        raised_damp=solved.damp if solved and solved.was_raised else None,
     )

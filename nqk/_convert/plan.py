@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import TypeAlias
 
 from nqk._architectures.checkpoints import matches
-from nqk._calibration.settings import Settings
+from nqk._calibration.settings import Settings, StageProgress
 from nqk._calibration.store import Solved
 from nqk._convert.gguf_edits import Override
 from nqk._files.blueprint import Blueprint
@@ -15,7 +16,7 @@ from nqk._files.destination import check_destination
 from nqk._files.errors import OptionError
 from nqk._files.gguf.imatrix import Importance
 from nqk._files.storage import Storage
-from nqk._files.tensors import Model, StoredTensor
+from nqk._files.tensors import Model, StoredTensor, StoredType
 
 EXCLUDED = "matches --exclude"
 
@@ -30,35 +31,42 @@ class Request:
     source: str
     destination: str
     format: str
-    block: int | None
-    symmetric: bool
-    include: Sequence[str]
-    exclude: Sequence[str]
-    executor: Executor | None
-    pure: bool
-    imatrix: str | None
-    tensor_types: Mapping[str, str]
-    token_embedding_type: str | None
-    output_tensor_type: str | None
-    allow_requantize: bool
-    leave_output_tensor: bool
-    include_weights: Sequence[str]
-    exclude_weights: Sequence[str]
-    tensor_type_file: str | None
-    override_kv: Mapping[str, Override]
-    prune_layers: Set[int]
-    keep_split: bool
-    split_max_size: int | None
-    dry_run: bool
-    force: bool
-    progress: Progress | None
-    calibration: Settings | None
+    """MIX if `size` or `bits` is given."""
+    size: int | None = None
+    bits: float | None = None
+    types: Sequence[str] = ()
+    measurements: str | None = None
+    block: int | None = None
+    symmetric: bool = False
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    executor: Executor | None = None
+    pure: bool = False
+    imatrix: str | None = None
+    tensor_types: Mapping[str, str] = field(default_factory=dict)
+    token_embedding_type: str | None = None
+    output_tensor_type: str | None = None
+    allow_requantize: bool = False
+    leave_output_tensor: bool = False
+    include_weights: Sequence[str] = ()
+    exclude_weights: Sequence[str] = ()
+    tensor_type_file: str | None = None
+    override_kv: Mapping[str, Override] = field(default_factory=dict)
+    prune_layers: Set[int] = frozenset()
+    keep_split: bool = False
+    split_max_size: int | None = None
+    dry_run: bool = False
+    force: bool = False
+    progress: Progress | None = None
+    stage_progress: StageProgress | None = None
+    calibration: Settings | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, str):
             raise TypeError(
                 f"format must be a name, such as 'int4' or 'Q4_K_M', not {self.format!r}"
             )
+        self._check_budget()
         if not self.destination:
             raise OptionError("the destination's name is empty")
         if self.imatrix == "":
@@ -79,6 +87,25 @@ class Request:
             raise OptionError(
                 "--calibrate runs on one machine, so it takes no --scheduler (executor=)"
             )
+
+    def _check_budget(self) -> None:
+        if self.bits is not None and not (isinstance(self.bits, Real) and 0 < self.bits <= 64):
+            raise OptionError(f"--bits must be above 0 and at most 64, not {self.bits!r}")
+        if self.measurements == "":
+            raise OptionError("--measurements: the file's name is empty")
+        if (
+            self.measurements
+            and Path(self.measurements).resolve() == Path(self.destination).resolve()
+        ):
+            raise OptionError(f"{self.destination} is named twice; give each file its own name")
+        if self.has_budget and self.pure:
+            raise OptionError("--pure needs a --format; with --size or --bits, use --types")
+        if not self.has_budget and (self.types or self.measurements):
+            raise OptionError("--types and --measurements apply only with --size or --bits")
+
+    @property
+    def has_budget(self) -> bool:
+        return self.size is not None or self.bits is not None
 
     @property
     def compiles_ahead(self) -> bool:
@@ -132,6 +159,8 @@ class Plan:
     steps: Sequence[Step]
     blueprint: Blueprint
     notes: Sequence[str]
+    options: Mapping[str, Sequence[StoredType]] = field(default_factory=dict)
+    """Under a budget, the types that each tensor may have, smallest first, unless it is pinned."""
 
     def sources(self, request: Request) -> list[Path]:
         """Every file and folder here that the run reads."""

@@ -218,6 +218,9 @@ _ROWS = [
     Preset("COPY", None, None),
 ]
 PRESETS = {row.name: row for row in _ROWS}
+MIX = Preset("MIX", None, "q8_0")
+"""Stands for the types that `--size` or `--bits` will choose."""
+FILE_TYPES = {row.base: row.file_type for row in reversed(_ROWS)}
 
 _ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", **FLOAT_ALIASES}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import nqk
 from nqk._convert.encode import Encoder, Tally, rehearsals
 from nqk._convert.plan import Step
+from nqk._convert.preset_sizes import PresetSize, preset_sizes
 from nqk._files.damage import Damage, find_damage
 from nqk._files.errors import CheckpointError
 from nqk._files.gguf.model import GgufModel
@@ -72,6 +73,7 @@ class Report:
     """Largest first."""
     damaged: list[Damage] | None
     """None if the file was not searched."""
+    presets: list[PresetSize]
 
 
 def downloaded(model: Model, storages: Sequence[Storage]) -> Model:
@@ -125,6 +127,7 @@ def make_report(
         skipped=skipped,
         stored=_stored_totals(tensors, coded),
         damaged=damaged if searched else None,
+        presets=preset_sizes(model) if matrices else [],
     )
 
 

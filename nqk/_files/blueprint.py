@@ -105,6 +105,10 @@ class Blueprint:
         written = sum(len(head) + room for head, room in self.files.values())
         return written + sum(source.size for source in self.copies.values())
 
+    @property
+    def tensor_bytes(self) -> int:
+        return sum(slot.nbytes for slot in self.slots.values())
+
     def create(self, root: Path) -> None:
         """Writes all but the tensors."""
         for name in self.names or ():

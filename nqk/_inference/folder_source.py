@@ -102,7 +102,11 @@ def folder_tokenizer(folder: Path, embedding_rows: int = 0) -> Tokenizer:
     plain, marked = encode("a"), encode("a", marked=True)
     first = marked[0] if marked[: len(plain)] != plain else None
     unused = set(range(embedding_rows)) - known
-    return Tokenizer(encode, first, frozenset(special | unused))
+    template = loaded.chat_template
+    template = template.get("default") if isinstance(template, dict) else template
+    spellings = {added[id].content: id for id in special & added.keys()}
+    marks = loaded.special_tokens_map
+    return Tokenizer(encode, first, frozenset(special | unused), (), template, spellings, marks)
 
 
 def _no_tokenizer(folder: Path) -> CheckpointError:

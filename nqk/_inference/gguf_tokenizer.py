@@ -7,7 +7,7 @@ from typing import Any
 
 from nqk._architectures.vocabularies import END_MARKS, RULES
 from nqk._files.errors import CheckpointError
-from nqk._files.gguf.metadata import Metadata, decoded
+from nqk._files.gguf.metadata import Metadata, decoded, first_string
 from nqk._inference.byte_pairs import byte_pair_encoder, character_pair_encoder
 from nqk._inference.sentence_pieces import sentence_piece_encoder
 from nqk._inference.tokens import Tokenizer
@@ -76,7 +76,11 @@ def _tokenizer(metadata: Metadata, model: str, path: Path) -> Tokenizer:
             raise _damaged(path, error) from None
 
     special = (id for id in range(len(tokens)) if kinds[id] in (_UNKNOWN, _CONTROL, _UNUSED))
-    return Tokenizer(encode, first, frozenset(special), notes)
+    spellings = {token: id for token, id in ids.items() if kinds[id] == _CONTROL}
+    named = {f"{name}_token": _scalar(metadata, f"{name}_token_id", -1) for name in ("bos", "eos")}
+    marks = {name: tokens[id] if 0 <= id < len(tokens) else "" for name, id in named.items()}
+    template = first_string(metadata, "tokenizer.chat_template")
+    return Tokenizer(encode, first, frozenset(special), notes, template, spellings, marks)
 
 
 def _ids(tokens: list[str]) -> dict[str, int]:

@@ -33,6 +33,8 @@ class StreamedModel:
         self.embedding = self.network.get_input_embeddings()
         self.names = {module: name for name, module in self.network.named_modules()}
         self.blocks = self._find_blocks()
+        self.head_name = f"{self.names[self.head]}.weight"
+        self.embedding_name = f"{self.names[self.embedding]}.weight"
         self.weights = self._match_weights()
         in_blocks = {name for block in self.blocks for name in self.weights_of(block)}
         self.outer = [name for name in self.weights if name not in in_blocks]
@@ -147,6 +149,7 @@ class StreamedModel:
         runs = {block: partial(run, self.weights_of(block), block.forward) for block in self.blocks}
         with self.loaded(self.outer), forwards_replaced(runs):
             yield
+        self._block_buffers.clear()
 
 
 def check_runnable(model: Model, context: int, *checks: Callable[[StreamedModel], None]) -> None:

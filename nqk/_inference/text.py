@@ -1,8 +1,9 @@
-"""Reads a text to calibrate or compare on: plain, or JSON records with a `text` field."""
+"""Reads a text to calibrate or compare on: plain, or JSON records of text or of chats."""
 
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,9 @@ _HEAD_BYTES = 1 << 16
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")  # Not those that terminals and DOS left.
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_ARRAY_START = re.compile(r'\s*\[\s*(\{\s*"[^"]*"\s*:|"[^\n]*",\s*")')
+_TEXT_FIELDS = {"text", "messages", "conversations", "completion", "instruction"}
+_ROLES = {"human": "user", "gpt": "assistant"}
 _RECORD_START = re.compile(r"[^\s\ufeff]")  # Files that were joined keep their marks.
 
 
@@ -30,14 +34,23 @@ class TextError(ValueError):
     """The file holds no text that nqk can read. The message names the file and the cause."""
 
 
-def read_text(path: Path) -> str:
-    """Line ends become \\n, and records are joined by a blank line. `path` may be a pipe."""
+@dataclass(frozen=True)
+class Chat:
+    place: str
+    messages: list[dict[str, Any]]
+    """Each has a `role` and a `content`, which are strings."""
+
+    def __str__(self) -> str:
+        return "\n\n".join(filter(None, (message["content"] for message in self.messages)))
+
+
+def read_passages(path: Path) -> list[str | Chat]:
+    """One for each record, or one for a plain text. Line ends become \\n. `path` may be a pipe."""
     text = _unix_lines(decoded_file(path).lstrip("\ufeff"))
-    if records := _records(path, text):
-        text = "\n\n".join(filter(None, records))
-    if not text or text.isspace():
+    passages = (records := _records(path, text)) or [text]
+    if not any(str(passage).strip() for passage in passages):
         raise TextError(f"{path} has no text in its records" if records else f"{path} is empty")
-    return text
+    return [passage for passage in passages if str(passage)]
 
 
 def _unix_lines(text: str) -> str:
@@ -64,17 +77,21 @@ def decoded_file(path: Path) -> str:
     return text
 
 
-def _records(path: Path, text: str) -> list[str]:
-    """The `text` of each record, or none if this is plain text."""
-    certain = path.suffix.lower() in _JSON_SUFFIXES or _is_mostly_objects(text)
+def _records(path: Path, text: str) -> list[str | Chat]:
+    """What each record holds, or nothing if this is plain text."""
+    is_named_so, is_array = path.suffix.lower() in _JSON_SUFFIXES, bool(_ARRAY_START.match(text))
+    certain = is_named_so or is_array or _is_mostly_objects(text)
     try:
         found = list(_json_values(path, text))
     except TextError:
         if certain:
             raise
         return []
-    if certain or any(isinstance(value, dict) and "text" in value for _, value in found):
-        return [_text_field(place, value) for place, value in found]
+    has_fields = any(isinstance(value, dict) and value.keys() & _TEXT_FIELDS for _, value in found)
+    if certain or has_fields or text.lstrip().startswith("["):
+        return [
+            _passage(place, value, is_item=text.lstrip().startswith("[")) for place, value in found
+        ]
     return []
 
 
@@ -106,12 +123,53 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
             yield place, value
 
 
-def _text_field(place: str, record: Any) -> str:
+def _passage(place: str, record: Any, *, is_item: bool) -> str | Chat:
+    if is_item and isinstance(record, str):
+        return _clean(place, record)
     if not isinstance(record, dict):
         raise TextError(f'{place} is not an object with a "text" field')
-    if not isinstance(text := record.get("text"), str):
+    if isinstance(record.get("text"), str):
+        return _clean(place, record["text"])
+    if not (messages := _messages(record)):
         fields = json.dumps(list(record), ensure_ascii=False)
-        raise TextError(f'{place} has no "text" field that is a string; its fields: {fields:.200}')
+        raise TextError(
+            f'{place} has no "text" field that is a string, and no "messages", "prompt" with'
+            f' "completion", or "instruction" with "output"; its fields: {fields:.200}'
+        )
+    return Chat(place, [_message(place, message) for message in messages])
+
+
+def _messages(record: dict[str, Any]) -> list[Any]:
+    def turn(role: str, said: Any) -> list[Any]:
+        return said if isinstance(said, list) else [{"role": role, "content": said}]
+
+    if isinstance(messages := record.get("messages") or record.get("conversations"), list):
+        return messages
+    system = turn("system", record["system"]) if record.get("system") else []
+    if record.keys() >= {"prompt", "completion"}:
+        return system + turn("user", record["prompt"]) + turn("assistant", record["completion"])
+    if record.keys() >= {"instruction", "output"}:
+        asked = "\n\n".join(str(record[key]) for key in ("instruction", "input") if record.get(key))
+        return system + turn("user", asked) + turn("assistant", record["output"])
+    return []
+
+
+def _message(place: str, message: Any) -> dict[str, Any]:
+    """A content may be a list of parts, or absent where a tool is called."""
+    fields = message if isinstance(message, dict) else {}
+    role, content = (
+        fields.get("role", fields.get("from")),
+        fields.get("content", fields.get("value")),
+    )
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        content = "".join(str(part.get("text") or "") for part in content)
+    if not (isinstance(role, str) and (isinstance(content, str) or fields.get("tool_calls"))):
+        raise TextError(f'{place} has a message without a "role" and a "content" that are text')
+    _clean(place, json.dumps(fields, ensure_ascii=False))
+    return fields | {"role": _ROLES.get(role, role), "content": _unix_lines(str(content or ""))}
+
+
+def _clean(place: str, text: str) -> str:
     if half := _SURROGATE.search(text):
         raise TextError(f"{place} has \\u{ord(half[0]):x}, which is half of a surrogate pair")
     return _unix_lines(text)

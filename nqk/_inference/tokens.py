@@ -1,7 +1,7 @@
 """Cuts a user's text into the sequences that a model is run on."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,12 @@ class Tokenizer:
     special: frozenset[int]
     """The control, unknown and unused ids, which sampling must never draw."""
     notes: tuple[str, ...] = ()
+    template: str | None = None
+    """The chat template."""
+    spellings: Mapping[str, int] = field(default_factory=dict)
+    """The special tokens, as the template writes them."""
+    marks: Mapping[str, str] = field(default_factory=dict)
+    """Those that the template knows by name, such as bos_token."""
 
 
 def spread_samples(

@@ -48,6 +48,6 @@ def test_refusals(report, model, monkeypatch):
     assert ".png, .svg, .pdf" in report(model, "--plot", plot.with_suffix(".doc")).refusal(2)
     assert "only to --plot" in report(model, "--force").refusal(2)
     assert "nothing to plot" in report(model, "--format", "float32", "--plot", plot).refusal()
-    monkeypatch.setattr(report_plot, "find_spec", lambda name: None)
+    monkeypatch.setattr("nqk._cli.plots.find_spec", lambda name: None)
     assert "pip install matplotlib" in report(model, "--plot", plot).refusal(2)
     assert list(model.parent.iterdir()) == [model]

@@ -42,7 +42,7 @@ def save_variant(path, tensors, architecture, more):
 
 
 def compared(original, quantized):
-    return compare(str(original), str(quantized), HELD_OUT, 64, CHUNKS, lambda *_: None)
+    return compare(str(original), [str(quantized)], HELD_OUT, 64, CHUNKS, lambda *_: None)[0]
 
 
 def judged(original, quantized):

@@ -8,12 +8,11 @@ import pytest
 import torch
 
 import nqk
+from nqk._calibration.inputs import Moments
 from nqk._calibration.layers import find_wiring
-from nqk._calibration.lockstep import Moments
-from nqk._calibration.sampling import sample
-from nqk._calibration.settings import choose_settings
 from nqk._files.opening import open_model
 from nqk._inference.model import StreamedModel, borrowed_torch
+from nqk._inference.sampling import sample
 from tests.cli.support import run_here, run_process
 from tests.hosts.calibration_support import SMALL, TEXT, compared, judged, save_checkpoint
 from tests.support.compare import threads
@@ -48,9 +47,7 @@ def test_llama_cpp_finds_less_error_than_plain_rounding_leaves(source, format):
     nqk.quantize_file(source, plain, "Q4_0", tensor_types=types, output_tensor_type="q6_k")
     assert judged(source, ours)["kl_divergence"] < 0.7 * judged(source, plain)["kl_divergence"]
     for tensor in (t for t in result.tensors if t.quantized):
-        is_fitted = tensor.name.startswith("blk.")
-        assert (tensor.output_error is not None) == is_fitted
-        assert not is_fitted or 0 < tensor.output_error < tensor.plain_output_error
+        assert 0 < tensor.output_error < tensor.plain_output_error
     assert not list(source.parent.glob("*.calibration"))
 
 
@@ -59,7 +56,7 @@ def test_checkpoints_of_several_families(tmp_path, model_type):
     auto = save_checkpoint(source := tmp_path / "model", model_type)
     model = StreamedModel(open_model(str(source)))
     with torch.no_grad(), model.loaded(model.outer):
-        assert find_wiring(model, 64).writers == WRITERS[model_type]
+        assert find_wiring(model, 64).writers == dict.fromkeys(WRITERS[model_type], 1)
 
     ours, _ = calibrated(source, "ours", "int4")
     nqk.quantize_file(source, tmp_path / "plain", "int4")
@@ -79,16 +76,16 @@ def test_later_layers_make_up_for_earlier_ones(source):
     coarse = {"blk.0": "q2_k"}
     _, result = calibrated(source, "ours.gguf", "Q8_0", tensor_types=coarse)
     errors = {tensor.name: tensor.relative_error for tensor in result.tensors}
-    assert errors["blk.1.ffn_down.weight"] > 0.05
+    assert errors["blk.1.ffn_down.weight"] > 0.02  # Rounding alone gives 0.005.
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_sampled_text_follows_the_models_probabilities(tmp_path, model_type):
     auto = save_checkpoint(tmp_path, model_type)
     model = StreamedModel(open_model(str(tmp_path)))
-    settings = choose_settings(True, 6, 32, 5, None, None)
+    seeds = [[5, number] for number in range(6)]
     with torch.no_grad():
-        tokens = sample(model, model.source.tokenizer(), settings, range(6), lambda _: None)
+        tokens = sample(model, model.source.tokenizer(), seeds, 32, lambda _: None)
         logits = auto.from_pretrained(tmp_path).eval()(torch.from_numpy(tokens)).logits[:, :-1, 2:]
     assert tokens.min() >= 2
     totals = np.pad(logits.double().softmax(-1).cumsum(-1).numpy(), ((0, 0), (0, 0), (1, 0)))
@@ -157,7 +154,8 @@ def test_resuming_a_checkpoint(tmp_path, model_type):
 @pytest.mark.parametrize("which", [min, max])
 def test_damaged_work_is_done_again(source, which):
     folder = interrupted(source, "resumed.gguf", **stop_at(0.34))
-    finished = sorted(folder.glob("*.npz"), key=lambda path: path.stat().st_mtime_ns)[:8]
+    tensors = (path for path in folder.glob("*.npz") if b"facts.npy" in path.read_bytes())
+    finished = sorted(tensors, key=lambda path: path.stat().st_mtime_ns)[:8]
     victim = which(finished, key=lambda path: path.stat().st_size)
     content = bytearray(victim.read_bytes())
     content[len(content) // 2] ^= 1
@@ -244,7 +242,6 @@ def test_summary_gives_each_layer_and_raised_damping(source, capsys):
     rows = [line.split() for line in outcome.out.splitlines() if line.count("/") == 7]
     assert [row[0] for row in rows] == ["0", "1", "2"]
     assert "Damping was raised to 0.001 for blk.0.attn_q.weight." in outcome.out
-    assert "Rounded plainly, without calibration: output.weight and 1 more." in outcome.out
     assert "8 tokens are few for layers with 512 inputs" in outcome.out
 
 
@@ -279,6 +276,7 @@ def test_torchs_lack_of_memory_is_a_memory_error():
 def test_twice_the_depth_takes_no_more_memory():
     command = [sys.executable, "-m", "benchmarks.calibration_memory", "--layers=4", "--width=512"]
     # glibc would otherwise keep a varying amount of freed memory, which hides so small a change.
-    outcome = run_process("--samples=2", command=command, MALLOC_MMAP_THRESHOLD_="131072")
+    sizes = "--samples=2", "--context=16"
+    outcome = run_process(*sizes, command=command, MALLOC_MMAP_THRESHOLD_="131072")
     shallow, deep = (int(line.split()[-2]) for line in outcome.out.splitlines())
     assert deep - shallow < 9, outcome.out  # One block has 9 MB of floats, and 4 were added.

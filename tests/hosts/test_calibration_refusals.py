@@ -36,7 +36,6 @@ def test_too_little_text_gives_the_counts(tmp_path, refusal):
     [
         ("bert", "only decoders that predict the next token"),
         ("t5", "only decoders that predict the next token"),
-        ("mixtral", "a mixture of experts"),
     ],
 )
 def test_other_kinds_of_model(tmp_path, refusal, model_type, cause):

@@ -16,7 +16,7 @@ from tests.hosts.calibration_support import (
     save_checkpoint,
     save_variant,
 )
-from tests.support.gguf_models import llama_shapes, weights
+from tests.support.gguf_models import llama_shapes, save_llama, weights
 
 
 def in_each_block(**shapes):
@@ -88,3 +88,19 @@ def test_a_model_agrees_with_itself(tmp_path):
     save_checkpoint(tmp_path, "gpt2")
     result = compared(tmp_path, tmp_path)
     assert (result.kl_divergence, result.top_token_agreement) == (0, 1)
+
+
+def test_several_models_on_the_originals_own_text(tmp_path, capsys):
+    source, paths = save_llama(tmp_path / "model.gguf"), [tmp_path / "Q4_0", tmp_path / "Q8_0"]
+    for path in paths:
+        nqk.quantize_file(source, path, path.name)
+    options = "--context=32", "--chunks=3"
+    together = run_here(capsys, "compare", source, *paths, *options, "--json").json()
+    assert together == [
+        run_here(capsys, "compare", source, p, *options, "--json").json() for p in paths
+    ]
+    assert [row["bytes"] for row in together] == [path.stat().st_size for path in paths]
+    assert together[0]["kl_divergence"] > 20 * together[1]["kl_divergence"] > 0
+    table = run_here(capsys, "compare", source, *paths, *options, "--plot", tmp_path / "kl.svg").out
+    assert f"{together[1]['kl_divergence']:.5f}" in table.splitlines()[-1]
+    assert "Q8_0" in (tmp_path / "kl.svg").read_text()

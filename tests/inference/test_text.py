@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 
-from nqk._inference.text import TextError, read_text
+from nqk._inference.text import TextError, read_passages
 from tests import ROOT
 
 PARTS = ['  Café "one"\n\tsecond\u2028line\x85\x0c 🙂', "Привет, мир 你好 \n"]
@@ -22,7 +22,7 @@ RECORD = '{"text": "a"}\n'
 def read(folder, content, name="text.txt"):
     path = folder / name
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_text(path)
+    return "\n\n".join(map(str, read_passages(path)))
 
 
 def forms(end):
@@ -66,7 +66,6 @@ def test_wide_text_in_any_script(tmp_path, text, encoding):
         RECORD + "is a record, and this\nis prose about it.\n",
         "{}\n",
         "[1] A footnote\n",
-        '[{"id": 1}]\n',
         "[" * 100_000,
         "1\n2\n3\n",
         '"Quoted."\n',
@@ -112,6 +111,14 @@ def test_a_bad_record_is_named(tmp_path, name, line, cause):
         ("a.jsonl", '{"text": " "}\n{"text": ""}', "has no text in its records"),
         ("a.json", '[{"text": "a"}, {"body": "b"}]', 'item 2 has no "text" field .*"body"'),
         ("chat", '{"messages": []}\n' * 2, 'line 1 has no "text" field .*"messages"'),
+        ("a.txt", '[{"id": 1}]', 'item 1 has no "text" field .*"id"'),
+        ("a.txt", "[1, 2]", "item 1 is not an object"),
+        ("a.txt", '[\n {"text": "a"},\n {"te', "is not valid JSON"),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "user"}]}',
+            'a message without a "role" and a "content"',
+        ),
         ("a.txt", "", "is empty"),
         ("a.jsonl", "\ufeff \r\n", "is empty"),
         ("a.txt", "a\r\ncafé x".encode("cp1252"), "is not UTF-8 at byte 6 .*save it as UTF-8"),
@@ -136,17 +143,21 @@ def test_what_is_not_text_is_named(tmp_path, name, content, cause):
         read(tmp_path, content, name)
 
 
+def test_an_array_of_strings_is_not_prose(tmp_path):
+    assert read(tmp_path, '["a\\nb", "c"]') == "a\nb\n\nc"
+
+
 def test_a_folder_and_a_missing_file(tmp_path):
     with pytest.raises(TextError, match="is a folder"):
-        read_text(tmp_path)
+        read_passages(tmp_path)
     with pytest.raises(TextError, match="absent: no such file"):
-        read_text(tmp_path / "absent")
+        read_passages(tmp_path / "absent")
 
 
 def test_a_pipe_is_read_to_its_end_without_torch():
     code = (
-        "import pathlib, sys; from nqk._inference.text import read_text;"
-        "print(read_text(pathlib.Path('/dev/stdin')), end='');"
+        "import pathlib, sys; from nqk._inference.text import read_passages;"
+        "print(*read_passages(pathlib.Path('/dev/stdin')), sep='\\n\\n', end='');"
         "sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     )
     data = (RECORD * 20_000).encode("utf-16")

@@ -71,7 +71,7 @@ class Codebook(NamedTuple):
         from gguf import quants  # Only compiling needs it, and it is slow to import.
 
         (holder := getattr(quants, self.holder)).init_grid()
-        return np.searchsorted(holder.grid_map, holder.grid).reshape(-1, self.length)
+        return np.reshape(np.searchsorted(holder.grid_map, holder.grid), (-1, self.length))
 
 
 def level_table(book: Codebook) -> Callable[..., Vector]:

@@ -1,6 +1,6 @@
-"""Draws calibration text from the model itself."""
+"""Draws text from the model itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,11 @@ import torch
 from transformers.cache_utils import DynamicLayer
 
 import nqk
-from nqk._calibration.layers import layers_of
-from nqk._calibration.settings import Settings
-from nqk._calibration.store import Store
 from nqk._files.errors import CheckpointError
 from nqk._inference.model import StreamedModel
 from nqk._inference.tokens import Tokenizer, Tokens
+
+_USUAL_TOKENS = 64 * 512
 
 
 class _ReservedLayer(DynamicLayer):  # type: ignore[misc]
@@ -38,33 +37,34 @@ class _ReservedLayer(DynamicLayer):  # type: ignore[misc]
         return self.keys, self.values
 
 
-def sample_text(
-    model: StreamedModel, tokenizer: Tokenizer, settings: Settings, store: Store
-) -> Tokens:
-    """Every sequence. Each batch is saved, and those of an earlier run are kept."""
-    tokens = (store.load("text") or {}).get("tokens", np.empty((0, settings.context)))
-    done, size = tokens.size, _batch_size(model, settings.samples)
+def sample_batches(
+    model: StreamedModel,
+    tokenizer: Tokenizer,
+    seeds: Sequence[Sequence[int]],
+    length: int,
+    progress: Callable[[str, int, int], None],
+    skipped: int = 0,
+) -> Iterator[Tokens]:
+    """A sequence for each seed after the first `skipped`, in batches that fit in memory."""
+    done, size = skipped * length, _batch_size(model, len(seeds), length)
 
     def advance(count: int) -> None:
         nonlocal done
         done += count
-        settings.progress("Sampling text", done, settings.samples * settings.context)
+        progress("Sampling text", done, len(seeds) * length)
 
-    while len(tokens) < settings.samples:
-        numbers = range(len(tokens), min(len(tokens) + size, settings.samples))
-        drawn = sample(model, tokenizer, settings, numbers, advance)
-        tokens = np.concatenate([tokens.astype(np.int64), drawn])
-        store.save("text", {"tokens": tokens})
-    return tokens
+    for first in range(skipped, len(seeds), size):
+        yield sample(model, tokenizer, seeds[first : first + size], length, advance)
 
 
-def _batch_size(model: StreamedModel, samples: int) -> int:
+def _batch_size(model: StreamedModel, samples: int, length: int) -> int:
     """As many sequences as keep the attention cache within what calibrating takes anyway."""
     config = model.network.config
     blocks = getattr(config, "per_layer_config", None) or [config] * len(model.blocks)
     cached = sum(map(_key_width, blocks))
-    widest = max(max(layer.stored.shape) for layer in layers_of(model, model.blocks[0]))
-    batches = -(-cached // (widest + 3 * config.hidden_size))
+    widest = max(max(model.weights[name].shape) for name in model.weights_of(model.blocks[0]))
+    room = max(samples * length, _USUAL_TOKENS) * (widest + 3 * config.hidden_size)
+    batches = -(-samples * length * cached // room)
     return int(-(-samples // batches))
 
 
@@ -77,20 +77,18 @@ def _key_width(config: Any) -> int:
 def sample(
     model: StreamedModel,
     tokenizer: Tokenizer,
-    settings: Settings,
-    numbers: range,
+    seeds: Sequence[Sequence[int]],
+    length: int,
     advance: Callable[[int], None],
 ) -> Tokens:
-    """The sequences of those numbers: a random token each, continued at temperature 1."""
+    """For each seed, a random token that is continued at temperature 1."""
     allowed = np.ones(model.embedding.num_embeddings, bool)
     allowed[[token for token in tokenizer.special if token < len(allowed)]] = False
     if not allowed.any():
         raise CheckpointError(f"{model.source.path} has only special tokens; pass a text file")
     # Each sequence has its own generator, so that the batch size changes no draw.
-    draws = np.stack(
-        [np.random.default_rng([settings.seed, n]).random(settings.context) for n in numbers]
-    )
-    tokens: Tokens = np.empty((len(numbers), settings.context), np.int64)
+    draws = np.stack([np.random.default_rng(seed).random(length) for seed in seeds])
+    tokens: Tokens = np.empty((len(seeds), length), np.int64)
     given = 1 + (tokenizer.first is not None)
     tokens[:, 0] = tokenizer.first or 0
     tokens[:, given - 1] = np.flatnonzero(allowed)[(draws[:, 0] * allowed.sum()).astype(np.intp)]
@@ -99,10 +97,10 @@ def sample(
     cache: dict[str, Any] = {}
     advance(tokens[:, :given].size)
     with model.streaming():
-        for position in range(given, settings.context):
+        for position in range(given, length):
             unseen = torch.from_numpy(tokens[:, position - 1 if cache else 0 : position])
             output = model.network(input_ids=unseen, use_cache=True, **cache)
-            cache = cache or _reserved_cache(output, settings.context)
+            cache = cache or _reserved_cache(output, length)
             tokens[:, position] = _draw(output.logits[:, -1], barred, draws[:, position])
             advance(len(tokens))
     return tokens

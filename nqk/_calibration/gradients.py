@@ -1,0 +1,216 @@
+"""One pass forward and back, which shows how much each layer's error moves the predictions.
+
+Labels are drawn from the model itself, so squared gradients give the Fisher information, which is
+the curvature of the KL divergence. Each block's input waits on disk for the way back.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import nqk
+from nqk._calibration.inputs import surviving_shares, tamed
+from nqk._calibration.layers import Experts, Matrix, Wiring, layers_of, stream_of
+from nqk._calibration.sensitivity import Sensitivity
+from nqk._calibration.store import Store
+from nqk._files.errors import CheckpointError
+from nqk._inference.model import StreamedModel, forwards_replaced
+
+_TOKENS_AT_THE_HEAD = 256
+
+
+class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
+    """A block that keeps nothing in memory. `way_back` runs it again to find its gradient."""
+
+    @staticmethod
+    def forward(context: Any, stream: torch.Tensor, run: Any, way_back: Any) -> Any:
+        context.way_back = way_back
+        return run(stream)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        return context.way_back(gradient), None, None
+
+
+class Trace:
+    """`run` fills `tables`, and `layers` if `has_layers`. Both go by the file's names."""
+
+    def __init__(
+        self, model: StreamedModel, wiring: Wiring, store: Store, *, has_layers: bool
+    ) -> None:
+        self._model, self._wiring, self._store, self._has_layers = model, wiring, store, has_layers
+        self.tables: dict[str, torch.Tensor] = {}
+        """For the embedding and the head: by token, rows whose `X'X` is the Hessian."""
+        self.layers: dict[str, Sensitivity] = {}
+        self._frequencies: dict[str, torch.Tensor] = {}
+        self._is_held = torch.empty(0)
+        self._last_shares = torch.empty(0), torch.empty(0)
+
+    def run(self, tokens: torch.Tensor, is_held: torch.Tensor, advance: Callable[[], None]) -> None:
+        """`is_held` is by token. `advance` is called twice for each block."""
+        model, self._is_held = self._model, is_held
+        with model.loaded([model.embedding_name]):
+            embedded = model.embedding(tokens).requires_grad_()
+            gain = (embedded.norm() / model.embedding.weight[tokens].norm()).nan_to_num(1)
+        last: list[torch.Tensor] = []
+
+        def stop_at_head(hidden: torch.Tensor) -> torch.Tensor:
+            last.append(hidden)
+            return hidden[..., :1].detach()
+
+        blocks = {b: partial(self._run_block, b, b.forward, advance) for b in model.blocks}
+        forwards = {**blocks, model.head: stop_at_head}
+        with torch.enable_grad(), forwards_replaced(forwards):
+            model.network(inputs_embeds=embedded, use_cache=False)
+            hidden = last[0].flatten(0, 1)
+        gradient = self._through_head(hidden.detach())
+        (gradient,) = torch.autograd.grad(hidden, embedded, gradient)
+        if not gradient.isfinite().all():
+            raise nqk.QuantizationError("the model's activations overflow float32")
+        counts = tokens.flatten().bincount(minlength=model.embedding.num_embeddings)
+        self._add_table(model.embedding_name, gain * gradient.flatten(0, 1), counts)
+        for name, rows in self.tables.items() if self._has_layers else ():
+            shares = surviving_shares(rows.flatten(0, 1), is_held.repeat_interleave(rows.shape[1]))
+            columns = rows.square().sum((0, 1)) * shares / (2 * len(is_held))
+            frequencies = self._frequencies[name] / rows.shape[1]
+            self.layers[name] = Sensitivity(frequencies[None].numpy(), columns[None].numpy())
+
+    def _add_table(self, weight: str, rows: torch.Tensor, counts: torch.Tensor) -> None:
+        """A tied table's rows are read as often as they are predicted, so its Hessians add up."""
+        name = self._model.weights[weight].name
+        earlier = [self.tables[name]] if name in self.tables else []
+        self.tables[name] = torch.cat([*earlier, rows[:, None]], dim=1)
+        self._frequencies[name] = self._frequencies.get(name, 0) + counts / counts.sum().clamp(
+            1e-30
+        )
+
+    def _through_head(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The loss's gradient at the head's input, a few tokens at a time."""
+        model, generator = self._model, torch.Generator().manual_seed(0)
+        gradients, sizes, by_token = [], [], torch.zeros(model.head.out_features)
+        # The network may scale or cap its logits, so they pass through it with its blocks idle.
+        forwards: dict[Any, Any] = {
+            block: lambda hidden_states, *_, **__: self._wiring.as_output(hidden_states)
+            for block in model.blocks
+        }
+        idle = torch.zeros(1, 1, model.embedding.embedding_dim)
+        with model.loaded(model.weights_of(model.head)):
+            for part in hidden.split(_TOKENS_AT_THE_HEAD):
+                raw = model.head(part).requires_grad_()
+                forwards[model.head] = lambda _, raw=raw: raw[None]
+                with torch.enable_grad(), forwards_replaced(forwards):
+                    logits = model.network(inputs_embeds=idle, use_cache=False).logits[0]
+                if not (surprise := logits.detach().softmax(-1)).isfinite().all():
+                    raise nqk.QuantizationError("the model's activations overflow float32")
+                draws = torch.rand(len(part), 1, generator=generator)
+                labels = torch.searchsorted(surprise.cumsum(-1), draws).clamp(max=len(by_token) - 1)
+                surprise.scatter_add_(1, labels, -torch.ones_like(draws))
+                (gradient,) = torch.autograd.grad(logits, raw, surprise)
+                gradients.append(gradient @ model.head.weight)
+                sizes.append(gradient.norm(dim=1, keepdim=True))
+                by_token += gradient.square().sum(0)
+        self._add_table(model.head_name, hidden * torch.cat(sizes), by_token)
+        return torch.cat(gradients)
+
+    def _run_block(
+        self,
+        block: Any,
+        forward: Any,
+        advance: Callable[[], None],
+        hidden_states: torch.Tensor,
+        *more: Any,
+        **named: Any,
+    ) -> Any:
+        model, store, saved = self._model, self._store, f"input of {self._model.names[block]}"
+
+        def run(stream: torch.Tensor, *, is_watched: bool) -> torch.Tensor:
+            with forwards_replaced(dict(self._forwards(block, is_watched))):
+                return stream_of(forward(stream, *more, **named))
+
+        def way_there(stream: torch.Tensor) -> torch.Tensor:
+            store.save(saved, {"stream": stream.detach().numpy()})
+            advance()
+            with model.loaded(model.weights_of(block), is_block=True):
+                return run(stream, is_watched=False)
+
+        def way_back(gradient: torch.Tensor) -> torch.Tensor:
+            if not (arrays := store.load(saved)):
+                raise CheckpointError(f"{store.folder} lost the {saved}; run this again")
+            store.remove(saved)
+            stream = torch.from_numpy(arrays["stream"]).requires_grad_()
+            with model.loaded(model.weights_of(block), is_block=True), torch.enable_grad():
+                output = run(stream, is_watched=self._has_layers)
+                (gradient,) = torch.autograd.grad(output, stream, gradient)
+            self._last_shares = torch.empty(0), torch.empty(0)
+            advance()
+            return gradient
+
+        return self._wiring.as_output(_Recomputed.apply(hidden_states, way_there, way_back))
+
+    def _forwards(self, block: Any, is_watched: bool) -> Iterator[tuple[Any, Any]]:
+        for layer in layers_of(self._model, block):
+            if isinstance(layer, Experts):
+                yield layer.module, partial(self._run_experts, layer, is_watched)
+            elif is_watched:
+                yield layer.module, partial(self._run_linear, layer.matrix, layer.module.forward)
+
+    def _run_linear(self, matrix: Matrix, forward: Any, inputs: torch.Tensor) -> torch.Tensor:
+        outputs = forward(inputs)
+        outputs.register_hook(partial(self._note, matrix, (0, 1), inputs, self._shares(inputs)))
+        return outputs
+
+    def _run_experts(
+        self,
+        experts: Experts,
+        is_watched: bool,
+        inputs: torch.Tensor,
+        numbers: torch.Tensor,
+        weights: torch.Tensor,
+    ) -> torch.Tensor:
+        shares, outputs = self._shares(inputs) if is_watched else 1.0, []
+        # One gather for all, since the way back would make an array of every token for each.
+        order = numbers.flatten().argsort(stable=True)
+        counts = numbers.flatten().bincount(minlength=experts.count).tolist()
+        places = order // numbers.shape[1]
+        for expert, values in enumerate(inputs[places].split(counts)):
+            for stage, matrices in enumerate(experts.matrices(expert)):
+                parts = [values @ matrix.values.T for matrix in matrices]
+                for matrix, part in zip(matrices, parts, strict=True) if is_watched else ():
+                    place = (expert, experts.count) if matrix.is_stacked else (0, 1)
+                    part.register_hook(
+                        partial(self._note, matrix, place, values, 1.0 if stage else shares)
+                    )
+                values = parts[0] if stage else experts.gated(torch.cat(parts, dim=1))
+            outputs.append(values)
+        weighted = torch.cat(outputs) * weights.flatten()[order, None]
+        return torch.zeros_like(inputs).index_add(0, places, weighted)
+
+    def _shares(self, inputs: torch.Tensor) -> torch.Tensor:
+        if self._last_shares[0] is not inputs:  # Several layers in a row read the same.
+            rows = inputs.detach().flatten(0, -2)
+            self._last_shares = inputs, surviving_shares(rows * tamed(rows), self._is_held)
+        return self._last_shares[1]
+
+    def _note(
+        self,
+        matrix: Matrix,
+        place: tuple[int, int],
+        inputs: torch.Tensor,
+        shares: torch.Tensor | float,
+        gradient: torch.Tensor,
+    ) -> None:
+        """`place` is the expert's number, and how many the file's tensor holds."""
+        squares = gradient.detach().flatten(0, -2).square()
+        rows, by_token = squares.sum(0) / (2 * len(self._is_held)), squares.sum(1)
+        columns = by_token @ inputs.detach().flatten(0, -2).square() / by_token.sum()
+        pair = rows.numpy(), (columns.nan_to_num(1) * shares).numpy()
+        empty = Sensitivity(*(np.zeros((place[1], len(values)), np.float32) for values in pair))
+        whole, orders = (
+            self.layers.setdefault(matrix.name, empty),
+            (matrix.change.rows, matrix.change.columns),
+        )
+        for array, values, order in zip(whole, pair, orders, strict=True):
+            array[place[0]] = values if order is None else values[order]

@@ -1,0 +1,82 @@
+"""Picks one option for each item, for the least total cost within a size."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+Options = Sequence[tuple[int, float]]
+"""Each one's size and cost. The first is the smallest."""
+
+_UNITS_FOR_AN_ITEM, _FEWEST_UNITS, _LARGEST_TABLE = 64, 1 << 14, 1 << 26
+_MOST_TRIES = 400
+
+
+def pick(items: Sequence[Options], most: int, least: int) -> list[int]:
+    """Each item's option. Their sizes add up to `most` at most, and if they can, to `least`."""
+    base = sum(options[0][0] for options in items)
+    units = min(max(_UNITS_FOR_AN_ITEM * len(items), _FEWEST_UNITS), _LARGEST_TABLE // len(items))
+    unit = max((most - base) / units, 1)
+    steps = [[round((size - options[0][0]) / unit) for size, _ in options] for options in items]
+    costs, choices = _least_costs(items, steps, int((most - base) / unit) + 1)
+    # Sizes were rounded to units, so each total is checked in bytes.
+    reached = np.flatnonzero(np.isfinite(costs))
+    is_short = base + reached * unit < least
+    first = None
+    for totals in (reached[~is_short], reached[is_short]):
+        by_cost = totals[np.argsort(costs[totals], kind="stable")]
+        for total in by_cost[:: len(by_cost) // _MOST_TRIES + 1]:
+            picks = _traced_back(choices, steps, int(total))
+            if _size(items, picks) <= most:
+                if _size(items, picks := _topped_up(items, picks, most)) >= least:
+                    return picks
+                first = min(first or picks, picks, key=lambda picks: _cost(items, picks))
+                if total in reached[is_short]:
+                    break
+    return first or _topped_up(items, [0] * len(items), most)
+
+
+def _size(items: Sequence[Options], picks: Sequence[int]) -> int:
+    return sum(options[pick][0] for options, pick in zip(items, picks, strict=True))
+
+
+def _cost(items: Sequence[Options], picks: Sequence[int]) -> float:
+    return sum(options[pick][1] for options, pick in zip(items, picks, strict=True))
+
+
+def _least_costs(
+    items: Sequence[Options], steps: Sequence[Sequence[int]], totals: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each exact total of units, the least cost, and each item's choice on the way to it."""
+    costs, choices = np.full(totals, np.inf), np.zeros((len(items), totals), np.uint8)
+    costs[0] = 0
+    for options, own_steps, chosen in zip(items, steps, choices, strict=True):
+        before, costs = costs, np.full(totals, np.inf)
+        for number, ((_, cost), step) in enumerate(zip(options, own_steps, strict=True)):
+            if step < totals:
+                wins = (tried := before[: totals - step] + cost) < costs[step:]
+                np.copyto(costs[step:], tried, where=wins)
+                np.copyto(chosen[step:], number, where=wins, casting="unsafe")
+    return costs, choices
+
+
+def _traced_back(choices: np.ndarray, steps: Sequence[Sequence[int]], total: int) -> list[int]:
+    picks = []
+    for chosen, own_steps in zip(choices[::-1], steps[::-1], strict=True):
+        picks.append(int(chosen[total]))
+        total -= own_steps[picks[-1]]
+    return picks[::-1]
+
+
+def _topped_up(items: Sequence[Options], picks: list[int], most: int) -> list[int]:
+    """Spends what is left, each time where it saves most."""
+    while True:
+        left = most - _size(items, picks)
+        saving, item, number = max(
+            (options[pick][1] - cost, item, number)
+            for item, (options, pick) in enumerate(zip(items, picks, strict=True))
+            for number, (size, cost) in enumerate(options)
+            if number == pick or 0 <= size - options[pick][0] <= left
+        )
+        if saving <= 0:
+            return picks
+        picks[item] = number
