@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
-DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-MODEL = $(DEMO_MODEL)
-# Further arguments for pytest or `nqk report`, such as ARGS="-k cast".
+# For the demo, in place of its own.
+MODEL =
+# Further arguments for pytest or the demo, such as ARGS="-k cast".
 ARGS =
 # Where the benchmarks' runs, and the snapshot of the last one's code, are saved.
 BENCH_FOLDER = build/bench
@@ -20,24 +20,16 @@ PYTEST = -m pytest $(PYTEST_OPTIONS)
 WORKERS ?= auto
 IN_PARALLEL := -p no:benchmark --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile
 INSTALLED := $(VENV)/.installed
-HOST_EXTRAS := $(VENV)/.modelopt $(VENV)/overlays/keras-3.15/.done $(VENV)/overlays/numpy-1.26/.done
+HOST_EXTRAS := $(VENV)/.modelopt $(VENV)/overlays/keras-3.15/.done $(VENV)/overlays/numpy-1.26/.done \
+	$(VENV)/overlays/readers/.done
 SANITIZERS := -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
 .PHONY: demo test test-slow test-hosts lint llama-cpp
 .PHONY: test-sanitized test-oldest test-newest test-wheel test-generic test-avx2 test-bounds test-mutants
 .PHONY: test-arm test-next-numba install-test install-lint install-hosts install-oldest install-newest
 
-# Status 3 means that the hub did not answer. Only the default model has a stand-in.
 demo: $(INSTALLED)
-	@model="$(MODEL)"; $(RUN) -m nqk report "$$model" $(ARGS); status=$$?; \
-	if [ $$status = 3 ] && [ "$$model" = "$(DEMO_MODEL)" ]; then \
-	echo "No network: using a small generated checkpoint instead." >&2; model=build/generated; \
-	$(RUN) -m benchmarks.generate_checkpoint $$model && \
-	$(RUN) -m nqk report $$model $(ARGS); status=$$?; fi; \
-	[ $$status = 0 ] || exit $$status; \
-	case "$$model" in *.safetensors) format=bfloat16 out=build/demo.safetensors;; \
-	*) format=Q4_K_M out=build/demo.gguf;; esac; \
-	echo; $(RUN) -m nqk quantize "$$model" $$out --format $$format --force
+	@$(RUN) -m benchmarks.demo "$(MODEL)" $(ARGS)
 
 test: $(INSTALLED)-test
 	$(RUN) $(PYTEST) $(IN_PARALLEL) -m "not slow" $(ARGS)
@@ -106,7 +98,7 @@ test-wheel: $(INSTALLED)-test
 lint: $(INSTALLED)-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
-	$(RUN) -m mypy
+	$(RUN) -m mypy nqk tests/typing_probe.py
 
 BENCH = $(RUN) -m pytest benchmarks --quiet --benchmark-quiet --folder=$(BENCH_FOLDER)
 
@@ -150,7 +142,8 @@ $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): pyproject.toml | $(VENV)/bin/pip
-	$(RUN) -m pip install --quiet --editable .
+	@echo "Installing nqk and its dependencies in $(VENV), which takes about half a minute."
+	@$(RUN) -m pip install --quiet --editable .
 	@touch $@
 
 # One stamp for each extra of pyproject.toml.
@@ -180,6 +173,9 @@ $(VENV)/.modelopt: | $(VENV)/bin/pip
 # Older releases, which tests/support/overlays.py puts ahead of the installed ones.
 overlay-keras-3.15 := "keras==3.15.*"
 overlay-numpy-1.26 := "numpy==1.26.*" "ml_dtypes==0.5.*"
+# Peers of which the tests load only Python files, so one platform's wheels serve.
+overlay-readers := --only-binary :all: --python-version 3.11 --platform manylinux2014_x86_64 \
+	--platform manylinux_2_28_x86_64 "auto-gptq==0.7.1" "torchao==0.18.*"
 $(VENV)/overlays/%/.done: | $(VENV)/bin/pip
 	$(RUN) -m pip install --quiet --no-deps --upgrade --target $(@D) $(overlay-$*)
 	@touch $@

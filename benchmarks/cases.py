@@ -5,7 +5,7 @@ from functools import partial
 import nqk
 from benchmarks.case import Case, MemoryCase, Setup
 from benchmarks.inputs import weights
-from benchmarks.work import drop_ins, files, hessian, onnx_folding, packing, tinytorch
+from benchmarks.work import drop_ins, ecosystems, files, hessian, onnx_folding, packing, tinytorch
 from benchmarks.work.affine import dequantize, quantize, search
 from benchmarks.work.blocks import decode, encode
 from benchmarks.work.drop_ins import compute_qparams, gptq_quantize_matrix
@@ -19,7 +19,7 @@ from nqk._formats import BLOCK_FORMATS
 _MODES = ("half_even", "half_away", "half_up", "toward_zero", "floor", "ceil", "stochastic")
 _NO_SLOWER = {"copy": 1.0, "torch": 1.0, "onnxruntime": 1.0}
 _GPTQ = {"faster": {"paper": 8.0}, "error_within": 1.005}
-_FLOAT8 = [name for name in nqk.FORMATS if name.startswith("float8")]
+_FLOAT8 = [name for name in nqk.FORMATS if name.startswith(("float8_e4", "float8_e5"))]
 _TIMES_GGML = {
     **dict.fromkeys(["q4_k", "iq4_nl", "iq4_xs"], 15.0),
     **dict.fromkeys(["q2_k", "q5_k", "q6_k", "q8_0", "mxfp4"], 12.0),
@@ -41,6 +41,8 @@ _TIMES_GGUF = {
 _NEAR_COPY = {"copy": 1.5}
 _COREML = {"int8 row": (8, "LINEAR_SYMMETRIC", [1, 0]), "int4 32": (4, "LINEAR", [1, 32])}
 _KERAS = {"faster": {"keras": 20.0}, "error_within": 1.005, "side": 1024}
+_TORCH_FUNCTIONS = ("cast", "round", "quantize", "dequantize", "round_weights")
+_unpublished = partial(Case, is_published=False)
 _SIDES = (2**5, 2**8, 2**11, 2**14)
 
 CASES = [
@@ -106,6 +108,29 @@ CASES = [
     Case("coreml quantize_weight_by_dtype", drop_ins.quantize_weight_by_dtype()),
     Case("coreml dequantize_by_scale_and_zp", drop_ins.dequantize_by_scale_and_zp()),
     Case("onnx qdq_to_dq", onnx_folding.qdq_to_dq()),
+    # The manual has these beside their formats and hosts.
+    *(
+        _unpublished(f"microscale {f}", ecosystems.spelled(f), _NEAR_COPY)
+        for f in ("mxfp8", "mxfp6", "fp4:e8m0", "fp4:fp8")
+    ),
+    _unpublished("nf4 64", ecosystems.spelled("nf4:64")),
+    *(
+        _unpublished(name, ecosystems.bitsandbytes(restores=restores), faster={"bitsandbytes": x})
+        for name, restores, x in (
+            ("bnb quantize_4bit", False, 40.0),
+            ("bnb dequantize_4bit", True, 4.0),
+        )
+    ),
+    *(
+        _unpublished(name, ecosystems.matmul_nbits(searches=searches), faster=x, error_within=error)
+        for name, searches, x, error in (
+            ("nbits plain", False, {"onnxruntime": 10.0}, 1.005),
+            ("nbits searched", True, {"hqq": 100.0}, 1.015),
+        )
+    ),
+    _unpublished("onnx quantize_matmuls", ecosystems.quantize_matmuls()),
+    *(_unpublished(f"{f} a result", ecosystems.handing_over(f)) for f in ("pack", "save", "load")),
+    *(_unpublished(f"torch {f}", ecosystems.in_torch(f)) for f in _TORCH_FUNCTIONS),
     Case("tinytorch quantize_int8", tinytorch.quantize_int8()),
     Case("tinytorch dequantize_int8", tinytorch.dequantize_int8()),
     Case("keras gptq row", gptq_quantize_matrix(group_size=-1), **_KERAS),

@@ -15,12 +15,15 @@ GUARDS = {
     "nqk.dequantize": ["dequantize uint4 32", "decode q4_k"],
     "nqk.dequantize_linear": ["dequantize_linear int8 row"],
     "nqk.gptq": ["gptq 2048"],
+    **{f"nqk.{name}": [f"{name} a result"] for name in ("load", "pack", "save")},
     "nqk.pack_bits": ["pack_bits 4"],
     "nqk.quantize": ["quantize uint4 32", "encode q4_k"],
     "nqk.quantize_file": ["quantize_file GGUF Q4_K_M", "quantize_file safetensors int4"],
     "nqk.quantize_linear": ["quantize_linear int8 tensor"],
     "nqk.round": ["round half_even"],
     "nqk.unpack_bits": ["unpack_bits 4"],
+    "nqk.compat.bitsandbytes.dequantize_4bit": ["bnb dequantize_4bit"],
+    "nqk.compat.bitsandbytes.quantize_4bit": ["bnb quantize_4bit"],
     "nqk.compat.coremltools.compute_qparams": ["coreml float32 int8 row"],
     "nqk.compat.coremltools.compute_qparams_by_dtype": ["coreml float32 int4 32"],
     "nqk.compat.coremltools.dequantize_by_scale_and_zp": ["coreml dequantize_by_scale_and_zp"],
@@ -30,6 +33,11 @@ GUARDS = {
     "nqk.compat.gguf.quantize": ["gguf drop-in quantize Q8_0"],
     "nqk.compat.keras.gptq_quantize_matrix": ["keras gptq 128"],
     "nqk.compat.onnx.qdq_to_dq": ["onnx qdq_to_dq"],
+    "nqk.compat.onnx.quantize_matmuls": ["onnx quantize_matmuls"],
+    **{
+        f"nqk.compat.torch.{name}": [f"torch {name}"]
+        for name in ("cast", "dequantize", "quantize", "round", "round_weights")
+    },
     "nqk.compat.tinytorch.dequantize_int8": ["tinytorch dequantize_int8"],
     "nqk.compat.tinytorch.quantize_int8": ["tinytorch quantize_int8"],
 }
@@ -37,6 +45,7 @@ GUARDS = {
 _OTHER_KERNELS = [
     "cast to float8_e4m3fn",
     "search uint4 32",
+    "microscale fp4:fp8",
     "search int8 tensor",
     *(f"encode {format}" for format in ("q6_k", "q4_k importance", "q8_0", "q4_0", "iq4_xs")),
     "gguf Q4_0",

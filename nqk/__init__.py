@@ -9,6 +9,7 @@ if _TYPE_CHECKING:
     from nqk._api.cast import cast as cast
     from nqk._api.gptq import gptq as gptq
     from nqk._api.hessian import Hessian as Hessian
+    from nqk._api.host_layouts import pack as pack
     from nqk._api.linear import dequantize_linear as dequantize_linear
     from nqk._api.linear import quantize_linear as quantize_linear
     from nqk._api.packing import pack_bits as pack_bits
@@ -25,6 +26,8 @@ if _TYPE_CHECKING:
     from nqk._files.errors import CheckpointError as CheckpointError
     from nqk._files.results import FileResult as FileResult
     from nqk._files.results import TensorResult as TensorResult
+    from nqk._files.safetensors.saved import load as load
+    from nqk._files.safetensors.saved import save as save
     from nqk._formats import FORMATS as FORMATS
     from nqk._runtime.parallel import get_num_threads as get_num_threads
     from nqk._runtime.parallel import set_num_threads as set_num_threads
@@ -47,12 +50,15 @@ _HOMES = {
     "dequantize_linear": "_api.linear",
     "get_num_threads": "_runtime.parallel",
     "gptq": "_api.gptq",
+    "load": "_files.safetensors.saved",
+    "pack": "_api.host_layouts",
     "pack_bits": "_api.packing",
     "patch": "compat._patching",
     "quantize": "_api.quantize",
     "quantize_file": "_convert.pipeline",
     "quantize_linear": "_api.linear",
     "round": "_api.rounding",
+    "save": "_files.safetensors.saved",
     "set_num_threads": "_runtime.parallel",
     "unpack_bits": "_api.packing",
 }
@@ -63,7 +69,13 @@ if not _TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'nqk' has no attribute {name!r}")
+        import inspect
+
         value = globals()[name] = getattr(_import_module(f"nqk.{_HOMES[name]}"), name)
+        if inspect.isfunction(value):  # Or help() would spell out every type before its first word.
+            parameters = inspect.signature(value).parameters.values()
+            bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+            vars(value)["__signature__"] = inspect.Signature(bare)
         return value
 
     def __dir__() -> list[str]:

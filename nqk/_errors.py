@@ -7,13 +7,25 @@ from typing import Any
 
 
 class QuantizationError(ValueError):
-    """The data cannot be quantized: it holds a NaN, say, or its scale does not fit."""
+    """The data cannot be quantized: it holds a NaN, say, or its scale does not fit.
+
+    >>> nqk.quantize([1.0, float("nan")], "int8")
+    Traceback (most recent call last):
+    nqk.QuantizationError: x holds NaN at index (1,), which cannot be quantized
+    """
 
     __module__ = "nqk"
 
 
 class QuantizationWarning(RuntimeWarning):
-    """The result is valid, but was not reached in the way that was asked for."""
+    """The result is valid, but lost much or was not reached in the way that was asked for.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="always", record=True) as caught:
+    ...     q = nqk.quantize(np.full(64, 0.001, np.float32), "nvfp4")
+    >>> caught[0].category
+    <class 'nqk.QuantizationWarning'>
+    """
 
     __module__ = "nqk"
 

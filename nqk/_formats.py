@@ -1,15 +1,19 @@
 """The format table: one row for each format, read by the API, the tests and the command line."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from types import MappingProxyType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
 
 from nqk._errors import unknown_name
+
+ROW = -1
+"""As a block's size: all of an axis."""
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,22 @@ class MinifloatFormat(FloatFormat):
     largest: float
     specials: Literal["ieee", "nan", "nan_for_negative_zero", "none"]
     """Which codes are not finite numbers."""
+
+
+@dataclass(frozen=True)
+class NormalFormat(Format):
+    """Codes that name levels from -1 to 1, spaced as normally distributed weights are."""
+
+    bits: int
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class ExponentFormat(Format):
+    """Powers of two, with no sign and no zero. They serve as scales."""
+
+    bits: int
+    dtype: np.dtype[Any]
 
 
 @dataclass(frozen=True)
@@ -128,6 +148,8 @@ _ROWS: list[Format] = [
     _minifloat(ml_dtypes.float6_e2m3fn, "none"),
     _minifloat(ml_dtypes.float6_e3m2fn, "none"),
     _minifloat(ml_dtypes.float4_e2m1fn, "none"),
+    ExponentFormat(E8M0.name, 8, "powers of two, for the scales of MX formats", E8M0),
+    NormalFormat("nf4", 4, "16 normally spaced levels with a scale per block", np.dtype(np.uint8)),
     _block("q4_0", 2, 32, 18, "4-bit codes with a scale for every 32"),
     _with_minimum("q4_1", 3, 32, 20, "4-bit codes with a scale and a minimum for every 32"),
     _block("q5_0", 6, 32, 22, "5-bit codes with a scale for every 32"),
@@ -219,21 +241,112 @@ BLOCK_FORMATS = tuple(row for row in _ROWS if isinstance(row, BlockFormat))
 SOLVABLE = tuple(row.name for row in BLOCK_FORMATS if row.takes_gptq)
 NEED_IMPORTANCE = frozenset(row.name for row in BLOCK_FORMATS if row.needs_importance)
 
+NVFP4_HARMFUL_ERROR = 0.2  # twice its usual relative error
+SCALES = ("float32", "float16", "bfloat16")
+
+
+class Microscaling(NamedTuple):
+    block: int
+    """Unless another is asked for."""
+    formats: tuple[str, ...]
+
+
+MICROSCALED = {
+    E8M0.name: Microscaling(
+        32, ("float8_e4m3fn", "float8_e5m2", "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn")
+    ),
+    "float8_e4m3fn": Microscaling(16, ("float4_e2m1fn",)),
+}
+"""By the type of the scales."""
+NBITS_BLOCKS = (16, 32, 64, 128, 256)
+"""Those that ONNX Runtime takes."""
+COMPRESSED_MINIFLOATS = {
+    ("float8_e4m3fn", "float8_e8m0fnu"): "mxfp8-quantized",
+    ("float6_e2m3fn", "float8_e8m0fnu"): "mxfp6-pack-quantized",
+    ("float4_e2m1fn", "float8_e8m0fnu"): "mxfp4-pack-quantized",
+    ("float4_e2m1fn", "float8_e4m3fn"): "nvfp4-pack-quantized",
+}
+"""By the codes' and the scales' types: compressed-tensors' name for the layout."""
+
+_SHORT_NAMES = {
+    **dict.fromkeys(("fp32", "f32"), "float32"),
+    **dict.fromkeys(("fp16", "f16"), "float16"),
+    **dict.fromkeys(("fp8", "float8"), "float8_e4m3fn"),
+    **{"bf16": "bfloat16", "fp6": "float6_e2m3fn", "fp4": "float4_e2m1fn", "e8m0": E8M0.name},
+}
+_SHORTHANDS = {"mxfp8": "fp8:32:e8m0", "mxfp6": "fp6:32:e8m0"}
+
 _Family = TypeVar("_Family", bound=Format)
 
 
+def full_name(name: str) -> str:
+    """In lower case, and with a short name such as bf16 spelled out."""
+    return _SHORT_NAMES.get(name := name.lower(), name)
+
+
 def find_format(
-    format: object, family: type[_Family] | tuple[type[_Family], ...], role: str = "format"
+    format: object,
+    family: type[_Family] | tuple[type[_Family], ...],
+    role: str = "format",
+    among: Collection[str] = FORMATS,
 ) -> _Family:
     """The row of `family` that a name in any letter case, a dtype or a row stands for."""
     name = _name_of(format)
     row = FORMATS.get(name)
-    if isinstance(row, family):
+    if isinstance(row, family) and name in among:
         return row
-    known = [row.name for row in _ROWS if isinstance(row, family)]
+    known = [row.name for row in _ROWS if isinstance(row, family) and row.name in among]
     if row is None:
         raise unknown_name(role, format, known)
     raise ValueError(f"{name} cannot be the {role} here; choose from {', '.join(known)}")
+
+
+class Spelling(NamedTuple):
+    """A format with its options, as in `uint4:32`, `int8:row:symmetric` or `fp4:16:fp8`."""
+
+    name: str
+    block: int | None = None
+    symmetric: bool = False
+    scale_dtype: str | None = None
+
+
+@lru_cache(maxsize=256)
+def spelled_out(text: str) -> Spelling:
+    name, *options = (part.strip() for part in text.lower().split(":"))
+    if name in _SHORTHANDS and not options:
+        return spelled_out(_SHORTHANDS[name])
+    found: dict[str, Any] = {}
+    for option in map(full_name, options):
+        if option == "row" or (option.isdecimal() and int(option) > 0):
+            found["block"] = ROW if option == "row" else int(option)
+        elif option == "symmetric":
+            found["symmetric"] = True
+        elif option in (*SCALES, *MICROSCALED):
+            found["scale_dtype"] = option
+    if len(found) < len(options):
+        raise ValueError(
+            f"{text}: write {name}[:BLOCK][:symmetric][:SCALE_TYPE],"
+            " where BLOCK is a positive number or 'row'"
+        )
+    return Spelling(full_name(name), **found)
+
+
+def with_options(
+    format: Any, block: Any, symmetric: bool, scale_dtype: Any
+) -> tuple[Any, Any, bool, Any]:
+    """The same four, with any options that the format spells moved to their places."""
+    if isinstance(block, str):
+        if block.lower() != "row":
+            raise TypeError(f"block must be None, 'row', a whole number or a tuple, not {block!r}")
+        block = ROW
+    if not isinstance(format, str) or format in FORMATS:
+        return format, block, symmetric, scale_dtype
+    own = spelled_out(format)
+    if own.block and block is not None and not np.array_equal(block, own.block):
+        raise ValueError(f"{format} has its block already, so leave out block={block!r}")
+    if own.scale_dtype and scale_dtype is not None and _name_of(scale_dtype) != own.scale_dtype:
+        raise ValueError(f"{format} has its type of scales already, so leave out scale_dtype")
+    return own.name, own.block or block, symmetric or own.symmetric, own.scale_dtype or scale_dtype
 
 
 _NAME_OF_TYPE = {
@@ -246,7 +359,7 @@ _NAME_OF_TYPE = {
 
 def _name_of(format: Any) -> str:
     if isinstance(format, str):
-        return format.lower()
+        return full_name(format)
     if isinstance(format, Format):
         return format.name
     if isinstance(format, type | np.dtype):

@@ -7,6 +7,8 @@
 static bool is_wide(const ref_float *format) { return ref_width(format) == 64; }
 
 int32_t ref_code_of(const ref_codes *codes, ref_grid grid, double value, bool wide) {
+    if (codes->minifloat == ref_nf4())
+        return ref_nf4_code(value, grid.scale, wide);
     double ratio = wide ? value / grid.scale : (float)value / (float)grid.scale;
     if (codes->minifloat != NULL) {
         if (codes->adds_zero_point && ratio == 0)

@@ -1,5 +1,6 @@
 /* Any binary float format, from its record. A double holds every value of each exactly. */
 #include <math.h>
+#include <stddef.h>
 
 #include "reference.h"
 
@@ -34,7 +35,9 @@ static uint64_t plain_nan(const ref_float *format, uint64_t sign) {
 
 int ref_width(const ref_float *format) { return 1 + format->exponent_bits + format->mantissa_bits; }
 
-double ref_largest(const ref_float *format) { return ref_decode(format, largest_bits(format)); }
+double ref_largest(const ref_float *format) {
+    return ref_decode(format, format->levels != NULL ? 15 : largest_bits(format));
+}
 
 uint64_t ref_load_bits(const ref_float *format, const void *array, int64_t index) {
     switch (ref_width(format)) {
@@ -66,6 +69,8 @@ void ref_store_bits(const ref_float *format, void *array, int64_t index, uint64_
 }
 
 double ref_decode(const ref_float *format, uint64_t bits) {
+    if (format->levels != NULL)
+        return format->levels[bits % 16];
     double sign = bits & sign_bit(format) ? -1 : 1;
     uint64_t magnitude = bits % sign_bit(format);
     if (format->specials == REF_IEEE && magnitude == infinity_bits(format))

@@ -142,7 +142,8 @@ static ref_status solve_row(solver *s, const float *weight, int64_t r, const ref
         if (!isfinite(t))
             return REF_NOT_FINITE;
         int32_t code = ref_code_of(codes, grid, t, false);
-        float q = (float)fmin(fmax(ref_restore(NULL, grid, code, false), -FLT_MAX), FLT_MAX);
+        double restored = ref_restore(codes->minifloat, grid, code, false);
+        float q = (float)fmin(fmax(restored, -FLT_MAX), FLT_MAX);
         result->codes[r * s->columns + column] = code;
         settle(s, row, j, t, q, loss);
     }

@@ -54,6 +54,7 @@ typedef struct {
     int mantissa_bits;
     int bias;
     ref_specials specials;
+    const float *levels; /* unless NULL, a code is its place among these 16 rising levels */
 } ref_float;
 
 extern const ref_float ref_float32;
@@ -149,6 +150,19 @@ ref_status ref_affine_decode(const int32_t *codes, const ref_float *minifloat,
 
 ref_grid ref_search_grid(const ref_codes *codes, const ref_float *scale_format,
                          const double *values, const double *weights, int64_t count, bool wide);
+
+/* normal_floats.c. `ref_nf4` stands where a minifloat may. */
+
+const ref_float *ref_nf4(void);
+int32_t ref_nf4_code(double value, double scale, bool wide);
+
+/* microscaling.c. A `global_scale` of 0 asks for MX, and any other for NVFP4. */
+
+uint8_t ref_to_exponent(double value, ref_mode mode, bool saturate);
+float ref_from_exponent(uint8_t code);
+float ref_global_scale(const float *x, int64_t count);
+ref_status ref_microscale(const float *x, const ref_layout *layout, const ref_float *element,
+                          float global_scale, uint8_t *scales, int32_t *codes);
 
 /* packing.c */
 

@@ -19,6 +19,7 @@ from nqk._api.arrays import (
 from nqk._api.blocks import Shape, grid_shape
 from nqk._api.encodings import CodeFormat, grid_of
 from nqk._api.layouts import Layout, layout_of, merged_axes
+from nqk._api.microscaling import widened_scales
 from nqk._api.parameters import check_scales, check_zero_points
 from nqk._api.reorder import memory_order
 from nqk._api.results import AffineTensor, check_fields_fit, checked_group_index
@@ -203,12 +204,13 @@ def quantize_affine(
 def dequantize_affine(q: AffineTensor, out: Array) -> bool:
     """Fill `out`. True if the values are too large for its type."""
     row = check_fields_fit(q)
-    check_scales(q.scale)
+    scale = widened_scales(q.scale, q.global_scale) if q.scale.itemsize == 1 else q.scale
+    check_scales(scale)
     check_zero_points(q.zero_point, row)
     grid = grid_of(row)
     if q.group_index is None or not out.size:
-        return decode(q.codes, q.scale, q.zero_point, out, q.block, grid, clamp=True)
+        return decode(q.codes, scale, q.zero_point, out, q.block, grid, clamp=True)
     index = source(checked_group_index(q.group_index, q.shape, q.scale.shape))
-    arrays = source(q.codes), source(q.scale), source(q.zero_point), target(out), index
+    arrays = source(q.codes), source(scale), source(q.zero_point), target(out), index
     rows, groups = out.size // index.size, q.scale.shape[-1]
     return any(parallel_for(decode_regrouped, rows, *arrays, groups, grid, cost=index.size))

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from nqk._api.reorder import copy_bits
-from nqk._formats import FORMATS, MinifloatFormat
+from nqk._formats import E8M0, FORMATS, MinifloatFormat
 
 Array = npt.NDArray[Any]
 
@@ -21,7 +21,7 @@ MINIFLOATS = {row.dtype: row for row in FORMATS.values() if isinstance(row, Mini
 
 # How the kernels see the types that Numba lacks.
 _STAND_INS: dict[np.dtype[Any], type] = {BFLOAT16: np.uint16, FLOAT16: np.int16}
-_STAND_INS |= dict.fromkeys(MINIFLOATS, np.uint8)
+_STAND_INS |= dict.fromkeys((*MINIFLOATS, E8M0), np.uint8)
 _NARROW_INTEGERS: dict[np.dtype[Any], type] = {
     np.dtype(getattr(ml_dtypes, f"{sign}int{bits}")): np.uint8 if sign else np.int8
     for sign in ("", "u")
@@ -51,6 +51,16 @@ def as_array(value: object) -> Array:
     if isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise TypeError("a masked array's hidden values would count as data; use .filled()")
     return np.asarray(value)
+
+
+def as_tensor(array: Any, torch: Any) -> Any:
+    """The same memory, for torch. It has no 4- or 6-bit floats, so those become their bits."""
+    if isinstance(array, torch.Tensor):
+        return array
+    if array.dtype not in _STAND_INS:
+        return torch.from_numpy(array)
+    bits = torch.from_numpy(array.view(np.int16 if array.itemsize == 2 else np.uint8))
+    return bits.view(getattr(torch, array.dtype.name, torch.uint8))
 
 
 def is_clean(array: Array) -> bool:

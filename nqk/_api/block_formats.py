@@ -6,10 +6,11 @@ from typing import NoReturn
 import numpy as np
 
 from nqk._api.arrays import FLOAT32, Array, first_index, source, target
+from nqk._api.error import squared_error
 from nqk._api.results import BlockTensor
 from nqk._api.values import largest_magnitude, refuse_non_finite
 from nqk._errors import QuantizationError, QuantizationWarning
-from nqk._formats import BlockFormat, find_format
+from nqk._formats import FORMATS, NVFP4_HARMFUL_ERROR, BlockFormat, find_format
 from nqk._kernels.blocks.codec import (
     NO_FAULT,
     decoder,
@@ -25,6 +26,7 @@ from nqk._runtime.vector import LANES
 
 _LARGEST_IMPORTANCE = 2.0**50
 _SEARCH_COST = 16
+_SAMPLED_BLOCKS = 4096
 _NOTHING = source(np.empty(0, FLOAT32))
 _CALLER_OF_QUANTIZE = 4
 
@@ -107,6 +109,21 @@ def _encode_weighted(
     return NO_FAULT, largest
 
 
+def _harm_of_one_level(x: Array, data: Array, largest: float) -> str | None:
+    """ggml's nvfp4 has no scale for the whole tensor, so its range is narrow at both ends."""
+    if largest > NVFP4_SATURATES:
+        return f"x reaches {largest:g}, and nvfp4 clips it to {NVFP4_LARGEST}"
+    blocks = data.reshape(-1, FORMATS["nvfp4"].block_bytes)  # type: ignore[attr-defined]
+    scales = blocks[:: len(blocks) // _SAMPLED_BLOCKS | 1, :4]
+    if np.count_nonzero(scales <= 1) < scales.size / 50:  # The two least codes are too coarse.
+        return None
+    dequantize_blocks(BlockTensor._unchecked(data, "nvfp4"), restored := np.empty(x.shape, FLOAT32))
+    error, size, _ = squared_error(x, restored)
+    if error <= size * NVFP4_HARMFUL_ERROR**2:
+        return None
+    return f"x is too small for nvfp4's scales, which lose {(error / size) ** 0.5:.0%} of it"
+
+
 def quantize_blocks(
     x: Array, row: BlockFormat, importance: Array | None = None, name: str = "x"
 ) -> BlockTensor:
@@ -120,8 +137,8 @@ def quantize_blocks(
         )
         if fault != NO_FAULT:
             refuse_block(x, row, fault, name)
-        if row.name == "nvfp4" and largest > NVFP4_SATURATES:
-            message = f"x reaches {largest:g}, and nvfp4 clips it to {NVFP4_LARGEST}"
+        if row.name == "nvfp4" and (harm := _harm_of_one_level(x, data, largest)):
+            message = f'{harm}; the format "fp4:16:fp8" is NVFP4 with a second level of scales'
             warnings.warn(message, QuantizationWarning, stacklevel=_CALLER_OF_QUANTIZE)
     return BlockTensor._unchecked(data, row.name)
 

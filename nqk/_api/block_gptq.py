@@ -7,7 +7,7 @@ from nqk._api.block_formats import quantize_blocks
 from nqk._api.factor import Factored
 from nqk._api.results import BlockTensor
 from nqk._api.solver import Groups, WordSolver, solve
-from nqk._formats import SOLVABLE, BlockFormat, Format
+from nqk._formats import BlockFormat, Format
 from nqk._kernels.blocks.codebooks import OCTET
 from nqk._kernels.blocks.nonlinear import nonlinear_levels
 from nqk._kernels.blocks.recipes import RECIPES
@@ -16,11 +16,6 @@ from nqk._kernels.blocks.word_gptq import word_solver
 from nqk._kernels.snap import EvenBlockGrid, SolverGrid, UnevenBlockGrid
 from nqk._runtime.parallel import parallel_for
 from nqk._runtime.vector import LANES
-
-
-def check_solvable(row: BlockFormat) -> None:
-    if not row.takes_gptq:
-        raise ValueError(f"gptq has no {row.name}; its block formats are {', '.join(SOLVABLE)}")
 
 
 def columns_chosen_together(row: Format) -> int:

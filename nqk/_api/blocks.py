@@ -3,12 +3,12 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 Shape: TypeAlias = tuple[int, ...]
-Block: TypeAlias = int | Sequence[int] | None
+Block: TypeAlias = int | Literal["row"] | Sequence[int] | None
 
 
 def block_shape(block: Block, shape: Shape) -> Shape:

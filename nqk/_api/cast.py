@@ -10,6 +10,7 @@ from nqk._api.arrays import (
     MINIFLOATS,
     Array,
     as_array,
+    as_floats,
     clean,
     floats_in_any_order,
     source,
@@ -19,14 +20,30 @@ from nqk._api.encodings import encoding_of, holds_nan
 from nqk._api.output import Output
 from nqk._api.rounding import mode_and_seed
 from nqk._api.values import largest_magnitude, refuse_first
-from nqk._formats import FloatFormat, find_format
+from nqk._formats import E8M0, ExponentFormat, FloatFormat, find_format
 from nqk._kernels.cast import cast_directed, cast_nearest
+from nqk._kernels.microscaling import from_exponents, to_exponents
 from nqk._kernels.rounding import HALF_EVEN, STOCHASTIC
 from nqk._runtime.float_mode import in_standard_float_mode
 from nqk._runtime.parallel import parallel_for
 from nqk._runtime.vector import LANES
 
 _ROUNDINGS = ("half_even", "toward_zero", "stochastic")
+_FAMILIES: tuple[type[FloatFormat | ExponentFormat], ...] = (FloatFormat, ExponentFormat)
+
+
+def _widened_exponents(codes: Array) -> Array:
+    values = np.empty(codes.shape, FLOAT32)
+    parallel_for(from_exponents, codes.size, source(codes), target(values), multiple=4 * LANES)
+    return values
+
+
+def _as_exponents(x: ArrayLike, is_nearest: bool, saturate: bool, out: Array | None) -> Array:
+    values = cast(x, FLOAT32) if as_array(x).dtype in MINIFLOATS else as_floats(x, "x")
+    output = Output(out, values.shape, E8M0, others=[values])
+    arguments = source(values), target(output.buffer), is_nearest, saturate
+    parallel_for(to_exponents, values.size, *arguments, multiple=4 * LANES)
+    return output.deliver()
 
 
 @in_standard_float_mode
@@ -45,8 +62,16 @@ def cast(
     rounds past the largest value becomes infinity, or that value with `saturate`. A NaN keeps its
     sign and the top of its payload. Minifloats without an infinity overflow to NaN; those without
     a NaN always saturate, and refuse one.
+
+    >>> nqk.cast(np.float32([1.004, 1e6]), "fp16", saturate=True).tolist()
+    [1.00390625, 65504.0]
     """
-    row = find_format(dtype, FloatFormat, "dtype")
+    row = find_format(dtype, _FAMILIES, "dtype")
+    if hasattr(x, "dtype") and as_array(x).dtype == E8M0:
+        x = _widened_exponents(clean(as_array(x)))
+    if isinstance(row, ExponentFormat):
+        mode, _ = mode_and_seed(rounding, seed, _ROUNDINGS[:2])
+        return _as_exponents(x, mode == HALF_EVEN, bool(saturate), out)
     mode, word = mode_and_seed(rounding, seed, _ROUNDINGS)
     given = MINIFLOATS.get(as_array(x).dtype) if hasattr(x, "dtype") else None
     values = floats_in_any_order(x, "x") if given is None else as_array(x)

@@ -5,12 +5,12 @@ import math
 
 import numpy as np
 
-from nqk._formats import FloatFormat, IntegerFormat, MinifloatFormat
+from nqk._formats import FloatFormat, IntegerFormat, MinifloatFormat, NormalFormat
 from nqk._kernels.floats import NO_CODE, Encoding
-from nqk._kernels.grids import Grid, IntegerGrid, MinifloatGrid
+from nqk._kernels.grids import Grid, IntegerGrid, MinifloatGrid, NormalGrid
 
-CodeFormat = IntegerFormat | MinifloatFormat
-CODE_FORMATS: tuple[type[CodeFormat], ...] = (IntegerFormat, MinifloatFormat)
+CodeFormat = IntegerFormat | MinifloatFormat | NormalFormat
+CODE_FORMATS: tuple[type[CodeFormat], ...] = (IntegerFormat, MinifloatFormat, NormalFormat)
 
 
 @functools.cache
@@ -37,10 +37,6 @@ def holds_nan(row: FloatFormat | IntegerFormat) -> bool:
     return isinstance(row, FloatFormat)
 
 
-def integer_grid(row: IntegerFormat, symmetric: bool) -> IntegerGrid:
-    return _integer_grid(row, bool(symmetric))
-
-
 @functools.cache
 def _integer_grid(row: IntegerFormat, symmetric: bool) -> IntegerGrid:
     return IntegerGrid(row.lowest + symmetric, row.highest, symmetric)
@@ -50,6 +46,8 @@ def grid_of(
     row: CodeFormat, symmetric: bool = False, *, saturate: bool = True, adds_zero: bool = False
 ) -> Grid:
     if isinstance(row, IntegerFormat):
-        return integer_grid(row, symmetric)
+        return _integer_grid(row, bool(symmetric))
+    if isinstance(row, NormalFormat):
+        return NormalGrid()
     zero = math.copysign(0, 1 if adds_zero else -1)
     return MinifloatGrid(-row.largest, row.largest, True, _encoding(row), bool(saturate), zero)

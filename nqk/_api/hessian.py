@@ -1,5 +1,7 @@
 """`nqk.Hessian`."""
 
+from __future__ import annotations
+
 import os
 import threading
 from typing import Any
@@ -36,6 +38,11 @@ class Hessian:
     """`X'X` over a layer's inputs `X`, summed in float32 as they arrive.
 
     The result is the same however the samples are split among calls to `add`.
+
+    >>> hessian = nqk.Hessian(2)
+    >>> hessian.add([[1.0, 2.0], [3.0, 0.0]])
+    >>> hessian.matrix.tolist()
+    [[10.0, 2.0], [2.0, 4.0]]
     """
 
     __module__ = "nqk"
@@ -81,7 +88,12 @@ class Hessian:
 
     @in_standard_float_mode
     def add(self, activations: ArrayLike) -> None:
-        """Add activations of shape `(..., columns)`. If they are refused, nothing changes."""
+        """Add activations of shape `(..., columns)`. If they are refused, nothing changes.
+
+        >>> (hessian := nqk.Hessian(8)).add(np.ones((4, 100, 8), np.float32))
+        >>> hessian.samples
+        400
+        """
         values = as_floats(activations, "activations")
         if values.shape[-1:] != (self._columns,):
             raise ValueError(

@@ -21,7 +21,7 @@ from nqk._api.arrays import (
     working_type,
 )
 from nqk._api.blocks import Shape, block_shape, grid_shape
-from nqk._api.encodings import CODE_FORMATS, CodeFormat, grid_of, holds_nan
+from nqk._api.encodings import CodeFormat, grid_of, holds_nan
 from nqk._api.output import Output
 from nqk._api.parameters import check_range, check_scales, check_zero_points
 from nqk._api.values import refuse_first
@@ -33,6 +33,7 @@ _FORMAT_OF_TYPE = {
     np.dtype(getattr(np, name, None) or getattr(ml_dtypes, name)): name
     for name in ("int2", "uint2", "int4", "uint4", "int8", "uint8", "int16", "uint16")
 } | {dtype: row.name for dtype, row in MINIFLOATS.items()}
+_FAMILIES: tuple[type[IntegerFormat | MinifloatFormat], ...] = (IntegerFormat, MinifloatFormat)
 _INT32 = IntegerFormat("int32", 32, "what DequantizeLinear takes for biases", signed=True)
 
 
@@ -126,11 +127,14 @@ def quantize_linear(
     `block_size` it has `x`'s rank. `format` defaults to the zero point's type, or else uint8.
     Integer codes always saturate, infinities too. A NaN raises `QuantizationError`, unless the
     format is a float8, which has one.
+
+    >>> nqk.quantize_linear(np.float32([-1, 0.3, 99]), 0.5, format="int8").tolist()
+    [-2, 1, 127]
     """
     if getattr(x, "dtype", None) == np.int32:
         x = np.asarray(x, FLOAT32)
     values, zero_point = as_floats(x, "x"), _as_array_once(zero_point)
-    row = find_format(_default_format(zero_point) if format is None else format, CODE_FORMATS)
+    row = find_format(_default_format(zero_point) if format is None else format, _FAMILIES)
     scales = _scales(as_floats(scale, "scale"), working_type(values))
     block = _block_of(values.shape, scales, axis, block_size)
     zeros = _zero_points(zero_point, scales, row, row.dtype)
@@ -154,9 +158,12 @@ def dequantize_linear(
     """`(codes - zero_point) * scale` in the scale's type, as ONNX's DequantizeLinear.
 
     The scale's shape is read as in `quantize_linear`. Python numbers give float32.
+
+    >>> nqk.dequantize_linear(np.uint8([0, 3]), 0.5, 1).tolist()
+    [-0.5, 1.0]
     """
     format, zero_point = _format_of(codes), _as_array_once(zero_point)
-    row = find_format(format, CODE_FORMATS) if format else _INT32
+    row = find_format(format, _FAMILIES) if format else _INT32
     stored = (
         clean(as_array(codes)) if isinstance(row, MinifloatFormat) else as_integers(codes, "codes")
     )

@@ -1,5 +1,6 @@
 """The `out=` argument: checked before anything is written."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,6 +66,8 @@ class Output:
             in_place = given is elementwise and _is_same_memory(array, as_array(given))
             if not in_place:
                 raise ValueError("out overlaps an input; it must be apart, or exactly the input")
+        if (torch := sys.modules.get("torch")) and isinstance(out, torch.Tensor):
+            torch.autograd.graph.increment_version(out)  # Autograd may have saved its old values.
         if array.flags.carray and array.dtype.isnative and not (in_place and can_fail):
             self.buffer = array if array.dtype.metadata is None else array.view(dtype)
         else:

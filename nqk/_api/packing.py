@@ -29,6 +29,9 @@ def pack_bits(codes: ArrayLike, bits: int) -> Array:
     """Pack integers or minifloats, in C order and low bits first, into a flat uint8 array.
 
     The codes must all fit `bits` bits, either signed or unsigned. The last byte is padded with 0.
+
+    >>> nqk.pack_bits([1, 2, 3], 4).tobytes().hex(" ")
+    '21 03'
     """
     if not is_plain_python(codes) and as_array(codes).dtype in MINIFLOATS:
         codes = as_array(codes).view(np.uint8)
@@ -40,13 +43,22 @@ def pack_bits(codes: ArrayLike, bits: int) -> Array:
     if bits == 16:
         return integers.astype("<u2").reshape(-1).view(np.uint8)
     low_bytes = integers.view(np.uint8) if integers.itemsize == 1 else integers.astype(np.uint8)
-    data = np.empty(-(-integers.size * bits // 8), np.uint8)
-    parallel_for(packer(bits), integers.size, source(low_bytes), data, multiple=CODES_IN_A_STEP)
+    return pack_low_bits(low_bytes, bits)
+
+
+def pack_low_bits(codes: Array, bits: int) -> Array:
+    """For clean bytes that are known to fit."""
+    data = np.empty(-(-codes.size * bits // 8), np.uint8)
+    parallel_for(packer(bits), codes.size, source(codes), data, multiple=CODES_IN_A_STEP)
     return data
 
 
 def unpack_bits(data: ArrayLike | bytes, bits: int, *, count: int, signed: bool = False) -> Array:
-    """The first `count` codes of what `pack_bits` wrote, as a flat array of 8 or 16 bits each."""
+    """The first `count` codes of what `pack_bits` wrote, as a flat array of 8 or 16 bits each.
+
+    >>> nqk.unpack_bits(bytes.fromhex("21 0f"), 4, count=3, signed=True).tolist()
+    [1, 2, -1]
+    """
     bits, count, packed = _checked_bits(bits), whole_number(count, "count"), source(as_bytes(data))
     most = packed.size * 8 // bits
     if not 0 <= count <= most:

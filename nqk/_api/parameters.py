@@ -16,11 +16,20 @@ from nqk._api.arrays import (
 )
 from nqk._api.encodings import CodeFormat
 from nqk._api.values import refuse_first
-from nqk._formats import BlockFormat, FloatFormat, IntegerFormat, find_format
+from nqk._formats import (
+    MICROSCALED,
+    SCALES,
+    BlockFormat,
+    ExponentFormat,
+    FloatFormat,
+    IntegerFormat,
+    find_format,
+)
 from nqk._runtime.parallel import parallel_for
 
 _INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F800000, FLOAT64: 0x7FF << 52}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (2, 4, 8)}
+_SCALE_FAMILIES: tuple[type[FloatFormat | ExponentFormat], ...] = (FloatFormat, ExponentFormat)
 _FEW = 32
 _PIECE = 1 << 17  # still in the cache when it is read for its maximum
 
@@ -39,13 +48,11 @@ def refuse_fixed_options(
             )
 
 
-def scale_type(scale_dtype: object) -> np.dtype[Any]:
+def scale_type(scale_dtype: object, row: CodeFormat) -> np.dtype[Any]:
     if scale_dtype is None:
         return FLOAT32
-    dtype = find_format(scale_dtype, FloatFormat, "scale_dtype").dtype
-    if dtype not in (FLOAT32, FLOAT16, BFLOAT16):
-        raise ValueError(f"scale_dtype must be float32, float16 or bfloat16, not {dtype}")
-    return dtype
+    known = (*SCALES, *(name for name, how in MICROSCALED.items() if row.name in how.formats))
+    return find_format(scale_dtype, _SCALE_FAMILIES, f"scale_dtype of {row.name}", known).dtype
 
 
 def _all_within(integers: Array, low: int, high: int) -> bool:

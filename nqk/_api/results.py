@@ -1,15 +1,18 @@
 """What the quantizers return. Pickles name these as `nqk.X`, so they outlive any move."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 import numpy as np
 
 from nqk._api.arrays import MINIFLOATS, Array, as_array, as_bytes, as_floats, as_integers, clean
 from nqk._api.blocks import Shape, block_shape, grid_shape
 from nqk._api.encodings import CODE_FORMATS, CodeFormat
-from nqk._api.parameters import check_range
-from nqk._formats import BlockFormat, IntegerFormat, find_format
+from nqk._api.microscaling import checked_global_scale
+from nqk._api.parameters import check_range, scale_type
+from nqk._formats import MICROSCALED, BlockFormat, IntegerFormat, NormalFormat, find_format
 
 
 class _Tensor:
@@ -17,13 +20,18 @@ class _Tensor:
     def _unchecked(cls, *fields: object) -> Self:
         """From nqk's own arrays, without the checks that would double a small call's time."""
         tensor = object.__new__(cls)
-        vars(tensor).update(zip(cls.__annotations__, fields, strict=True))
+        vars(tensor).update(zip(cls.__annotations__, fields, strict=False))
         return tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AffineTensor(_Tensor):
-    """Codes that stand for `(code - zero_point) * scale`, with a scale for each block."""
+    """Codes that stand for `(code - zero_point) * scale`, with a scale for each block.
+
+    >>> q = nqk.AffineTensor(np.uint8([1, 5]), np.float32([0.5]), np.uint8([3]), "uint4", (2,))
+    >>> nqk.dequantize(q).tolist()
+    [-1.0, 1.0]
+    """
 
     __module__ = "nqk"
 
@@ -36,22 +44,30 @@ class AffineTensor(_Tensor):
     """The blocks' size along each axis."""
     group_index: Array | None = None
     """Each column's group, if the columns were regrouped."""
+    global_scale: float | None = None
+    """For NVFP4: what every scale is divided by."""
 
     def __post_init__(self) -> None:
         codes = _as_codes(self.codes, "codes")
+        scale, row = clean(as_array(self.scale)), find_format(self.format, CODE_FORMATS)
+        if scale.dtype.name in MICROSCALED:
+            scale_type(scale.dtype, row)
         vars(self).update(
             codes=codes,
-            scale=as_floats(self.scale, "scale"),
+            scale=scale if scale.dtype.name in MICROSCALED else as_floats(self.scale, "scale"),
+            global_scale=checked_global_scale(self.global_scale, scale.dtype),
             zero_point=_as_codes(self.zero_point, "zero_point"),
-            format=find_format(self.format, CODE_FORMATS).name,
+            format=row.name,
             block=block_shape(self.block, codes.shape),
         )
-        row = check_fields_fit(self)
+        check_fields_fit(self)
         if self.group_index is not None:
             index = checked_group_index(self.group_index, codes.shape, self.scale.shape)
             vars(self).update(group_index=index)
         if isinstance(row, IntegerFormat):
             check_range(codes, "codes", row.lowest, row.highest, row.name)
+        elif isinstance(row, NormalFormat):
+            check_range(codes, "codes", 0, (1 << row.bits) - 1, row.name)
 
     @property
     def shape(self) -> Shape:
@@ -65,9 +81,9 @@ class AffineTensor(_Tensor):
             self.zero_point != (row.lowest + row.highest + 1) // 2
         ):
             counted += self.zero_point.size
-        bits = row.bits
         index_bytes = 0 if self.group_index is None else self.group_index.nbytes
-        return -(-counted * bits // 8) + self.scale.nbytes + index_bytes
+        scale_bytes = self.scale.nbytes + (0 if self.global_scale is None else 4)
+        return -(-counted * row.bits // 8) + scale_bytes + index_bytes
 
     def __repr__(self) -> str:
         return f"AffineTensor({self.format}, shape={self.shape}, block={self.block})"
@@ -113,7 +129,11 @@ def checked_group_index(given: object, shape: Shape, grid: Shape) -> Array:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BlockTensor(_Tensor):
-    """The bytes of one of ggml's block formats."""
+    """The bytes of one of ggml's block formats.
+
+    >>> nqk.BlockTensor(np.zeros((4, 144), np.uint8), "q4_k").shape
+    (4, 256)
+    """
 
     __module__ = "nqk"
 
@@ -143,11 +163,27 @@ class BlockTensor(_Tensor):
         return f"BlockTensor({self.format}, shape={self.shape})"
 
 
+Quantized = AffineTensor | BlockTensor
+
+if TYPE_CHECKING:  # Python has defaults for these from 3.13.
+    import typing_extensions
+
+    _Kind = typing_extensions.TypeVar("_Kind", bound=Quantized, covariant=True, default=Quantized)
+else:
+    _Kind = TypeVar("_Kind", covariant=True)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class GptqResult:
+class GptqResult(Generic[_Kind]):
+    """What `gptq` returns: the quantized `tensor`, and how the solving went.
+
+    >>> nqk.gptq(np.ones((2, 3), np.float32), np.diag([1.0, 0.0, 1.0]), "int8").dead_columns
+    1
+    """
+
     __module__ = "nqk"
 
-    tensor: AffineTensor | BlockTensor
+    tensor: _Kind
     loss: float
     """The layer's squared output error, summed over the Hessian's samples."""
     damp: float

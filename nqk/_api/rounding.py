@@ -36,6 +36,9 @@ def round(
 
     `mode` is half_even, half_away, half_up, toward_zero, floor, ceil or stochastic, for which
     `seed` fixes the result. Signs of zero and infinities stay; a NaN is quieted.
+
+    >>> nqk.round([0.5, 1.5, -2.5], "half_away").tolist()
+    [1.0, 2.0, -3.0]
     """
     number, word = mode_and_seed(mode, seed, MODES)
     values = floats_in_any_order(x, "x")

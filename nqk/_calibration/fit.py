@@ -16,8 +16,8 @@ from nqk._api.factor import Factoring
 from nqk._calibration.inputs import LayerInput
 from nqk._calibration.layers import Matrix
 from nqk._calibration.store import Fitted
-from nqk._files.storage import Quantized, Storage
 from nqk._formats import SOLVABLE, IntegerFormat
+from nqk._storage import Quantized, Storage
 
 
 def can_solve(target: Storage) -> bool:

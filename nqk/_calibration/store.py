@@ -18,7 +18,7 @@ import nqk
 from nqk._files.errors import CheckpointError
 from nqk._files.output import atomic_output
 from nqk._files.reading import SourceFile
-from nqk._files.storage import Quantized
+from nqk._storage import Quantized
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -21,7 +21,8 @@ from nqk._convert.type_rules import read_rules, split_rule
 from nqk._errors import printable
 from nqk._files.errors import OptionError
 from nqk._files.results import FileResult
-from nqk._files.storage import CASTS, ROW
+from nqk._formats import ROW
+from nqk._storage import CASTS
 
 
 def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
@@ -29,7 +30,7 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         "quantize",
         allow_abbrev=False,
         usage="%(prog)s SOURCE DESTINATION (--format FORMAT | --size SIZE | --bits N) [options]",
-        help="write a quantized copy of a GGUF or safetensors model",
+        help="write a quantized copy of a GGUF, safetensors or ONNX model",
         description="Write a smaller copy of a model: GGUF for llama.cpp, or safetensors for"
         " transformers. It appears under its name only when it is whole.",
         epilog="For example: nqk quantize HuggingFaceTB/SmolLM2-135M-Instruct out.gguf"
@@ -44,7 +45,7 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
     add(
         "destination",
         metavar="DESTINATION",
-        help="a .gguf file for llama.cpp, a folder for transformers, or a .safetensors file",
+        help="a .gguf file for llama.cpp, a folder for transformers, a .safetensors or .onnx file",
     )
     add("--format", action="append", help="one of those below, in any letter case")
     add("--dry-run", action="store_true", help="show the sizes and choices, and write nothing")
@@ -168,18 +169,19 @@ def _add_gguf_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_safetensors_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
-        "safetensors",
-        f"Formats: {', '.join(CASTS)}, which cast any checkpoint; and int4, int8, float8, which"
-        " write a compressed-tensors checkpoint of these model types:"
-        f" {', '.join(sorted(MODEL_TYPES))}.",
+        "safetensors and ONNX",
+        f"Formats: {', '.join(CASTS)}, which cast any checkpoint; and int4, int8, float8, mxfp8,"
+        " mxfp6, mxfp4, nvfp4, which write a compressed-tensors checkpoint of these model types:"
+        f" {', '.join(sorted(MODEL_TYPES))}. An ONNX model takes int4 or int8.",
     ).add_argument
     add(
         "--block",
         type=lambda text: ROW if text.lower() in ("row", str(ROW)) else at_least(1)(text),
         metavar="N",
-        help="how many weights share a scale, or 'row' (default: 32 for int4, otherwise row)",
+        help="how many weights share a scale, or 'row' (default: 32 for int4 and ONNX, else row)",
     )
     add("--symmetric", action="store_true", help="store no zero points (float8 never does)")
+    add("--search-scales", action="store_true", help="for integers: slower, with less error")
 
 
 def _explaining(parse: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -245,6 +247,7 @@ def _quantize(arguments: argparse.Namespace) -> FileResult:
             measurements=arguments.measurements,
             block=arguments.block,
             symmetric=arguments.symmetric,
+            search_scales=arguments.search_scales,
             include=arguments.include,
             exclude=arguments.exclude,
             executor=executor,

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import nqk
 from nqk._cli.options import add_shared_options, at_least, prepare_process, print_json
 from nqk._cli.plots import check_plot, save_plot
 from nqk._cli.progress import progress_bar
@@ -15,7 +14,8 @@ from nqk._convert.report import downloaded, make_report
 from nqk._files.destination import check_destination
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.opening import open_model
-from nqk._files.storage import DEFAULT_BLOCK, Storage
+from nqk._formats import full_name
+from nqk._storage import DEFAULT_BLOCK, FOR_WEIGHTS, Storage
 
 DEFAULT_FORMATS = (
     "bfloat16",
@@ -43,25 +43,26 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         " size, error and speed of each, and the size of each GGUF preset."
         " A GGUF file is also searched for NaN, infinite and"
         " broken scales. The model is only read.",
-        epilog=f"Format names: {', '.join(nqk.FORMATS)}.",
+        epilog=f"Format names: {', '.join(FOR_WEIGHTS)}.",
     )
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="a GGUF or safetensors file, a folder of safetensors, or a Hugging Face name such as"
-        " HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a GGUF, ONNX or safetensors file, a folder of safetensors, or a Hugging Face name"
+        " such as HuggingFaceTB/SmolLM2-135M-Instruct",
     )
     parser.add_argument(
         "--format",
         action="append",
         metavar="FORMAT",
-        help="NAME[:BLOCK][:symmetric], where BLOCK is how many weights of a row share a scale"
+        help="NAME[:BLOCK][:symmetric][:SCALE_TYPE], where BLOCK weights of a row share a scale"
         f" ({DEFAULT_BLOCK} if left out) or 'row'; 16-bit and wider floats and ggml's formats take"
         " the name alone; repeat the option or use commas"
         f" (default: {', '.join(DEFAULT_FORMATS)})",
     )
     parser.add_argument(
         "--scale-dtype",
+        type=full_name,
         choices=("float16", "bfloat16", "float32"),
         default="float16",
         help="the type of the integers' and minifloats' scales (default: %(default)s)",

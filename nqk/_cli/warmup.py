@@ -11,7 +11,19 @@ import nqk
 from nqk._cli.progress import staged_progress
 from nqk._cli.text import counted, with_prefix
 from nqk._errors import printable
-from nqk._formats import BlockFormat, Format, IntegerFormat, MinifloatFormat, find_format
+from nqk._formats import (
+    MICROSCALED,
+    BlockFormat,
+    ExponentFormat,
+    FloatFormat,
+    Format,
+    IntegerFormat,
+    MinifloatFormat,
+    NormalFormat,
+    find_format,
+    full_name,
+    spelled_out,
+)
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _RARE_FORMATS = ("int16", "uint16", "float64")
@@ -39,6 +51,7 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
     parser.add_argument(
         "--dtype",
         action="append",
+        type=full_name,
         choices=_DTYPES,
         help="only for weights of this type; may be repeated (default: all three)",
     )
@@ -50,7 +63,7 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
 
 def _formats(text: str) -> list[Format]:
     try:
-        return [find_format(name.strip(), Format) for name in text.split(",")]
+        return [find_format(spelled_out(name).name, Format) for name in text.split(",")]
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -85,11 +98,11 @@ def _warm(row: Format, dtypes: Sequence[str], plain: bool) -> None:
             _round_trip(_weights(dtype), row)
             if row.uses_importance and not plain:
                 _round_trip(_weights(dtype), row, importance=np.ones(_COLUMNS))
-        if isinstance(row, IntegerFormat | MinifloatFormat):
+        if isinstance(row, IntegerFormat | MinifloatFormat | NormalFormat):
             _scaled(dtype, row)
-        if not isinstance(row, BlockFormat | IntegerFormat):
+        if isinstance(row, FloatFormat | ExponentFormat):
             _cast(dtype, row)
-    if isinstance(row, BlockFormat | IntegerFormat) and not plain:
+    if isinstance(row, BlockFormat | IntegerFormat | NormalFormat) and not plain:
         _calibrated(dtypes, row)
 
 
@@ -103,9 +116,11 @@ def _round_trip(x: Any, row: Format, **options: Any) -> None:
     squared_error(x, nqk.dequantize(nqk.quantize(x, row.name, **options)))
 
 
-def _scaled(dtype: str, row: IntegerFormat | MinifloatFormat) -> None:
+def _scaled(dtype: str, row: IntegerFormat | MinifloatFormat | NormalFormat) -> None:
     for scale_dtype in dict.fromkeys(("float32", "float16", dtype)):
         _round_trip(_weights(dtype), row, block=_BLOCK, scale_dtype=scale_dtype)
+    for scale_dtype in (name for name, how in MICROSCALED.items() if row.name in how.formats):
+        _round_trip(_weights(dtype), row, scale_dtype=scale_dtype)
     _round_trip(_weights(dtype, _ROWS_OF_A_LARGE_TENSOR), row)
     nqk.unpack_bits(nqk.pack_bits(np.zeros(1, np.uint8), row.bits), row.bits, count=1)
 
@@ -116,7 +131,7 @@ def _cast(dtype: str, row: Format) -> None:
     x = _weights(dtype)
     cast = nqk.cast(x, row.name)
     nqk.cast(cast, "float32")
-    if not isinstance(row, MinifloatFormat):
+    if row.bits > 8:
         squared_error(x, cast)
     if row.name == dtype:
         nqk.round(x)

@@ -7,8 +7,9 @@ from nqk._architectures import checkpoints as known
 from nqk._convert.plan import EXCLUDED, Step
 from nqk._files.errors import CheckpointError, some_of
 from nqk._files.safetensors.model import Config
-from nqk._files.storage import CASTS, ROW, Storage
 from nqk._files.tensors import StoredTensor
+from nqk._formats import COMPRESSED_MINIFLOATS, ROW
+from nqk._storage import CASTS, Storage
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _HELD_EXACTLY = {"bfloat16": ("bfloat16",), "float16": ("float16",), "float32": CASTS}
@@ -44,6 +45,7 @@ def check_loadable(config: Config | None, place: str, storage: Storage) -> None:
     loads_experts = storage.symmetric if storage.is_integer else storage.block == ROW
     if model_type in known.MIXTURES and not loads_experts:
         option = "--symmetric" if storage.is_integer else "--block row"
+        option = "--format int4 --symmetric" if storage.is_microscaled else option
         raise CheckpointError(
             f"transformers cannot load a {model_type} model's experts as {storage}; pass {option}"
         )
@@ -93,6 +95,11 @@ def after_quantizing(
         "group_size": None if storage.block == ROW else storage.block,
         "dynamic": False,
     }
+    if storage.is_microscaled:
+        layout = COMPRESSED_MINIFLOATS[storage.format.name, str(storage.scale_dtype)]
+        scales = f"torch.{storage.scale_dtype}" if storage.has_global_scale else "torch.uint8"
+        strategy = "tensor_group" if storage.has_global_scale else "group"
+        weights |= {"strategy": strategy, "scale_dtype": scales}
     quantized = _modules(step for step in steps if step.storage)
     kept = _modules(step for step in steps if not step.storage and len(step.tensor.shape) == 2)
     # By name and not by class: a loader may add Linear layers, such as a new head, of its own.
@@ -110,7 +117,9 @@ def after_quantizing(
     is_linear = model_type not in known.NOT_LINEAR and all(
         known.is_block_layer(f"{module}.weight") or module == own_head for module in quantized
     )
-    if not is_linear or model_type in known.RUN_IN_PARTS or is_sentence_model:
+    # Left to the first call, MX and NVFP4 weights come back as bfloat16 in any model.
+    is_other_type = storage.is_microscaled and "bfloat16" not in map(config.get, _DTYPE_KEYS)
+    if not is_linear or model_type in known.RUN_IN_PARTS or is_sentence_model or is_other_type:
         section["dequantize"] = True
     notes = _server_notes(storage, quantized, kept) if is_linear else [_RESTORED_NOTE]
     return config | {"quantization_config": section}, list(notes)
@@ -129,6 +138,12 @@ def _fused_groups(modules: Iterable[str]) -> dict[str, set[str]]:
             if leaf in members and ".experts." not in parent:
                 groups[f"{parent}.{joint}"] = {f"{parent}.{member}" for member in members}
     return groups
+
+
+def joined_with(weight: str) -> list[str]:
+    """The other weights that vLLM and SGLang would join this one with."""
+    groups = _fused_groups([weight.removesuffix(".weight")]).values()
+    return sorted({f"{module}.weight" for group in groups for module in group} - {weight})
 
 
 def _servers_names(modules: set[str]) -> Iterator[tuple[str, str]]:
@@ -175,7 +190,7 @@ def _server_notes(storage: Storage, quantized: set[str], kept: set[str]) -> Iter
         yield f"{start} reject int8 with zero points in their usual kernels; pass --symmetric."
     if storage.is_integer and storage.block not in _SERVERS_BLOCKS:
         yield f"{start} take only --block 32, 64, 128 or row in their usual kernels."
-    if not storage.is_integer and storage.block != ROW:
+    if not (storage.is_integer or storage.is_microscaled) and storage.block != ROW:
         yield f"{start} reject float8 in groups; pass --block row."
     if not storage.is_integer and any(".experts." in module for module in quantized):
         yield f"{start} reject float8 experts without quantized activations; choose int4 or int8."

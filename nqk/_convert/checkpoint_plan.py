@@ -1,7 +1,6 @@
 """Plans a safetensors output: a cast of any checkpoint, or a compressed-tensors one."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from nqk._architectures import checkpoints as known
 from nqk._architectures.checkpoints import is_block_layer, matches
 from nqk._convert import checkpoint_config as configs
 from nqk._convert.completeness import check_checkpoint
-from nqk._convert.plan import EXCLUDED, Plan, Request, Step, targets_of
+from nqk._convert.plan import EXCLUDED, Plan, Request, Step, check_some_quantized, targets_of
 from nqk._errors import whole_number
 from nqk._files.destination import is_spelled_as_folder
 from nqk._files.errors import CheckpointError, OptionError
@@ -23,14 +22,14 @@ from nqk._files.safetensors.names import (
     SENTENCE_MODULES,
 )
 from nqk._files.safetensors.writer import lay_out_file, lay_out_folder
-from nqk._files.storage import CASTS, FLOAT8, ROW, Storage
 from nqk._files.tensors import StoredTensor
-from nqk._formats import FORMATS
+from nqk._formats import COMPRESSED_MINIFLOATS, FORMATS, MICROSCALED, ROW, with_options
+from nqk._storage import CASTS, FLOAT8, Storage
 
 LONGEST_ROW = 1 << 20  # Zero points are packed eight rows at a time, and those must fit a slab.
 
 _DEFAULT_BLOCKS = {"int4": 32, "int8": ROW, FLOAT8: ROW}
-_ALIASES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "float8": FLOAT8}
+_ON_GPUS = {"mxfp4": "fp4:e8m0", "nvfp4": "fp4:fp8"}  # Elsewhere, these name ggml's layouts.
 # Not every suffix, since folders have names such as Qwen2.5-0.5B and model.int4.
 _OTHER_FILES = (
     *PICKLE_SUFFIXES,
@@ -48,7 +47,7 @@ def plan_checkpoint(model: Checkpoint, request: Request) -> Plan:
     old = _read_configs(model, storage, to_folder=to_folder)  # before any header is fetched
     if not model.tensors:
         raise CheckpointError(f"{request.source} holds no tensors")
-    request.check_patterns(model.tensors)
+    request.check_patterns([tensor.name for tensor in model.tensors])
     steps, new, notes = [], {}, list(model.notes)
     for part, chosen in model.parts.items():
         tensors, config = model.tensors_of(part), old.get(part)
@@ -77,40 +76,40 @@ def plan_checkpoint(model: Checkpoint, request: Request) -> Plan:
 
 
 def _choose_storage(request: Request) -> Storage:
-    given = {
-        "--size": request.size is not None,
-        "--bits": request.bits is not None,
-        "--pure": request.pure,
-        "--imatrix": request.imatrix is not None,
-        "--tensor-type": request.tensor_types,
-        "--token-embedding-type": request.token_embedding_type is not None,
-        "--output-tensor-type": request.output_tensor_type is not None,
-        "--allow-requantize": request.allow_requantize,
-        "--leave-output-tensor": request.leave_output_tensor,
-        "--tensor-type-file": request.tensor_type_file is not None,
-        "--override-kv": request.override_kv,
-        "--prune-layers": request.prune_layers,
-        "--keep-split": request.keep_split,
-        "--split-max-size": request.split_max_size,
-    }
-    request.refuse(given, "GGUF")
-    name = _ALIASES.get(request.format.lower(), request.format.lower())
-    if name not in (*CASTS, *_DEFAULT_BLOCKS):
+    request.refuse_gguf_options()
+    spelled = _ON_GPUS.get(request.format.lower(), request.format)
+    try:
+        name, block, symmetric, scales = with_options(
+            spelled, request.block, request.symmetric, None
+        )
+    except ValueError as error:
+        raise OptionError(str(error)) from None
+    name = name.removeprefix("u")  # The loader's integers are signed, on the same grid.
+    if not (
+        (name, scales) in COMPRESSED_MINIFLOATS if scales else name in (*CASTS, *_DEFAULT_BLOCKS)
+    ):
         raise OptionError(
             f"safetensors cannot be written as {request.format!r}; choose from int4, int8, float8,"
-            f" {', '.join(CASTS)} (presets such as Q4_K_M need a destination that ends in .gguf)"
+            f" mxfp8, mxfp6, mxfp4, nvfp4, {', '.join(CASTS)} (presets such as Q4_K_M need a"
+            " destination that ends in .gguf)"
         )
-    if request.calibration and not name.startswith("int"):
-        raise OptionError(f"--calibrate does not apply to {name}; it takes int4 or int8")
+    if (request.calibration or request.search_scales) and not name.startswith("int"):
+        option = "--calibrate" if request.calibration else "--search-scales"
+        raise OptionError(f"{option} does not apply to {name}; it takes int4 or int8")
     if name in CASTS:
-        if request.block is not None or request.symmetric:
-            option = "--symmetric" if request.symmetric else "--block"
+        if block is not None or symmetric:
+            option = "--symmetric" if symmetric else "--block"
             raise OptionError(f"{option} does not apply to {name}, which is a cast with no scales")
         return Storage(FORMATS[name])
-    block = _DEFAULT_BLOCKS[name] if request.block is None else whole_number(request.block, "block")
+    if scales:
+        if block not in (None, usual := MICROSCALED[scales].block):
+            raise OptionError(f"loaders take {request.format} only in blocks of {usual}")
+        return Storage(FORMATS[name], usual, scale_dtype=scales)
+    block = _DEFAULT_BLOCKS[name] if block is None else whole_number(block, "block")
     if block < 1 and block != ROW:
         raise OptionError(f"block must be positive, or {ROW} for whole rows, not {block}")
-    return Storage(FORMATS[name], block, bool(request.symmetric) and name != FLOAT8)
+    symmetric = bool(symmetric) and name != FLOAT8
+    return Storage(FORMATS[name], block, symmetric, searches=bool(request.search_scales))
 
 
 def _is_folder(name: str, storage: Storage) -> bool:
@@ -123,7 +122,10 @@ def _is_folder(name: str, storage: Storage) -> bool:
         )
     if suffix in _OTHER_FILES and not Path(name).is_dir():
         advice = "end the name in .safetensors for one file, or" if storage.is_cast else "end it"
-        raise OptionError(f"{name}: nqk writes no {suffix} file; {advice} in / for a folder")
+        source = " from safetensors" * (suffix == ".onnx")
+        raise OptionError(
+            f"{name}: nqk writes no {suffix} file{source}; {advice} in / for a folder"
+        )
     return suffix != ".safetensors"
 
 
@@ -185,11 +187,16 @@ def _cast_steps(
 def _quantized_steps(
     tensors: Sequence[StoredTensor], storage: Storage, config: Config, request: Request
 ) -> Iterator[Step]:
+    by_name = {tensor.name: tensor for tensor in tensors}
     for tensor in tensors:
         if config["model_type"] in known.FLOAT_EXPERTS and len(tensor.shape) > 2:
             yield Step(tensor, None, _FLOAT_EXPERTS, allows_infinity=True)
         elif reason := tensor.reason_to_leave or _reason_not_to_quantize(tensor, storage, request):
             yield Step(tensor, None, reason, allows_infinity=True)
+        elif storage.is_microscaled:
+            # Servers join some layers, and keep only one global scale for them.
+            names = configs.joined_with(tensor.name) if storage.has_global_scale else ()
+            yield Step(tensor, storage, peers=tuple(by_name[n] for n in names if n in by_name))
         else:
             yield Step(tensor, replace(storage, scale_dtype=configs.scale_dtype(config, tensor)))
 
@@ -213,15 +220,13 @@ def _reason_not_to_quantize(tensor: StoredTensor, storage: Storage, request: Req
     if shape[1] > LONGEST_ROW:
         return f"rows are over {LONGEST_ROW:,} long"
     if storage.block and storage.block != ROW and shape[1] % storage.block:
-        return f"rows are not a multiple of {storage.block} long, as loaders need; try --block"
+        advice = "" if storage.is_microscaled else "; try --block"
+        return f"rows are not a multiple of {storage.block} long, as loaders need{advice}"
     return None
 
 
 def _check_loadable(steps: Sequence[Step]) -> None:
-    if all(step.reason for step in steps):
-        reasons = Counter(step.reason for step in steps).most_common()
-        listed = "; ".join(f"{count} x {reason}" for reason, count in reasons)
-        raise CheckpointError(f"no tensor can be quantized ({listed})")
+    check_some_quantized(steps)
     kept = (step for step in steps if step.reason not in (None, _FLOAT_EXPERTS))
     for step in (step for step in kept if ".experts." in step.tensor.name):
         raise CheckpointError(

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 import nqk
 from nqk._convert.plan import Step
 from nqk._files.damage import refuse_non_finite
-from nqk._files.storage import Encoded, Quantized, Storage
-from nqk._files.tensors import Bytes
+from nqk._files.tensors import Bytes, StoredTensor
 from nqk._formats import BlockFormat
 from nqk._runtime.ahead import Rehearsal
+from nqk._storage import Encoded, Quantized, Storage
 
 _ROWS_IN_A_WORD = 8  # Zero points are packed down the columns.
 _REHEARSED_SHAPE = 16, 1024
@@ -58,6 +58,8 @@ class Encoder:
         self._step, self._saturate = step, saturate
         self._importance = step.importance.read(step.tensor.shape[-1]) if step.importance else None
         self._solved = step.solved.read() if step.solved else None
+        has_two_levels = step.storage and step.storage.has_global_scale
+        self._global_scale = _global_scale([step.tensor, *step.peers]) if has_two_levels else None
 
     def slabs(self) -> Iterator[tuple[int, Bytes]]:
         """The tensor, cut as the step needs: into whole blocks, or whole rows of one expert."""
@@ -104,11 +106,11 @@ class Encoder:
         if importance is not None:
             expert = first // math.prod(self._step.tensor.shape[-2:])
             importance = importance[expert % len(importance)]
-        # Only nvfp4 warns, when it clips, and the error figures say so too. Hiding warnings is not
+        # Only nvfp4 warns, of a loss that the summary tells of too. Hiding warnings is not
         # safe among threads, so the other formats do without.
         hidden = warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning)
         with hidden if storage.format.name == "nvfp4" else nullcontext():
-            return storage.quantize(values, importance)
+            return storage.quantize(values, importance, self._global_scale)
 
     def _refuse(self, storage: Storage, first: int, slab: Bytes, values: NDArray[Any]) -> NoReturn:
         """A kernel knows an index in the slab; the user needs the one in the tensor."""
@@ -123,6 +125,18 @@ class Encoder:
             f"tensor {tensor.name} holds {float(values.flat[position]):g} at"
             f" {tensor.index_of(first + position)}, which is too large for {what}{limit}{advice}"
         ) from None
+
+
+def _global_scale(tensors: Iterable[StoredTensor]) -> float:
+    from nqk._api.microscaling import global_scale_for
+    from nqk._api.values import largest_magnitude
+
+    largest = 0.0
+    for tensor in (tensor for tensor in tensors if tensor.type.is_float):
+        for first, slab in tensor.slabs():
+            if (largest := max(largest, largest_magnitude(tensor.type.decode(slab)))) == math.inf:
+                refuse_non_finite(tensor, first, slab)
+    return global_scale_for(largest)
 
 
 def _part_of(whole: Quantized, first: int, count: int) -> Quantized:

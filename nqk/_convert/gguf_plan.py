@@ -38,8 +38,12 @@ def as_gguf(model: Model) -> GgufModel:
 
 
 def check_gguf_options(request: Request) -> None:
-    given = {"--block": request.block is not None, "--symmetric": request.symmetric}
-    request.refuse(given, "safetensors")
+    given = {
+        "--block": request.block is not None,
+        "--symmetric": request.symmetric,
+        "--search-scales": request.search_scales,
+    }
+    request.refuse(given, "safetensors and ONNX")
     if (destination := request.destination).lower().endswith(".safetensors"):
         raise OptionError(f"{destination}: a GGUF source is written as GGUF")
     if is_spelled_as_folder(destination):
@@ -60,7 +64,7 @@ def plan_gguf(
     check_gguf(with_metadata(model, overrides))
     imatrix = chosen_imatrix(request)
     chooser = Chooser(model, architecture, request, imatrix, picked or {})
-    request.check_patterns(model.tensors)
+    request.check_patterns([tensor.name for tensor in model.tensors])
     tensors = model.tensors
     if request.keep_split:
         tensors = sorted(tensors, key=lambda t: (model.files.index(t.file), t.offset))

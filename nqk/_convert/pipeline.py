@@ -18,16 +18,18 @@ from nqk._convert.presets import MIX
 from nqk._convert.sizes import parse_size
 from nqk._convert.write import write
 from nqk._errors import whole_number
-from nqk._files.errors import OptionError
+from nqk._files.errors import OptionError, some_of
 from nqk._files.gguf.model import GgufModel
-from nqk._files.opening import open_model
+from nqk._files.opening import is_onnx, open_model
 from nqk._files.results import FileResult, TensorResult
-from nqk._files.storage import Storage
 from nqk._files.tensors import Model
+from nqk._formats import NVFP4_HARMFUL_ERROR
 from nqk._runtime.ahead import compile_meanwhile
+from nqk._storage import Storage
 
 if TYPE_CHECKING:
     from nqk._calibration.job import Job
+    from nqk._files.onnx.model import OnnxModel
     from nqk._files.safetensors.model import Checkpoint
 
 
@@ -40,8 +42,9 @@ def quantize_file(
     bits: float | None = None,
     types: str | Iterable[str] = (),
     measurements: str | os.PathLike[str] | None = None,
-    block: int | None = None,
+    block: int | str | None = None,
     symmetric: bool = False,
+    search_scales: bool = False,
     include: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
     executor: Executor | None = None,
@@ -72,10 +75,11 @@ def quantize_file(
 ) -> FileResult:
     """Write a smaller copy of a model, which appears at `destination` whole or not at all.
 
-    `source` is a GGUF file, or a safetensors file, folder or hub name. The output is GGUF if the
-    source is, or if `destination` ends in .gguf. Then `format` is one of llama-quantize's presets,
-    and the options from `pure` to `split_max_size` apply. Otherwise it is int4, int8, float8 or a
-    float type, and `block` and `symmetric` apply. An option of the other kind is an error.
+    `source` is a GGUF or ONNX file, or a safetensors file, folder or hub name. The output is GGUF
+    if the source is, or if `destination` ends in .gguf. Then `format` is one of llama-quantize's
+    presets, and the options from `pure` to `split_max_size` apply. Otherwise it is int4 or int8, or
+    for safetensors a float type, MX or NVFP4, and `block`, `symmetric` and `search_scales` apply.
+    An option of the other kind is an error.
     `progress` is called with the weights written so far and their total. `revision` is a hub
     model's branch or commit.
 
@@ -84,6 +88,9 @@ def quantize_file(
 
     `calibrate` is a text file, or True to sample text from the model. `calibration_progress` is
     called with a stage's name, its work so far and its total.
+
+    >>> nqk.quantize_file("model.gguf", "out.gguf", "Q8_0").relative_error < 0.01
+    True
     """
     if [format, size, bits].count(None) != 2:
         raise OptionError("pass one of --format, --size and --bits")
@@ -97,6 +104,7 @@ def quantize_file(
         measurements=None if measurements is None else os.fspath(measurements),
         block=block,
         symmetric=symmetric,
+        search_scales=search_scales,
         include=_listed(include),
         exclude=_listed(exclude),
         executor=executor,
@@ -139,6 +147,10 @@ def _listed(names: str | Iterable[str]) -> list[str]:
 
 def _in_outputs_terms(model: Model, request: Request) -> Model:
     """A checkpoint that is to become GGUF is seen as a GGUF file from here on."""
+    if is_onnx(model.path) and not isinstance(model, GgufModel):
+        if not request.destination.lower().endswith(".onnx"):
+            raise OptionError(f"ONNX stays ONNX, so {request.destination} must end in .onnx")
+        return model
     if isinstance(model, GgufModel) or not request.destination.lower().endswith(".gguf"):
         return model
     if request.keep_split:
@@ -151,6 +163,10 @@ def _make_plan(model: Model, request: Request) -> Plan:
     """Refuses all that settings and headers can show."""
     if isinstance(model, GgufModel):
         plan = plan_gguf(model, request)
+    elif is_onnx(model.path):
+        from nqk._convert.onnx_plan import plan_onnx  # It imports onnx.
+
+        plan = plan_onnx(cast("OnnxModel", model), request)
     else:
         from nqk._convert.checkpoint_plan import plan_checkpoint  # It imports safetensors.
 
@@ -224,8 +240,19 @@ def _summarize(plan: Plan, request: Request, tallies: Mapping[str, Tally]) -> Fi
         relative_error=total.relative_error if total.weights else None,
         largest_error=total.largest_error if total.weights else None,
         tensors=tensors,
-        notes=tuple(plan.notes),
+        notes=(*plan.notes, *_harm_of_nvfp4(tensors)),
     )
+
+
+def _harm_of_nvfp4(tensors: Iterable[TensorResult]) -> Iterator[str]:
+    errors = {t.name: t.relative_error or 0 for t in tensors if t.format == "nvfp4"}
+    if harmed := sorted(
+        (n for n in errors if errors[n] > NVFP4_HARMFUL_ERROR), key=lambda n: -errors[n]
+    ):
+        yield (
+            f"ggml's nvfp4 has no scale for a whole tensor, and loses up to {errors[harmed[0]]:.0%}"
+            f" of {some_of(harmed)}, whose weights are out of its range. iq4_nl has the same size."
+        )
 
 
 def _result(plan: Plan, step: Step, tally: Tally | None) -> TensorResult:

@@ -1,5 +1,6 @@
 """What the user asks for, and what is to become of each tensor."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
@@ -13,10 +14,10 @@ from nqk._calibration.store import Solved
 from nqk._convert.gguf_edits import Override
 from nqk._files.blueprint import Blueprint
 from nqk._files.destination import check_destination
-from nqk._files.errors import OptionError
+from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.gguf.imatrix import Importance
-from nqk._files.storage import Storage
 from nqk._files.tensors import Model, StoredTensor, StoredType
+from nqk._storage import Storage
 
 EXCLUDED = "matches --exclude"
 
@@ -36,8 +37,9 @@ class Request:
     bits: float | None = None
     types: Sequence[str] = ()
     measurements: str | None = None
-    block: int | None = None
+    block: int | str | None = None
     symmetric: bool = False
+    search_scales: bool = False
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
     executor: Executor | None = None
@@ -120,13 +122,33 @@ class Request:
                 f"{option} applies only to {container}, and {self.destination} {fact}"
             )
 
-    def check_patterns(self, tensors: Sequence[StoredTensor]) -> None:
+    def refuse_gguf_options(self) -> None:
+        given = {
+            "--size": self.size is not None,
+            "--bits": self.bits is not None,
+            "--pure": self.pure,
+            "--imatrix": self.imatrix is not None,
+            "--tensor-type": self.tensor_types,
+            "--token-embedding-type": self.token_embedding_type is not None,
+            "--output-tensor-type": self.output_tensor_type is not None,
+            "--allow-requantize": self.allow_requantize,
+            "--leave-output-tensor": self.leave_output_tensor,
+            "--tensor-type-file": self.tensor_type_file is not None,
+            "--override-kv": self.override_kv,
+            "--prune-layers": self.prune_layers,
+            "--keep-split": self.keep_split,
+            "--split-max-size": self.split_max_size,
+        }
+        self.refuse(given, "GGUF")
+
+    def check_patterns(self, names: Sequence[str]) -> None:
         for option, patterns in (("--include", self.include), ("--exclude", self.exclude)):
             for pattern in patterns:
-                if not any(matches(tensor.name, [pattern]) for tensor in tensors):
+                if not any(matches(name, [pattern]) for name in names):
+                    example = f", and names like {names[-1]}" if names else ""
                     raise OptionError(
-                        f"{option} {pattern!r} matches no tensor; patterns are like the shell's,"
-                        f" and names like {tensors[-1].name}"
+                        f"{option} {pattern!r} matches no tensor; patterns are like the shell's"
+                        + example
                     )
 
 
@@ -143,6 +165,15 @@ class Step:
     """In a copy or a cast, as a checkpoint's attention mask needs."""
     importance: Importance | None = None
     solved: Solved | None = None
+    peers: tuple[StoredTensor, ...] = ()
+    """The tensors with which it shares a global scale."""
+
+
+def check_some_quantized(steps: Sequence[Step]) -> None:
+    if all(step.reason for step in steps):
+        reasons = Counter(step.reason for step in steps).most_common()
+        listed = "; ".join(f"{count} x {reason}" for reason, count in reasons) or "there is none"
+        raise CheckpointError(f"no tensor can be quantized ({listed})")
 
 
 def targets_of(steps: Iterable[Step]) -> dict[str, Storage]:

@@ -8,6 +8,7 @@ from nqk._convert.importance import starved
 from nqk._convert.plan import Request
 from nqk._convert.presets import PRESETS
 from nqk._files.errors import CheckpointError, OptionError
+from nqk._files.opening import is_onnx
 from nqk._files.tensors import Model
 
 
@@ -22,6 +23,8 @@ class PresetSize:
 
 def preset_sizes(model: Model) -> list[PresetSize]:
     """Smallest first. There are none for a model that cannot become GGUF."""
+    if is_onnx(model.path):
+        return []
     sizes = []
     request = Request(
         source=str(model.path),

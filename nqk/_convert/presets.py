@@ -7,6 +7,7 @@ from nqk._convert.roles import Architecture, Role
 from nqk._errors import unknown_name
 from nqk._files.errors import OptionError
 from nqk._files.gguf.tensor_types import FLOAT_ALIASES
+from nqk._formats import full_name
 
 
 @dataclass(frozen=True)
@@ -226,7 +227,7 @@ _ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", **FLOAT_ALIASE
 
 
 def find_preset(name: str) -> Preset:
-    spelled = _ALIASES.get(name.lower(), name.lower())
+    spelled = _ALIASES.get(full_name(name), name.lower())
     if spelled.upper() not in PRESETS:
         raise OptionError(str(unknown_name("GGUF preset", name, [*map(str.lower, PRESETS)])))
     return PRESETS[spelled.upper()]

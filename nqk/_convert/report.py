@@ -10,9 +10,9 @@ from nqk._convert.preset_sizes import PresetSize, preset_sizes
 from nqk._files.damage import Damage, find_damage
 from nqk._files.errors import CheckpointError
 from nqk._files.gguf.model import GgufModel
-from nqk._files.storage import Storage
 from nqk._files.tensors import CodedMatrix, Model, StoredTensor
 from nqk._runtime.ahead import compile_meanwhile, compile_together
+from nqk._storage import Storage
 
 
 @dataclass(frozen=True)

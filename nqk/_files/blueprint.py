@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from nqk._files.errors import CheckpointError
 from nqk._files.reading import SourceFile
-from nqk._files.storage import Encoded
+from nqk._storage import Encoded
 
 LONE_FILE = ""
 """The name of the one file of an output that is not a folder."""
@@ -38,10 +38,12 @@ class Slot:
     ranges: tuple[range, ...]
     split: Callable[[Any, bool], Sequence[NDArray[Any]]] = _whole
     """From a slab and whether it is the first, what it adds to each range."""
+    own_bytes: int | None = None
+    """The tensor's size, if the ranges hold more or less than that."""
 
     @property
     def nbytes(self) -> int:
-        return sum(map(len, self.ranges))
+        return sum(map(len, self.ranges)) if self.own_bytes is None else self.own_bytes
 
     @contextmanager
     def filling(self, root: Path, *, sync: bool) -> Iterator[Callable[[Encoded], None]]:

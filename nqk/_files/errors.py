@@ -4,7 +4,12 @@ from collections.abc import Sequence
 
 
 class CheckpointError(ValueError):
-    """The checkpoint is missing, damaged or of a kind that nqk does not read."""
+    """The checkpoint is missing, damaged or of a kind that nqk does not read.
+
+    >>> nqk.quantize_file("absent.gguf", "out.gguf", "Q4_K_M")
+    Traceback (most recent call last):
+    nqk.CheckpointError: absent.gguf: no such file
+    """
 
     __module__ = "nqk"
 

@@ -2,20 +2,21 @@
 
 import re
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
-from nqk._files.errors import CheckpointError, HubUnreachableError, OptionError
+from nqk._files.errors import CheckpointError, HubUnreachableError, MissingExtraError, OptionError
 from nqk._files.gguf.header import is_gguf
 from nqk._files.gguf.model import GgufModel
 from nqk._files.safetensors.names import PICKLE_SUFFIXES
 from nqk._files.tensors import Model
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_FILE_SUFFIXES = (".safetensors", ".json", ".gguf", *PICKLE_SUFFIXES)
+_FILE_SUFFIXES = (".safetensors", ".json", ".gguf", ".onnx", *PICKLE_SUFFIXES)
 
 
 def open_model(source: str, revision: str | None = None) -> Model:
-    """A GGUF file, or a safetensors file, index, folder or hub name."""
+    """A GGUF or ONNX file, or a safetensors file, index, folder or hub name."""
     if is_hub_name(source):
         return _open_on_hub(source, revision)
     if not (source and Path(source).exists()):
@@ -28,10 +29,23 @@ def open_model(source: str, revision: str | None = None) -> Model:
         raise OptionError(f"--revision applies only to a hub name, and {source} is a path here")
     if is_gguf(path := Path(source)):
         return GgufModel(path)
+    if is_onnx(path):
+        if not find_spec("onnx"):
+            raise MissingExtraError(
+                'ONNX needs onnx; in nqk\'s folder, run `pip install ".[onnx]"`'
+            )
+        from nqk._files.onnx.model import OnnxModel
+
+        return OnnxModel(path)
     from nqk._files.folders import Folder  # A GGUF run need not import safetensors.
     from nqk._files.safetensors.model import Checkpoint
 
     return Checkpoint(Folder(path)) if path.is_dir() else Checkpoint(Folder(path.parent), path.name)
+
+
+def is_onnx(path: Path) -> bool:
+    """By its name, since the format has no signature."""
+    return path.suffix.lower() == ".onnx" and not path.is_dir()
 
 
 def is_hub_name(source: str) -> bool:

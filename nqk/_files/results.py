@@ -5,7 +5,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class TensorResult:
-    """What became of one tensor."""
+    """What became of one tensor.
+
+    >>> result = nqk.quantize_file("model.gguf", "out.gguf", "Q4_K_M", dry_run=True)
+    >>> result.tensors[0].name, result.tensors[0].format
+    ('output.weight', 'q6_k')
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -31,7 +36,12 @@ class TensorResult:
 
 @dataclass(frozen=True, kw_only=True)
 class FileResult:
-    """What `quantize_file` wrote, or would write in a dry run."""
+    """What `quantize_file` wrote, or would write in a dry run.
+
+    >>> result = nqk.quantize_file("model.gguf", "out.gguf", "Q8_0", dry_run=True)
+    >>> round(result.bytes / result.source_bytes, 2)
+    0.53
+    """
 
     source: str
     destination: str

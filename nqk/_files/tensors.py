@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,12 @@ class StoredType:
     dtype: np.dtype[Any] | None = None
     """None unless NumPy can read the elements as they are."""
     ggml_number: int | None = None
+
+    @classmethod
+    def opaque(cls, name: str, size: int, nbytes: int) -> Self:
+        """One that is only copied. Its elements may be narrower than a byte."""
+        blocks = math.gcd(size, nbytes)
+        return cls(name, size // blocks, nbytes // blocks) if size else cls(name, 1, 1)
 
     @property
     def is_float(self) -> bool:

@@ -26,7 +26,8 @@ class StreamedModel:
     """Everything runs in float32. At most one block is in memory."""
 
     def __init__(self, model: Model) -> None:
-        assert isinstance(model, GgufModel | Checkpoint)
+        if not isinstance(model, GgufModel | Checkpoint):
+            raise CheckpointError(f"{model.path}: nqk runs only GGUF and safetensors models")
         source = gguf_source(model) if isinstance(model, GgufModel) else folder_source(model)
         self.source, self.network = source, _skeleton(source)
         self.body, self.head = self.network.base_model, self.network.get_output_embeddings()

@@ -6,7 +6,8 @@ import numpy as np
 
 from nqk._kernels.blocks.nonlinear import nonlinear_code, nonlinear_levels
 from nqk._kernels.floats import held_within, largest_of
-from nqk._kernels.grids import IntegerGrid, level_for
+from nqk._kernels.grids import Grid, IntegerGrid, NormalGrid, level_for
+from nqk._kernels.normal_floats import nf4_code, nf4_level
 from nqk._runtime.arithmetic import clip, convert, round_half_even, select
 from nqk._runtime.jit import by_type
 from nqk._runtime.vector import Vector
@@ -26,7 +27,7 @@ class UnevenBlockGrid(NamedTuple):
     unused: int = 0  # Numba cannot type an empty record
 
 
-SolverGrid = IntegerGrid | EvenBlockGrid | UnevenBlockGrid
+SolverGrid = Grid | EvenBlockGrid | UnevenBlockGrid
 
 
 def _snap_affine(
@@ -34,6 +35,13 @@ def _snap_affine(
 ) -> tuple[Vector, Vector]:
     code = level_for(values, scale, zero_point, grid)
     return code, held_within((code - zero_point) * scale, largest_of(values))
+
+
+def _snap_normal(
+    values: Vector, scale: Vector, origin: Vector, grid: NormalGrid
+) -> tuple[Vector, Vector]:
+    code = nf4_code(values, scale)
+    return convert(code, values), nf4_level(code) * scale
 
 
 def _snap_even(
@@ -55,4 +63,4 @@ def _snap_uneven(
 def snap(values: Any, scale: Any, origin: Any, grid: Any) -> Any:
     """The nearest `(code, value)`. `origin` is a zero point or an offset, as the grid has it."""
     bodies = {IntegerGrid: _snap_affine, EvenBlockGrid: _snap_even, UnevenBlockGrid: _snap_uneven}
-    return bodies[grid.instance_class]
+    return _snap_normal if grid.instance_class is NormalGrid else bodies[grid.instance_class]

@@ -39,12 +39,21 @@ def get_num_threads() -> int:
 
     Unless `set_num_threads` was called, that is every core the process may use, limited by
     NQK_NUM_THREADS, or else by NUMBA_NUM_THREADS.
+
+    >>> nqk.get_num_threads() >= 1
+    True
     """
     return _limit or _default_threads()
 
 
 def set_num_threads(n: int | None) -> None:
-    """Use `n` threads in every later call, in the whole process. None restores the default."""
+    """Use `n` threads in every later call, in the whole process. None restores the default.
+
+    >>> nqk.set_num_threads(1)
+    >>> nqk.get_num_threads()
+    1
+    >>> nqk.set_num_threads(None)
+    """
     global _limit
     if n is not None and not 1 <= whole_number(n, "the number of threads") <= _MOST_THREADS:
         raise ValueError(f"the number of threads must be within 1..{_MOST_THREADS}, not {n}")

@@ -1,4 +1,4 @@
-"""Drop-ins for other libraries' quantization: gguf, coremltools, keras, onnx and tinytorch.
+"""nqk in other libraries' terms: bitsandbytes, coremltools, gguf, keras, onnx, tinytorch, torch.
 
 Each is a module of this package, with its host's names. Importing the package imports no host.
 """

@@ -15,8 +15,13 @@ from typing import Any, Self
 from nqk._errors import unknown_name
 from nqk.compat._hosts import Hook, Host, MisfitError, import_host
 
-_DROP_INS = {"gguf": "gguf", "coremltools": "coremltools", "keras": "keras", "modelopt": "onnx"}
+_DROP_INS = {
+    **{name: name for name in ("gguf", "coremltools", "keras", "bitsandbytes")},
+    "modelopt": "onnx",
+}
 HOST_NAMES = tuple(_DROP_INS)
+# A bare `patch()` has always run beside any version of these, so a misfit is only a warning.
+_OPTIONAL = ("bitsandbytes",)
 _INHERITED = object()
 
 
@@ -167,11 +172,16 @@ class Patch:
 
 
 def patch(*hosts: str) -> Patch:
-    """Make gguf, coremltools, keras or modelopt use nqk's kernels; by default, all that are there.
+    """Make gguf, bitsandbytes, coremltools, keras or modelopt use nqk's kernels.
 
-    It takes effect at once, and a `with` block undoes it at its end. A host that is patched
-    already is left as it is. A missing host, or a version that does not fit, raises `ImportError`
-    and changes nothing.
+    The default is all that are installed. It takes effect at once, and a `with` block undoes it at
+    its end. A host that is patched already is left as it is. A missing host, or a version that does
+    not fit, raises `ImportError` and changes nothing.
+
+    >>> import gguf
+    >>> with nqk.patch("gguf"):
+    ...     gguf.quantize(np.ones((2, 256), np.float32), gguf.GGMLQuantizationType.Q4_K).shape
+    (2, 144)
     """
     for name in hosts:
         if name not in HOST_NAMES:
@@ -179,10 +189,13 @@ def patch(*hosts: str) -> Patch:
     targets = []
     for name in dict.fromkeys(hosts or filter(_is_installed, HOST_NAMES)):
         try:
-            targets += list(_targets(name))
+            found = list(_targets(name))
+            for target in found if name in _OPTIONAL else ():
+                Swap(*target)
+            targets += found
         except ImportError as error:
             # Keras without a backend, or ModelOpt without its ONNX tools, must not stop the rest.
-            if hosts or isinstance(error, MisfitError):
+            if hosts or (isinstance(error, MisfitError) and name not in _OPTIONAL):
                 raise
-            warnings.warn(f"{name} is not patched, as importing it failed: {error}", stacklevel=2)
+            warnings.warn(f"{name} is not patched: {error}", stacklevel=2)
     return Patch(targets)

@@ -59,7 +59,11 @@ def quantize_weight(
     quantization_mode: str,
     dtype: Any,
 ) -> _Quantized:
-    """`quantize_weight_by_dtype`, with codes and zero points of the NumPy type `dtype`."""
+    """`quantize_weight_by_dtype`, with codes and zero points of the NumPy type `dtype`.
+
+    >>> quantize_weight(np.float32([[0, 255]]), 1, 8, False, "LINEAR", np.uint8)[0].tolist()
+    [[0, 255]]
+    """
     builtin = _host().types.get_nbits_int_builtin_type(nbits, signed)
     codes, scale, zero_point = quantize_weight_by_dtype(weight, axes, builtin, quantization_mode)
     return codes.astype(dtype), scale, None if zero_point is None else zero_point.astype(dtype)
@@ -68,7 +72,12 @@ def quantize_weight(
 def quantize_weight_by_dtype(
     weight: _Array, axes: int | tuple[int, ...], dtype: Any, quantization_mode: str
 ) -> _Quantized:
-    """Float codes, and a squeezed scale and zero point for each slice that spans `axes`."""
+    """Float codes, and a squeezed scale and zero point for each slice that spans `axes`.
+
+    >>> from coremltools.converters.mil.mil import types
+    >>> quantize_weight_by_dtype(np.float32([[0, 255]]), 1, types.uint8, "LINEAR")[0].tolist()
+    [[0.0, 255.0]]
+    """
     if not _is_served(weight, dtype, quantization_mode):
         theirs: _Quantized = _in_host(
             "quantize_weight_by_dtype", weight, axes, dtype, quantization_mode
@@ -91,7 +100,11 @@ def compute_qparams(
     dtype: Any,
     block_sizes: Sequence[int],
 ) -> _Quantized | None:
-    """`compute_qparams_by_dtype` for codes of `nbits`. As in the host, `dtype` is not read."""
+    """`compute_qparams_by_dtype` for codes of `nbits`. As in the host, `dtype` is not read.
+
+    >>> compute_qparams(np.float32([[0, 15]]), 4, False, "LINEAR", None, [1, 2])[0].tolist()
+    [[0, 15]]
+    """
     builtin = _host().types.get_nbits_int_builtin_type(nbits, signed)
     return compute_qparams_by_dtype(weight, builtin, quantization_mode, block_sizes)
 
@@ -102,6 +115,10 @@ def compute_qparams_by_dtype(
     """Codes, scales and zero points by blocks, or None if those do not divide the weight.
 
     A block size of 0 is a whole axis.
+
+    >>> from coremltools.converters.mil.mil import types
+    >>> compute_qparams_by_dtype(np.float32([[0, 15]]), types.uint4, "LINEAR", [1, 0])[1].tolist()
+    [[1.0]]
     """
     if not (
         _is_served(weight, dtype, quantization_mode)
@@ -134,6 +151,9 @@ def dequantize_by_scale_and_zp(
     """`(quantized_data - zero_point) * scale`, in the scale's type.
 
     The parameters are scalars, vectors along `axis`, or one for each block.
+
+    >>> dequantize_by_scale_and_zp(np.int8([[-2, 4]]), np.float32([[0.5]]), None).tolist()
+    [[-1.0, 2.0]]
     """
     promote = _host().promote_rank_to_same_as_data
     scales = promote(scale, quantized_data, axis)

@@ -76,12 +76,19 @@ def quantize(data: _Any, qtype: _Any) -> _Any:
 
     A bad row length raises `gguf.QuantError`. A value that a block cannot hold raises
     `nqk.QuantizationError`.
+
+    >>> quantize(np.ones((2, 256), np.float32), GGMLQuantizationType.Q4_K).shape
+    (2, 144)
     """
     return _SERVED[qtype].quantize(data) if qtype in _SERVED else _quantize_by_host(data, qtype)
 
 
 def dequantize(data: _Any, qtype: _Any) -> _Any:
-    """The float32 values that the bytes `data` of type `qtype` stand for."""
+    """The float32 values that the bytes `data` of type `qtype` stand for.
+
+    >>> dequantize(np.zeros((2, 144), np.uint8), GGMLQuantizationType.Q4_K).shape
+    (2, 256)
+    """
     return _SERVED[qtype].dequantize(data) if qtype in _SERVED else _quants.dequantize(data, qtype)
 
 

@@ -60,6 +60,10 @@ def gptq_quantize_matrix(
     Pass the damped `hessian`, or the `inv_hessian` that drives the feedback as it is. A positional
     matrix is whichever the installed Keras takes. `compute_scale_zero` maps a group's weights to
     `(scale, zero, maxq)`; the default is Keras' own, at 4 bits for each row.
+
+    >>> codes, *_ = gptq_quantize_matrix(np.float32([[0, 1, 15]]), hessian=np.eye(3, dtype="f"))
+    >>> [int(code) for code in codes[0]]
+    [0, 1, 15]
     """
     host = _import_host("keras.src.quantizers.gptq", "keras")
     ops = host.ops

@@ -37,11 +37,19 @@ def _like(tensor: Any, values: _Array) -> Any:
 
 
 def quantize_int8(tensor: Any) -> tuple[Any, float, int]:
-    """The int8 codes, in `tensor`'s class, with the scale and zero point of the whole tensor."""
+    """The int8 codes, in `tensor`'s class, with the scale and zero point of the whole tensor.
+
+    >>> quantize_int8(np.float32([0, 1, 255]))
+    (array([-128, -127,  127], dtype=int8), 1.0, -128)
+    """
     codes, scale, zero_point = _tinytorch.quantize(_values(tensor))
     return _like(tensor, codes), scale, zero_point
 
 
 def dequantize_int8(q_tensor: Any, scale: float, zero_point: int) -> Any:
-    """`(q_tensor - zero_point) * scale` as float32, in `q_tensor`'s class."""
+    """`(q_tensor - zero_point) * scale` as float32, in `q_tensor`'s class.
+
+    >>> dequantize_int8(np.int8([-128, 127]), 1.0, -128).tolist()
+    [0.0, 255.0]
+    """
     return _like(q_tensor, _tinytorch.dequantize(_values(q_tensor), scale, zero_point))

@@ -4,6 +4,14 @@
 
 #include "../reference.h"
 
+/* bitsandbytes.c. `levels` are by code, and `order` lists the codes by rising level. */
+
+ref_status host_bitsandbytes_quantize(const float *x, int64_t count, int64_t length,
+                                      const float *levels, const int32_t *order, float *peaks,
+                                      uint8_t *data);
+void host_bitsandbytes_dequantize(const uint8_t *data, int64_t count, int64_t length,
+                                  const float *levels, const float *peaks, float *out);
+
 /* coreml.c. `format` is the weight's or the scale's, and every double holds a value of it. */
 
 ref_status host_coreml_quantize(const ref_float *format, const double *x, const ref_layout *layout,

@@ -131,6 +131,15 @@ def test_first_block_at_fault_is_named_whatever_its_fault():
         nqk.quantize(x, "q8_0")
 
 
+def test_nvfp4_warns_when_its_scales_vanish():
+    x = np.random.default_rng(0).standard_normal((64, 1024), np.float32)
+    x[:9] = 0
+    nqk.quantize(x * np.float32(0.02), "nvfp4")
+    x[9, 0] = 100  # The largest weight alone does not show the loss.
+    with pytest.warns(nqk.QuantizationWarning, match=r"lose \d\d% of it; .*fp4:16:fp8"):
+        nqk.quantize(x * np.float32(0.002), "nvfp4")
+
+
 def test_nvfp4_warns_when_it_clips():
     assert nqk.dequantize(nqk.quantize(block("nvfp4", 2784), "nvfp4"))[0] == 2688
     with pytest.warns(nqk.QuantizationWarning, match="2785.*2688") as caught:

@@ -18,7 +18,7 @@ def demo(tmp_path):
         # This interpreter stands in for the environment, and --old-file skips its set-up.
         make = ["make", "--silent", "-C", str(tmp_path), "--old-file=.venv/.installed", "demo"]
         return run_process(
-            *(f"RUN={shlex.quote(sys.executable)}", "VENV=.venv", "ARGS=--format=uint4", *settings),
+            *(f"RUN={shlex.quote(sys.executable)}", "VENV=.venv", "ARGS=--pure", *settings),
             command=make,
             MAKEFLAGS="",
             PYTHONPATH=str(ROOT),
@@ -34,9 +34,10 @@ def test_says_so_and_uses_a_generated_checkpoint(demo, tmp_path):
     outcome = demo()
     assert outcome.status == 0, outcome.err
     assert "No network" in outcome.err
-    assert "build/generated" in outcome.out
-    assert "uint4:32" in outcome.out
-    assert "Wrote build/demo.gguf as Q4_K_M" in outcome.out
+    assert "$ nqk quantize build/generated" in outcome.err
+    rows = [line.split()[0] for line in outcome.out.splitlines()[2:6]]
+    assert rows == ["original", "Q8_0", "Q4_K_M", "Q4_0"]
+    assert outcome.out.endswith("llama-cli -m build/demo.gguf\n")
     assert written.read_bytes().startswith(b"GGUF")
 
 

@@ -11,7 +11,7 @@ import nqk
 from nqk._cli.report import DEFAULT_FORMATS
 from nqk._convert import encode as encoding
 from nqk._files import tensors
-from nqk._files.storage import Storage
+from nqk._storage import Storage
 from tests.cli.support import matrix, save
 
 

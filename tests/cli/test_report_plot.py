@@ -7,7 +7,7 @@ import pytest
 from nqk._cli import report_plot
 from nqk._convert.report import make_report
 from nqk._files.opening import open_model
-from nqk._files.storage import Storage
+from nqk._storage import Storage
 
 
 @pytest.mark.parametrize(

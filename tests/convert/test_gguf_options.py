@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import nqk
@@ -99,3 +100,12 @@ def test_a_layer_cannot_take_the_number_of_another_kind(tmp_path, out):
         nqk.quantize_file(source, out, "COPY", prune_layers=[0])
     nqk.quantize_file(source, out, "COPY", prune_layers=[1])
     assert GgufModel(out).setting("block_count") == 2
+
+
+def test_short_names_and_a_note_on_what_nvfp4_loses(tmp_path, out):
+    small = {"blk.0.ffn_up.weight": models.weights((512, 256), np.float32) / 10}
+    source = models.save_llama(tmp_path / "small.gguf", replaced=small)
+    result = nqk.quantize_file(source, out, "Q8_0", tensor_types={"ffn_up": "nvfp4", "_v": "fp16"})
+    assert any("% of blk.0.ffn_up.weight, whose" in note for note in result.notes)
+    assert "f16" in {tensor.format for tensor in result.tensors}
+    assert nqk.quantize_file(source, out, "fp16", dry_run=True, force=True).format == "F16"

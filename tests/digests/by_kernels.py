@@ -3,6 +3,7 @@
 import nqk
 from nqk._api import error
 from nqk.compat import _tinytorch as tinytorch
+from nqk.compat._bitsandbytes import blocks
 from nqk.compat._coremltools import quantizers as coreml
 from nqk.compat._keras import solver as keras
 from tests.support.flush import flushed_subnormals
@@ -13,6 +14,7 @@ quantize, dequantize = nqk.quantize, nqk.dequantize
 quantize_linear, dequantize_linear = nqk.quantize_linear, nqk.dequantize_linear
 pack_bits, unpack_bits = nqk.pack_bits, nqk.unpack_bits
 flushing, squared_error = flushed_subnormals, error.squared_error
+bitsandbytes_quantize, bitsandbytes_dequantize = blocks.quantize, blocks.dequantize
 coreml_quantize, coreml_dequantize = coreml.quantize, coreml.dequantize
 tinytorch_quantize, tinytorch_dequantize = tinytorch.quantize, tinytorch.dequantize
 

@@ -9,6 +9,8 @@ from tests.reference import hosts
 from tests.support.host_inputs import min_max_grid
 
 flushing = nullcontext
+bitsandbytes_quantize = hosts.bitsandbytes_quantize
+bitsandbytes_dequantize = hosts.bitsandbytes_dequantize
 coreml_quantize, coreml_dequantize = hosts.coreml_quantize, hosts.coreml_dequantize
 tinytorch_quantize, tinytorch_dequantize = hosts.tinytorch_quantize, hosts.tinytorch_dequantize
 

@@ -158,6 +158,33 @@ def _(dtype, format, scale_dtype, library):
     yield library.quantize(x[::5].copy(), format, importance=_importance(x), **options)
 
 
+@case("nf4")
+def _(library):
+    x = edge_rows()
+    yield _round_trip(library, x, "nf4", block=64)
+    yield library.gptq(heavy_tailed((70, 150)), _hessian(150), "nf4", block=32)
+
+
+@case("microscaling", each(["float8_e8m0fnu", "float8_e4m3fn"]))
+def _(scale_dtype, library):
+    for x in (edge_rows(), heavy_tailed((19, WIDTH))):
+        yield _round_trip(library, x, "float4_e2m1fn", scale_dtype=scale_dtype)
+
+
+@case("powers of two")
+def _(library):
+    codes = library.cast(boundary_grid("float32"), "float8_e8m0fnu")
+    yield codes, library.cast(codes, "float32")
+
+
+@case("bitsandbytes")
+def _(library):
+    levels, out = np.roll(np.arange(-8, 8, dtype=np.float32) / 8, 5), np.empty((37, 41), np.float32)
+    parts = library.bitsandbytes_quantize(heavy_tailed(out.shape), 64, levels, levels.argsort())
+    library.bitsandbytes_dequantize(*parts, 64, levels, out)
+    yield parts, out
+
+
 @case("packing", {f"{bits} bits": (bits,) for bits in (1, 2, 3, 4, 5, 6, 7, 8, 16)})
 def _(bits, library):
     signed = bits % 2 == 1

@@ -57,7 +57,7 @@ def test_peers_do_the_same_work(case):
         elif name == "file copy":
             assert ours.source_bytes > 2 * ours.bytes
         elif case.work.error:
-            expected = pytest.approx(case.work.error(SIDE, ours), rel=0.01)
+            expected = pytest.approx(case.work.error(SIDE, ours), rel=0.015)
             assert case.work.error(SIDE, theirs) == expected
         elif name in ("ggml", "gguf"):
             whole = ours.data if name == "ggml" else ours

@@ -1,4 +1,4 @@
-"""`nqk.patch` and `nqk run` on all four hosts."""
+"""`nqk.patch` and `nqk run` on every host."""
 
 import sys
 import warnings
@@ -58,7 +58,7 @@ def test_one_host_that_does_not_fit_stops_them_all(monkeypatch):
 
 def test_run_patches_each_host_as_it_is_imported(tmp_path):
     (tmp_path / "script.py").write_text(
-        "import sys, gguf, coremltools, keras, modelopt.onnx\n"
+        "import sys, gguf, bitsandbytes, coremltools, keras, modelopt.onnx\n"
         f"for host, modules in {HOOKED}.items():\n"
         "    values = [v for module in modules for v in vars(sys.modules[module]).values()]\n"
         "    files = [v.__code__.co_filename for v in values if type(v) is type(lambda: 0)]\n"
@@ -68,4 +68,4 @@ def test_run_patches_each_host_as_it_is_imported(tmp_path):
     outcome = run_process("run", tmp_path / "script.py")
     assert (outcome.status, "nqk: warning" in outcome.err) == (0, False), outcome.err
     expected = [*(f"{host} True" for host in HOST_NAMES), "nqk.compat._onnx.patch"]
-    assert outcome.out.splitlines()[-5:] == expected
+    assert outcome.out.splitlines()[-6:] == expected

@@ -44,6 +44,19 @@ def _host(host, cases, *faults):
 
 MUTANTS = [
     *_parity(
+        "nf4", "normal_floats", "ties",
+        ("tie", "normal_floats", "steps > _MIDDLE", "steps >= _MIDDLE"),
+    ),
+    *_parity(
+        "microscaling", "microscaling", "boundaries and float32",
+        ("clamp", "microscaling", "minimum(bits & _MAGNITUDE, largest)", "bits & _MAGNITUDE"),
+        ("shift", "microscaling", "(254 - exponents) << 23", "(253 - exponents) << 23"),
+    ),
+    *_host(
+        "bitsandbytes", "ties",
+        ("tie", "hosts/bitsandbytes", "steps > middle", "steps >= middle"),
+    ),
+    *_parity(
         "round", "rounding", "float32",
         ("tie", "rounding", "select(values > 0, splat", "select(values < 0, splat"),
         ("tie of a chance", "rounding", "values) < convert", "values) <= convert"),

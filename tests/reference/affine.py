@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tests.reference.binding import (
+    NF4,
     Layout,
     check,
     code_format,
@@ -14,7 +15,7 @@ from tests.reference.binding import (
     lib,
     pointer,
 )
-from tests.reference.elementwise import MINIFLOAT_SPECIALS, any_float_format
+from tests.reference.elementwise import E8M0, MINIFLOAT_SPECIALS, any_float_format, cast
 
 _MINIFLOATS = {name: any_float_format(name) for name in MINIFLOAT_SPECIALS}
 
@@ -29,6 +30,7 @@ class Affine:
     format: str
     block: tuple
     group_index: np.ndarray | None = None
+    global_scale: float | None = None
 
 
 def _code_format(name, symmetric=False, *, saturate=True, has_zero_point=False):
@@ -51,8 +53,22 @@ def _integers(array):
     return pointer(None if array is None else dense(array, np.int32), "int32_t")
 
 
-def quantize(x, format, *, block=None, symmetric=False, scale_dtype=None, importance=None):
+def _microscale(x, format, scale_dtype, block, global_scale=None):
+    x, is_mx = cast(x, np.float32), scale_dtype == E8M0
+    layout = Layout(x.shape, block or (32 if is_mx else 16))
+    scale, codes = np.empty(layout.grid, scale_dtype), np.empty(x.shape, np.int32)
+    if not is_mx:
+        global_scale = global_scale or lib.ref_global_scale(pointer(x, "float"), x.size)
+    source = pointer(x, "float"), layout.record, _MINIFLOATS[format], global_scale or 0
+    check(lib.ref_microscale(*source, pointer(scale, "uint8_t"), _integers(codes)))
+    arrays = _as_codes(codes, np.dtype(format)), scale, np.zeros(layout.grid, format)
+    return Affine(*arrays, format, layout.block, None, global_scale)
+
+
+def quantize(x, format, *, block=None, symmetric=False, scale_dtype=None, importance=None, **more):
     x = dense(x)
+    if np.dtype(scale_dtype).itemsize == 1:
+        return _microscale(x, format, np.dtype(scale_dtype), block, **more)
     layout = Layout(x.shape, block)
     record, code_dtype = _code_format(format, symmetric)
     scale = np.empty(layout.grid, scale_dtype or np.float32)
@@ -72,9 +88,9 @@ def _parameters(layout, scale, zero_point):
     return float_format(scale.dtype), pointer(scale), _integers(zero_point.reshape(layout.grid))
 
 
-def _decode(codes, layout, group_index, scale, zero_point, dtype, clamp):
+def _decode(codes, layout, group_index, scale, zero_point, dtype, clamp, table=ffi.NULL):
     out = np.empty(codes.shape, dtype)
-    minifloat = _MINIFLOATS.get(codes.dtype.name, ffi.NULL)
+    minifloat = _MINIFLOATS.get(codes.dtype.name, table)
     source = _integers(codes), minifloat, layout.record, _integers(group_index)
     parameters = _parameters(layout, scale, zero_point)
     check(lib.ref_affine_decode(*source, *parameters, float_format(out.dtype), clamp, pointer(out)))
@@ -83,7 +99,11 @@ def _decode(codes, layout, group_index, scale, zero_point, dtype, clamp):
 
 def dequantize(q, *, dtype="float32"):
     layout = Layout(q.codes.shape, q.block)
-    return _decode(q.codes, layout, q.group_index, q.scale, q.zero_point, dtype, clamp=True)
+    scale, table = q.scale, NF4 if q.format == "nf4" else ffi.NULL
+    if scale.itemsize == 1:
+        with np.errstate(under="ignore"):
+            scale = cast(scale, np.float32) / np.float32(q.global_scale or 1)
+    return _decode(q.codes, layout, q.group_index, scale, q.zero_point, dtype, True, table)
 
 
 def _onnx_layout(shape, scale, axis, block_size):

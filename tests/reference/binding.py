@@ -7,6 +7,7 @@ from tests import ROOT
 from tests.reference.build import load
 
 ffi, lib = load(ROOT / "reference_c")
+NF4 = lib.ref_nf4()
 
 
 class Refused(Exception):
@@ -47,6 +48,8 @@ def rounding_mode(name):
 
 def code_format(name, symmetric=False):
     """The C record of a name such as "uint4", and the dtype that holds its codes."""
+    if name == "nf4":
+        return ffi.new("ref_codes *", [4, True, True, NF4]), np.dtype(np.uint8)
     kind, bits = name.split("int")
     dtype = np.dtype(f"{kind}int{8 if int(bits) <= 8 else 16}")
     return ffi.new("ref_codes *", [int(bits), kind == "", symmetric]), dtype

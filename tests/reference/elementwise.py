@@ -4,6 +4,7 @@ import numpy as np
 
 from tests.reference.binding import check, dense, float_format, lib, pointer, rounding_mode
 
+E8M0 = np.dtype("float8_e8m0fnu")
 MINIFLOAT_SPECIALS = {
     "float8_e4m3fn": lib.REF_NAN_AT_TOP,
     "float8_e4m3fnuz": lib.REF_NAN_AT_SIGN_ONLY,
@@ -33,6 +34,12 @@ def round(x, mode="half_even", *, seed=0, first=0):
 
 def cast(x, dtype, *, rounding="half_even", saturate=False, seed=0, first=0):
     x = dense(x)
+    if x.dtype == E8M0:
+        x = np.vectorize(lib.ref_from_exponent, "f")(x.view(np.uint8))
+    if np.dtype(dtype) == E8M0:
+        convert = np.vectorize(lib.ref_to_exponent, "B")
+        with np.errstate(all="ignore"):
+            return convert(cast(x, "float64"), rounding_mode(rounding), saturate).view(E8M0)
     out = np.empty(x.shape, dtype)
     source = any_float_format(x.dtype), pointer(x), x.size
     options = rounding_mode(rounding), saturate, seed, first

@@ -14,6 +14,7 @@ from tests.reference.binding import (
     lib,
     pointer,
 )
+from tests.reference.elementwise import cast
 from tests.reference.solver import cholesky
 
 
@@ -91,3 +92,19 @@ def keras_gptq(weights, matrix, fit, order, *, is_inverse, blocksize, group_size
             check(lib.host_keras_block(*given, *outputs))
     back = np.argsort(order)
     return codes[:, back], (np.arange(columns, dtype=np.int32) // width)[back]
+
+
+def bitsandbytes_quantize(x, length, levels, order):
+    x = cast(x, np.float32)
+    data, peaks = np.empty(-(-x.size // 2), np.uint8), np.empty(-(-x.size // length), np.float32)
+    table = pointer(levels, "float"), pointer(dense(order, np.int32), "int32_t")
+    outputs = pointer(peaks, "float"), pointer(data, "uint8_t")
+    check(lib.host_bitsandbytes_quantize(pointer(x, "float"), x.size, length, *table, *outputs))
+    return data, peaks
+
+
+def bitsandbytes_dequantize(data, peaks, length, levels, out):
+    values = np.empty(out.shape, np.float32)
+    floats = (pointer(array, "float") for array in (levels, peaks, values))
+    lib.host_bitsandbytes_dequantize(pointer(data, "uint8_t"), out.size, length, *floats)
+    out[...] = cast(values, out.dtype)

@@ -20,7 +20,7 @@ each_format_as_ggml = pytest.mark.parametrize("format", AS_GGML)
 each_codebook = pytest.mark.parametrize("format", CODEBOOKS)
 each_format = pytest.mark.parametrize("format", BLOCK_FORMATS)
 each_searched_format = pytest.mark.parametrize("format", SEARCHED)
-ignoring_clipping = pytest.mark.filterwarnings("ignore:.*nvfp4 clips:nqk.QuantizationWarning")
+ignoring_clipping = pytest.mark.filterwarnings("ignore:.*nvfp4:nqk.QuantizationWarning")
 
 WIDTH = 256
 

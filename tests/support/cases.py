@@ -12,7 +12,7 @@ FLOATS = ("float64", "float32", "float16", "bfloat16")
 INTEGERS = tuple(name for name in nqk.FORMATS if name.startswith(("int", "uint")))
 NARROW_INTEGERS = tuple(name for name in INTEGERS if nqk.FORMATS[name].bits <= 8)
 WIDE_INTEGERS = tuple(name for name in INTEGERS if name not in NARROW_INTEGERS)
-MINIFLOATS = tuple(name for name in nqk.FORMATS if name.startswith("float") and name not in FLOATS)
+MINIFLOATS = tuple(name for name, row in nqk.FORMATS.items() if hasattr(row, "mantissa_bits"))
 MODES = ("half_even", "half_away", "half_up", "toward_zero", "floor", "ceil", "stochastic")
 CAST_MODES = ("half_even", "toward_zero", "stochastic")
 

@@ -6,15 +6,18 @@ import subprocess
 import sys
 import textwrap
 
+import numpy as np
 import onnx
 import pytest
 
 from tests import ROOT
-from tests.support.onnx_models import layer_model
+from tests.support.onnx_models import layer_model, matmul_model
 
 _FENCE = re.compile(r"^ *```py(?:thon)?\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 _PROMISE = re.compile(r"^print\(.*\)  # (.*)$", re.MULTILINE)
-_HOST = re.compile(r"^[^#\n]*\b(?:coremltools|keras|modelopt|torch|transformers)\b", re.MULTILINE)
+_HOST = re.compile(
+    r"^[^#\n]*\b(?:bitsandbytes|coremltools|keras|modelopt|torch|transformers)\b", re.MULTILINE
+)
 
 
 def examples(*, needing_a_host):
@@ -32,7 +35,8 @@ def examples(*, needing_a_host):
 
 def assert_runs(code, folder):
     """It must succeed, and print just what the comments on its `print` lines say."""
-    onnx.save(layer_model("MatMul"), folder / "model.onnx")  # The one file that an example opens.
+    onnx.save(matmul_model(np.ones((64, 8), np.float32)), folder / "model.onnx")
+    onnx.save(layer_model("MatMul"), folder / "qdq.onnx")
     done = subprocess.run(
         [sys.executable, "-c", code],
         cwd=folder,

@@ -102,3 +102,16 @@ def assert_folds(fold, model, *runs, left=0):
     onnx.checker.check_model(model, full_check=True)
     assert list(op_types(model.graph)).count("QuantizeLinear") == left
     assert [outputs_of(model, **feeds) for feeds in runs] == expected
+
+
+def matmul_model(weight, *more_nodes, outputs=("y",), initializers=()):
+    """`y = x @ weight`, and any further nodes."""
+    kind = helper.np_dtype_to_tensor_dtype(weight.dtype)
+    graph = helper.make_graph(
+        [helper.make_node("MatMul", ["x", "w"], ["y"], "product"), *more_nodes],
+        "graph",
+        [helper.make_tensor_value_info("x", kind, [None, len(weight)])],
+        [helper.make_tensor_value_info(name, kind, [None, None]) for name in outputs],
+        [numpy_helper.from_array(weight, "w"), *initializers],
+    )
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])

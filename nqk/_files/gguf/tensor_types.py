@@ -7,9 +7,9 @@ import numpy as np
 
 from nqk._errors import unknown_name
 from nqk._files.errors import OptionError
-from nqk._files.storage import Storage
 from nqk._files.tensors import StoredType
-from nqk._formats import BLOCK_FORMATS, FORMATS
+from nqk._formats import BLOCK_FORMATS, FORMATS, full_name
+from nqk._storage import Storage
 
 
 def _type(name: str, number: int, size: int, nbytes: int, dtype: Any = None) -> StoredType:
@@ -40,7 +40,7 @@ FLOAT_ALIASES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 def find_writable(name: str) -> StoredType:
     """The type that a user's name, in any letter case, stands for."""
-    kind = TYPES.get(FLOAT_ALIASES.get(name.lower(), name.lower()))
+    kind = TYPES.get(FLOAT_ALIASES.get(full_name(name), name.lower()))
     known = [kind.name for kind in _WRITABLE]
     if kind is None:
         raise OptionError(str(unknown_name("tensor type", name, known)))

@@ -10,8 +10,8 @@ from nqk._files.errors import OptionError
 from nqk._files.gguf.header import MAGIC
 from nqk._files.gguf.metadata import Metadata, pack_string, split_keys, value_of
 from nqk._files.gguf.tensor_types import type_of
-from nqk._files.storage import Storage
 from nqk._files.tensors import StoredTensor, StoredType
+from nqk._storage import Storage
 
 _VERSION = 3
 _USUAL_ALIGNMENT = 32

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,51 +10,55 @@ from numpy.typing import NDArray
 
 import nqk
 from nqk._files.errors import CheckpointError
-from nqk._files.safetensors.header import TYPE_OF_DTYPE, Entry
-from nqk._files.storage import FLOAT8, ROW, Storage
+from nqk._files.safetensors.header import BYTES, TYPE_OF_DTYPE, Entry
 from nqk._files.tensors import CodedMatrix, StoredTensor
+from nqk._formats import E8M0, ROW
+from nqk._storage import FLOAT8, Storage
 
 _WORD, _WORD_BITS = TYPE_OF_DTYPE["int32"], 32
-_FORMATS = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): FLOAT8}
+_FORMATS = {
+    **{("int", 4): "int4", ("int", 8): "int8"},
+    **{("float", 4): "float4_e2m1fn", ("float", 6): "float6_e2m3fn", ("float", 8): FLOAT8},
+}
+_STRATEGIES = ("tensor", "channel", "group", "tensor_group")
 _OTHER_CHANGES = ("input_activations", "output_activations", "kv_cache_scheme", "transform_config")
 # As compressed-tensors names them, and then block float8, GPTQ and AWQ checkpoints.
 _CODES = ("weight_packed", "weight", "qweight")
 _SCALES = ("weight_scale", "weight_global_scale", "weight_scale_2", "weight_scale_inv", "scales")
 _BESIDE_CODES = ("weight_shape", "weight_zero_point", "weight_g_idx", "qzeros", "g_idx")
-_SUFFIXES = ("", "_scale", "_packed", "_shape", "_zero_point")
+_SUFFIXES = ("", "_scale", "_packed", "_shape", "_zero_point", "_global_scale")
 
 
 def entries(name: str, shape: tuple[int, ...], storage: Storage) -> Iterator[Entry]:
     """What a file's header lists for the matrix."""
     (rows, columns), bits = shape, int(storage.format.bits)
     groups = 1 if storage.block == ROW else columns // (storage.block or 1)
-    yield Entry(f"{name}_scale", TYPE_OF_DTYPE[str(storage.scale_dtype)], (rows, groups))
-    if not storage.is_integer:
+    scales = BYTES if storage.scale_dtype == E8M0.name else TYPE_OF_DTYPE[str(storage.scale_dtype)]
+    yield Entry(f"{name}_scale", scales, (rows, groups))
+    if storage.is_integer:
+        yield Entry(f"{name}_packed", _WORD, (rows, -(-columns * bits // _WORD_BITS)))
+        yield Entry(f"{name}_shape", TYPE_OF_DTYPE["int64"], (2,))
+    elif bits < 8:
+        yield Entry(f"{name}_packed", BYTES, (rows, columns * bits // 8))
+    else:
         yield Entry(name, TYPE_OF_DTYPE[FLOAT8], shape)
-        return
-    yield Entry(f"{name}_packed", _WORD, (rows, -(-columns * bits // _WORD_BITS)))
-    yield Entry(f"{name}_shape", TYPE_OF_DTYPE["int64"], (2,))
     if storage.has_zero_points:
         yield Entry(f"{name}_zero_point", _WORD, (-(-rows * bits // _WORD_BITS), groups))
+    if storage.has_global_scale:
+        yield Entry(f"{name}_global_scale", TYPE_OF_DTYPE["float32"], (1,))
 
 
 def split(
     shape: tuple[int, ...], storage: Storage, rows: "nqk.AffineTensor", is_first: bool
 ) -> list[NDArray[Any]]:
     """What the next `rows` add to each entry. All slabs but the last hold a multiple of 8 rows."""
-    if not storage.is_integer:
-        return [rows.scale, rows.codes]
-    bits = int(storage.format.bits)
-    pieces = [rows.scale, _pack_rows(rows.codes, bits), np.array(shape if is_first else (), "<i8")]
-    return [*pieces, _pack_rows(rows.zero_point.T, bits).T] if storage.has_zero_points else pieces
+    from nqk._api.host_layouts import compressed_tensors  # Refusals need not wait for Numba.
 
-
-def _pack_rows(codes: NDArray[Any], bits: int) -> NDArray[Any]:
-    """Signed codes are shifted to start at 0, and each row is padded to whole words."""
-    shifted = codes.view(np.uint8) + np.uint8(1 << bits - 1)
-    if padding := -codes.shape[1] % (_WORD_BITS // bits):
-        shifted = np.pad(shifted, ((0, 0), (0, padding)))
-    return nqk.pack_bits(shifted, bits).view("<i4").reshape(len(codes), -1)
+    arrays = compressed_tensors(rows, has_zero_points=storage.has_zero_points)
+    if storage.is_integer:
+        arrays["weight_shape"] = np.array(shape, "<i8")
+    once = () if is_first else ("weight_shape", "weight_global_scale")
+    return [array[:0] if name in once else array for name, array in arrays.items()]
 
 
 def _unpack_rows(words: NDArray[Any], bits: int, columns: int) -> NDArray[Any]:
@@ -82,19 +86,31 @@ class CompressedMatrix:
             raise CheckpointError(f"{path}: {self.name} is damaged: {error}") from None
 
     def _tensor(self) -> "nqk.AffineTensor":
-        scale, bits = np.atleast_2d(_read(self.pieces["_scale"])), nqk.FORMATS[self.format].bits
+        scale, bits = (
+            np.atleast_2d(_read(self.pieces["_scale"])),
+            int(nqk.FORMATS[self.format].bits),
+        )
+        scale = scale.view(E8M0) if scale.dtype == np.uint8 else scale
         block = tuple(size // count for size, count in zip(self.shape, scale.shape, strict=True))
         if self.format == FLOAT8:
             codes = _read(self.pieces[""])
+        elif self.format.startswith("float"):
+            codes = nqk.unpack_bits(
+                _read(self.pieces["_packed"]), bits, count=math.prod(self.shape)
+            )
+            codes = codes.view(self.format).reshape(self.shape)
         else:
-            codes = _unpack_rows(_read(self.pieces["_packed"]), int(bits), self.shape[1])
-        zero_point = np.zeros(scale.shape, codes.dtype)
-        if self.format != FLOAT8 and "_zero_point" in self.pieces:
-            zero_point = _unpack_rows(_read(self.pieces["_zero_point"]).T, int(bits), len(scale)).T
-        return nqk.AffineTensor(codes, scale, zero_point, self.format, block)
+            codes = _unpack_rows(_read(self.pieces["_packed"]), bits, self.shape[1])
+        zero_point, second = np.zeros(scale.shape, codes.dtype), self.pieces.get("_global_scale")
+        if self.format.startswith("int") and "_zero_point" in self.pieces:
+            zero_point = _unpack_rows(_read(self.pieces["_zero_point"]).T, bits, len(scale)).T
+        global_scale = _read(second).item() if second else None
+        return nqk.AffineTensor(codes, scale, zero_point, self.format, block, None, global_scale)
 
 
 def _read(tensor: StoredTensor) -> NDArray[Any]:
+    if tensor.type == BYTES:
+        tensor = replace(tensor, type=replace(BYTES, dtype=np.dtype(np.uint8)))
     if tensor.type.dtype is None or not tensor.size:
         raise CheckpointError(
             f"{tensor.file.path}: {tensor.name} is empty or of an unexpected type"
@@ -112,16 +128,23 @@ def find_compressed(
     if format is None or any(name.endswith("_g_idx") for name in by_name):
         raise CheckpointError(
             f"{folder} is quantized in a way that nqk cannot read; it reads compressed-tensors"
-            " checkpoints with weights alone in int4, int8 or float8, by tensor, row or group"
+            " checkpoints with weights alone in int4, int8, float8, MX or NVFP4"
         )
-    matrices, needed = [], {""} if format == FLOAT8 else {"_packed", "_shape"}
+    matrices, needed = [], {"" if format == FLOAT8 else "_packed"}
+    needed |= {"_shape"} if format.startswith("int") else set()
     for name in (name.removesuffix("_scale") for name in by_name if name.endswith(".weight_scale")):
         pieces = {end: by_name[name + end] for end in _SUFFIXES if name + end in by_name}
         for suffix in needed - set(pieces):
             raise CheckpointError(f"{folder} has scales for {name}, but no {name}{suffix}")
-        shape = pieces[""].shape if format == FLOAT8 else _read(pieces["_shape"]).flat
-        matrices.append(CompressedMatrix(name, tuple(map(int, shape)), format, pieces))
+        matrices.append(CompressedMatrix(name, _shape_of(pieces, format), format, pieces))
     return matrices
+
+
+def _shape_of(pieces: Mapping[str, StoredTensor], format: str) -> tuple[int, ...]:
+    if format.startswith("int"):
+        return tuple(map(int, _read(pieces["_shape"]).flat))
+    *rows, nbytes = pieces["" if format == FLOAT8 else "_packed"].shape or (0,)
+    return *rows, 8 * nbytes // int(nqk.FORMATS[format].bits)
 
 
 def _format_of(settings: Any) -> str | None:
@@ -129,7 +152,7 @@ def _format_of(settings: Any) -> str | None:
         (group,) = settings["config_groups"].values()
         weights = group["weights"]
         others = [*map(settings.get, _OTHER_CHANGES), *map(group.get, _OTHER_CHANGES)]
-        is_plain = weights["strategy"] in ("tensor", "channel", "group") and not any(others)
+        is_plain = weights["strategy"] in _STRATEGIES and not any(others)
         if settings["quant_method"] != "compressed-tensors" or not is_plain:
             return None
         return _FORMATS[weights["type"], weights["num_bits"]]
@@ -160,7 +183,8 @@ def _count_codes(
 ) -> tuple[str, int]:
     """Their format's name, and how many weights they stand for."""
     if codes.type.name == "U8" and codes.name.endswith("_packed"):
-        return "float4", 2 * codes.size
+        is_six = _format_of(settings()) == "float6_e2m3fn"
+        return ("float6", codes.size * 4 // 3) if is_six else ("float4", 2 * codes.size)
     if codes.type == _WORD:
         if shape and shape.size and shape.type.name in ("I32", "I64"):
             if (size := math.prod(shape.read().reshape(-1).tolist())) > 0:

@@ -10,8 +10,8 @@ import numpy as np
 import nqk
 from nqk._files.errors import CheckpointError
 from nqk._files.safetensors.header import TYPE_OF_DTYPE
-from nqk._files.storage import CASTS
 from nqk._files.tensors import Bytes, Reader, StoredTensor
+from nqk._storage import CASTS
 
 _CODES = ("F8_E4M3", "F8_E5M2")
 _SCALES = ("_scale_inv", "_scale")  # Codes are multiplied by either.

@@ -31,6 +31,7 @@ _NUMBERS: dict[str, Any] = {
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
 _TYPES = {n: StoredType(n, 1, np.dtype(t).itemsize, np.dtype(t)) for n, t in _NUMBERS.items()}
+BYTES = StoredType("U8", 1, 1)
 TYPE_OF_DTYPE = {np.dtype(dtype).name: _TYPES[name] for name, dtype in _NUMBERS.items()}
 
 
@@ -79,15 +80,10 @@ def shard_of(
     tensors = []
     for name, entry in entries.items():
         (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
-        kind = _TYPES.get(entry["dtype"]) or _other(entry["dtype"], math.prod(shape), stop - start)
+        kind = _TYPES.get(entry["dtype"])
+        kind = kind or StoredType.opaque(entry["dtype"], math.prod(shape), stop - start)
         tensors.append(StoredTensor(name, shape, kind, file, origin + start))
     return Shard(file, sorted(tensors, key=lambda tensor: tensor.offset), metadata or {})
-
-
-def _other(name: str, size: int, nbytes: int) -> StoredType:
-    """A type that is only copied. Its elements may be narrower than a byte."""
-    blocks = math.gcd(size, nbytes)
-    return StoredType(name, size // blocks, nbytes // blocks) if size else StoredType(name, 1, 1)
 
 
 def _explain(source: SourceFile, head: bytes, complaint: str) -> NoReturn:

@@ -13,8 +13,8 @@ from nqk._files.safetensors import compressed
 from nqk._files.safetensors.header import LENGTH_BYTES, TYPE_OF_DTYPE, Entry, Shard
 from nqk._files.safetensors.model import Checkpoint, Config
 from nqk._files.safetensors.names import CONFIG, INDEX_SUFFIX, LOADERS_STEMS, base_of
-from nqk._files.storage import Storage
 from nqk._files.tensors import StoredTensor
+from nqk._storage import Storage
 
 _ALIGNMENT = 8
 

@@ -1,6 +1,6 @@
 """Replaces nodes by initializers. All that can fail has been done before."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from onnx import NodeProto, TensorProto
@@ -31,6 +31,12 @@ def _delete(entries: Any, is_gone: Callable[[Any], bool]) -> None:
     for index in reversed(range(len(entries))):
         if is_gone(entries[index]):
             del entries[index]
+
+
+def remove_values(root: Scope, values: Collection[Value]) -> None:
+    """With the nodes that make them."""
+    for scope in root.walk():
+        _rewrite(scope, [], {value.name for value in values if value.scope is scope})
 
 
 def _take_weights_name(fold: Fold, weight: Value) -> None:

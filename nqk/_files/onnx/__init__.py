@@ -1,0 +1,1 @@
+"""Reads and writes ONNX models, whose tensors may lie in other files."""

@@ -1,0 +1,1 @@
+"""The blocks and the patch behind `nqk.compat.bitsandbytes`."""

@@ -1,0 +1,128 @@
+"""bitsandbytes' `quantize_4bit` and `dequantize_4bit`, for tensors on the CPU."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+import numpy as np
+
+from nqk._api import arrays as _arrays
+from nqk._api.output import Output as _Output
+from nqk.compat._bitsandbytes import blocks as _blocks
+from nqk.compat._hosts import import_host as _import_host
+
+_torch: Any = _import_host("torch", "torch")
+_host: Any = _import_host("bitsandbytes.functional", "bitsandbytes")
+
+__all__ = ["dequantize_4bit", "quantize_4bit"]
+
+_LENGTHS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+_DTYPES = {
+    _torch.float32: _arrays.FLOAT32,
+    _torch.float16: _arrays.FLOAT16,
+    _torch.bfloat16: _arrays.BFLOAT16,
+}
+
+
+def _is_served(tensor: Any, dtype: Any, length: object, kind: object) -> bool:
+    """The host takes the rest, or gives its own error."""
+    return (
+        not _torch.compiler.is_compiling()
+        and isinstance(tensor, _torch.Tensor)
+        and tensor.device.type == "cpu"
+        and tensor.numel() > 0
+        and dtype in _DTYPES
+        and length in _LENGTHS
+        and kind in ("nf4", "fp4")
+    )
+
+
+@functools.cache
+def _levels(kind: str) -> tuple[_arrays.Array, _arrays.Array]:
+    """FP4 has two zeros, so the order must be torch's."""
+    levels = _host.get_4bit_type(kind, device="cpu").float()
+    return levels.numpy(), levels.argsort().numpy()
+
+
+def quantize_4bit(
+    A: Any,
+    absmax: Any = None,
+    out: Any = None,
+    blocksize: int | None = None,
+    compress_statistics: bool = False,
+    quant_type: str = "fp4",
+    quant_storage: Any = _torch.uint8,
+) -> tuple[Any, Any]:
+    """The packed codes of `A`, and the host's `QuantState`. A NaN raises `QuantizationError`.
+
+    >>> packed, state = quantize_4bit(torch.ones(2, 64), quant_type="nf4")
+    >>> packed.shape, state.absmax
+    (torch.Size([64, 1]), tensor([1., 1.]))
+    """
+    length = 64 if blocksize is None else blocksize
+    if not _is_served(A, getattr(A, "dtype", None), length, quant_type):
+        options = blocksize, compress_statistics, quant_type, quant_storage
+        theirs: tuple[Any, Any] = inspect.unwrap(_host.quantize_4bit)(A, absmax, out, *options)
+        return theirs
+    values, (levels, order) = _arrays.as_floats(A, "A"), _levels(quant_type)
+    arrays = _blocks.quantize(values, int(length), levels, order, quant_storage.itemsize)
+    packed, peaks = map(_torch.from_numpy, arrays)
+    packed, offset, inner = packed.view(quant_storage)[:, None], None, None
+    if compress_statistics:
+        offset = peaks.mean()
+        peaks, inner = _host.quantize_blockwise(peaks - offset, blocksize=256)
+    peaks = peaks if absmax is None else absmax.copy_(peaks)
+    code = _torch.from_numpy(levels.copy())
+    state = _host.QuantState(peaks, A.shape, code, length, quant_type, A.dtype, offset, inner)
+    return packed if out is None else out.copy_(packed), state
+
+
+def _restored(packed: Any, state: Any, dtype: Any, out: Any = None) -> Any:
+    peaks = state.absmax
+    if state.nested:
+        peaks = _host.dequantize_blockwise(peaks, state.state2) + state.offset
+    data = _arrays.clean(_arrays.as_array(packed)).reshape(-1).view(np.uint8)
+    scales, levels = _arrays.as_floats(peaks.float(), "absmax"), _levels(state.quant_type)[0]
+    output = _Output(out, tuple(state.shape), _DTYPES[dtype], others=[data, scales])
+    _blocks.dequantize(data, scales, int(state.blocksize), levels, output.buffer)
+    return _arrays.as_tensor(output.deliver(), _torch)
+
+
+def dequantize_4bit(
+    A: Any,
+    quant_state: Any = None,
+    absmax: Any = None,
+    out: Any = None,
+    blocksize: int | None = None,
+    quant_type: str = "fp4",
+) -> Any:
+    """The values that the packed codes `A` stand for. With no state, pass `absmax` and `out`.
+
+    >>> dequantize_4bit(*quantize_4bit(torch.tensor([[2.0, -2.0, 0.0]])))
+    tensor([[ 2., -2.,  0.]])
+    """
+    state = quant_state
+    if state is None and absmax is not None and out is not None:
+        length = 64 if blocksize is None else blocksize
+        state = _host.QuantState(absmax, out.shape, None, length, quant_type, out.dtype)
+    if state is None or not _is_served(A, state.dtype, state.blocksize, state.quant_type):
+        options = absmax, out, blocksize, quant_type
+        return inspect.unwrap(_host.dequantize_4bit)(A, quant_state, *options)
+    values = _restored(A, state, state.dtype, out)
+    return values.t() if A.shape[0] == 1 else values
+
+
+def _plain_product(inputs: Any, packed: Any, state: Any, bias: Any) -> Any:
+    """A layer's output, or None where the host has its own way: for gradients, say."""
+    is_plain = (
+        state is not None
+        and _is_served(packed, inputs.dtype, state.blocksize, state.quant_type)
+        and tuple(state.shape[1:]) == tuple(inputs.shape[-1:])
+        and not getattr(state, "packing_format_for_cpu", False)
+    )
+    is_trained = inputs.requires_grad or (bias is not None and bias.requires_grad)
+    if not is_plain or (is_trained and _torch.is_grad_enabled()):
+        return None
+    return _torch.nn.functional.linear(inputs, _restored(packed, state, inputs.dtype), bias)

@@ -1,0 +1,75 @@
+"""`nqk.compat.torch`."""
+
+import copy
+
+import pytest
+import torch
+from transformers.pytorch_utils import Conv1D
+
+import nqk
+from nqk.compat import torch as ours
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu], ids=str
+)
+def test_casts_are_torchs(dtype):
+    x = torch.rand(5, 99) + 0.01
+    assert torch.equal(ours.cast(x, dtype).view(torch.uint8), x.to(dtype).view(torch.uint8))
+    assert torch.equal(ours.cast(x.to(dtype), "fp32"), x.to(dtype).float())
+
+
+@pytest.mark.parametrize("format", ["int4:32:bf16", "mxfp8", "fp4:16:fp8", "nf4:64", "q8_0"])
+def test_results_share_their_memory(format):
+    q = ours.quantize(x := torch.randn(4, 64, dtype=torch.bfloat16, requires_grad=True), format)
+    field = "data" if format == "q8_0" else "codes"
+    assert getattr(q, field).data_ptr() == getattr(q.numpy(), field).ctypes.data
+    assert (ours.dequantize(q).numpy() == nqk.dequantize(nqk.quantize(x, format))).all()
+
+
+def test_autograd_notices_out():
+    for write in (
+        lambda t: nqk.round(t, out=t),
+        lambda t: ours.cast(t + 1, "fp32", out=t.detach()),
+    ):
+        loss = ((saved := torch.randn(9)) * torch.ones(9, requires_grad=True)).sum()
+        write(saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with torch.inference_mode():
+        assert nqk.round(x := torch.tensor([0.4]), out=x) == 0
+
+
+def test_samples_give_less_error():
+    original = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.Dropout(), Conv1D(8, 96))
+    batches, errors = list(torch.randn(5, 100, 64).cumsum(-1)), []
+    for samples in (None, batches[1:]):
+        results = ours.round_weights(module := copy.deepcopy(original), "int3", samples)
+        assert module.training
+        assert torch.equal(module[2].weight.T, ours.dequantize(results["2.weight"]))
+        errors.append((module.eval()(batches[0]) - original.eval()(batches[0])).norm())
+        original.train()
+    assert errors[1] < errors[0] / 2
+
+
+def test_what_is_left_alone():
+    parts = {name: torch.nn.Linear(32, 32) for name in ("head", "excluded", "used")}
+    module = torch.nn.ModuleDict(
+        parts | {"odd": torch.nn.Linear(33, 2), "table": torch.nn.Embedding(32, 32)}
+    )
+    module.head.weight = module.table.weight
+    with pytest.warns(nqk.QuantizationWarning, match="left as they were.*odd.weight"):
+        assert list(ours.round_weights(module, "q4_0", exclude="excluded")) == ["used.weight"]
+
+
+def test_an_error_changes_nothing():
+    module = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+    module[1].weight.data[0, 0], before = 1e6, module[0].weight.clone()
+    with pytest.raises(nqk.QuantizationError, match=r"1\.weight"):
+        ours.round_weights(module, "fp16")
+    assert torch.equal(module[0].weight, before)
