@@ -274,9 +274,13 @@ _SHORT_NAMES = {
     **dict.fromkeys(("fp8", "float8"), "float8_e4m3fn"),
     **{"bf16": "bfloat16", "fp6": "float6_e2m3fn", "fp4": "float4_e2m1fn", "e8m0": E8M0.name},
 }
-_SHORTHANDS = {"mxfp8": "fp8:32:e8m0", "mxfp6": "fp6:32:e8m0"}
+_MX_ELEMENTS = {"mxfp8": "fp8", "mxfp6": "fp6"}
 
 _Family = TypeVar("_Family", bound=Format)
+
+
+def short_name(name: str) -> str:
+    return next((short for short, full in _SHORT_NAMES.items() if full == name), name)
 
 
 def full_name(name: str) -> str:
@@ -313,8 +317,8 @@ class Spelling(NamedTuple):
 @lru_cache(maxsize=256)
 def spelled_out(text: str) -> Spelling:
     name, *options = (part.strip() for part in text.lower().split(":"))
-    if name in _SHORTHANDS and not options:
-        return spelled_out(_SHORTHANDS[name])
+    if name in _MX_ELEMENTS:
+        name, options = _MX_ELEMENTS[name], [*options, "e8m0"]
     found: dict[str, Any] = {}
     for option in map(full_name, options):
         if option == "row" or (option.isdecimal() and int(option) > 0):
@@ -343,7 +347,7 @@ def with_options(
         return format, block, symmetric, scale_dtype
     own = spelled_out(format)
     if own.block and block is not None and not np.array_equal(block, own.block):
-        raise ValueError(f"{format} has its block already, so leave out block={block!r}")
+        raise ValueError(f"{format} has its block already, so give no other")
     if own.scale_dtype and scale_dtype is not None and _name_of(scale_dtype) != own.scale_dtype:
         raise ValueError(f"{format} has its type of scales already, so leave out scale_dtype")
     return own.name, own.block or block, symmetric or own.symmetric, own.scale_dtype or scale_dtype

@@ -21,6 +21,7 @@ from nqk._formats import (
     MinifloatFormat,
     NormalFormat,
     find_format,
+    short_name,
     with_options,
 )
 
@@ -66,8 +67,9 @@ class Storage:
 
     def __str__(self) -> str:
         block = "row" if self.block == ROW else self.block
-        scales = self.is_microscaled and self.scale_dtype
-        parts = (self.format.name, block, self.symmetric and "symmetric", scales)
+        if self.is_microscaled:
+            return f"{short_name(self.format.name)}:{block}:{short_name(str(self.scale_dtype))}"
+        parts = (self.format.name, block, self.symmetric and "symmetric")
         return ":".join(str(part) for part in parts if part)
 
     @property

@@ -1,12 +1,12 @@
 """`nqk.pack`: a matrix's arrays as other programs read them. Each row is one output's weights."""
 
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
 from nqk._api.arrays import Array, clean
 from nqk._api.packing import pack_low_bits
-from nqk._api.results import AffineTensor, GptqResult, check_fields_fit
+from nqk._api.results import AffineTensor, GptqResult, check_fields_fit, with_arrays
 from nqk._errors import unknown_name
 from nqk._formats import COMPRESSED_MINIFLOATS, FORMATS, MICROSCALED, NBITS_BLOCKS
 
@@ -107,7 +107,7 @@ def pack(result: AffineTensor | GptqResult[AffineTensor], layout: Layout) -> dic
     >>> {name: array.shape for name, array in nqk.pack(q, "matmul_nbits").items()}
     {'B': (8, 2, 16), 'scales': (8, 2), 'zero_points': (8, 1)}
     """
-    q: Any = result.tensor if isinstance(result, GptqResult) else result
+    q = with_arrays(result.tensor if isinstance(result, GptqResult) else result)
     name = (
         str(layout).lower().replace("matmulnbits", "matmul_nbits").replace("_tensors", "-tensors")
     )

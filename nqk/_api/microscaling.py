@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,7 +12,7 @@ from nqk._api.blocks import Shape, grid_shape
 from nqk._api.cast import cast
 from nqk._api.encodings import encoding_of
 from nqk._api.values import largest_magnitude, refuse_non_finite
-from nqk._errors import QuantizationError
+from nqk._errors import QuantizationError, QuantizationWarning
 from nqk._formats import MICROSCALED, MinifloatFormat
 from nqk._kernels.microscaling import microscaler
 from nqk._runtime.parallel import parallel_for
@@ -19,6 +20,8 @@ from nqk._runtime.vector import LANES
 
 _LEAST_NORMAL, _LARGEST = float(np.finfo(FLOAT32).tiny), float(np.finfo(FLOAT32).max)
 _REACH_OF_NVFP4 = 6 * 448
+_LEAST_FINE_SCALE = 4  # as a code
+_CALLER_OF_QUANTIZE = 4
 
 
 def has_two_levels(scale_dtype: np.dtype[Any]) -> bool:
@@ -84,7 +87,8 @@ def microscale(
 ) -> tuple[Array, Array, float | None]:
     """The codes, the scales and the global scale."""
     values, grid = cast(x, FLOAT32) if x.dtype == FLOAT64 else x, grid_shape(x.shape, block)
-    if has_two_levels(dtype) and global_scale is None:
+    is_given = global_scale is not None
+    if has_two_levels(dtype) and not is_given:
         global_scale = global_scale_for(largest_magnitude(values))
     size = math.prod(block)
     is_in_runs = size % LANES == 0 and size == block[-1] and x.shape[-1] % size == 0
@@ -101,6 +105,9 @@ def microscale(
     )
     if any(parallel_for(encode, len(rows), *arrays, *facts, cost=length, multiple=4 * LANES)):
         _refuse(x, global_scale)
+    if is_given and scale.view(np.uint8).max(initial=0) < _LEAST_FINE_SCALE and x.any():
+        message = f"a global_scale of {global_scale:g} is too small for x, and loses much of it"
+        warnings.warn(message, QuantizationWarning, stacklevel=_CALLER_OF_QUANTIZE)
     codes = codes.reshape(x.shape) if is_in_runs else _from_rows(codes, x.shape, grid, block)
     return codes, scale, global_scale
 

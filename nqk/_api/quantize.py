@@ -14,7 +14,7 @@ from nqk._api.microscaling import checked_global_scale, microscale
 from nqk._api.names import AffineName, BlockName
 from nqk._api.output import Output
 from nqk._api.parameters import checked_importance, refuse_fixed_options, scale_type
-from nqk._api.results import AffineTensor, BlockTensor
+from nqk._api.results import AffineTensor, BlockTensor, with_arrays
 from nqk._errors import QuantizationError
 from nqk._formats import (
     MICROSCALED,
@@ -105,6 +105,7 @@ def dequantize(
     [0.0, 1.0, 15.0]
     """
     result = find_format(dtype, FloatFormat, "dtype", _RESTORED_AS).dtype
+    q = with_arrays(q)
     if isinstance(q, BlockTensor):
         q = BlockTensor(q.data, q.format)  # its array may have been reshaped in place
         output = Output(out, q.shape, result, others=[q.data])

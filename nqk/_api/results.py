@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -164,6 +164,12 @@ class BlockTensor(_Tensor):
 
 
 Quantized = AffineTensor | BlockTensor
+
+
+def with_arrays(result: Any) -> Any:
+    """The same result, if it is one of `nqk.compat.torch`'s. Anything else stays as it is."""
+    return result.numpy() if type(result).__module__ == "nqk.compat.torch" else result
+
 
 if TYPE_CHECKING:  # Python has defaults for these from 3.13.
     import typing_extensions

@@ -58,7 +58,7 @@ class Job:
             self._tables = {
                 model.weights[n].name: n for n in (model.head_name, model.embedding_name)
             }
-            if not self._solvable():
+            if aim is None and not self._solvable():
                 raise OptionError(
                     "--calibrate has nothing to do: no layer changes to a format that GPTQ serves"
                     f" (int4, int8, {', '.join(SOLVABLE)})"
@@ -104,7 +104,7 @@ class Job:
             yield f"{folder} holds unfinished work for another source, text or options."
         if self._resumed:
             yield f"Resumed after block {self._resumed} of {len(self._layers)}."
-        if self._solved and self._settings.damp is None:
+        if self._solved and len(self._corpus.held_out) and self._settings.damp is None:
             damps = sorted(solved.damp for solved in self._solved.values())
             share = median(solved.refit_share for solved in self._solved.values())
             yield (
@@ -154,14 +154,14 @@ class Job:
 
     def _solve_tables(self) -> None:
         """They come first, since a tied head is also the input that the blocks are fitted to."""
-        model, damp = self._model, self._settings.damp
+        model = self._model
         for name in sorted(self._tables.keys() & self._solvable()):
             traced = self.store.load("tables") or self._trace(has_layers=False).tables
             rows, is_held = torch.as_tensor(traced[name]), self._corpus.to_trace()[1]
             moments = Moments(rows.shape[-1], 0)
             for part, is_held_out in ((rows[~is_held], False), (rows[is_held], True)):
                 moments.add(part := part.flatten(0, 1), part[:, :0], is_held_out=is_held_out)
-            inputs = LayerInput(moments, damp)
+            inputs = LayerInput(moments, None)  # Too few tokens are traced for a given damping.
             with model.loaded([self._tables[name]]):
                 for values in model.network.get_parameter(self._tables[name]).split(
                     _TABLE_ROWS_AT_ONCE

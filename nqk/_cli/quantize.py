@@ -31,8 +31,8 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         allow_abbrev=False,
         usage="%(prog)s SOURCE DESTINATION (--format FORMAT | --size SIZE | --bits N) [options]",
         help="write a quantized copy of a GGUF, safetensors or ONNX model",
-        description="Write a smaller copy of a model: GGUF for llama.cpp, or safetensors for"
-        " transformers. It appears under its name only when it is whole.",
+        description="Write a smaller copy of a model: GGUF for llama.cpp, safetensors for"
+        " transformers, or ONNX. It appears under its name only when it is whole.",
         epilog="For example: nqk quantize HuggingFaceTB/SmolLM2-135M-Instruct out.gguf"
         " --size 100MB --calibrate, or nqk quantize my-finetune/ out/ --format int4",
     )

@@ -27,8 +27,8 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         "run",
         allow_abbrev=False,
         help="run a Python script with nqk's kernels patched into the libraries that it imports",
-        description="Run a script as `python SCRIPT ...` would, and patch gguf, coremltools, Keras"
-        " and ModelOpt as it imports them. The exit status is the script's.",
+        description="Run a script as `python SCRIPT ...` would, and patch gguf, bitsandbytes,"
+        " coremltools, Keras and ModelOpt as it imports them. The exit status is the script's.",
     )
     parser.add_argument(
         "words",

@@ -13,11 +13,13 @@ from nqk._convert.measurements import Measurements, fingerprint
 from nqk._convert.plan import Plan, Request, Step
 from nqk._convert.priors import Priors, guessed_sensitivity
 from nqk._convert.trials import Sample
+from nqk._files.destination import check_destination
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.gguf.model import GgufModel
 from nqk._files.gguf.tensor_types import storage_of
 from nqk._files.output import atomic_output
 from nqk._files.tensors import StoredTensor, StoredType
+from nqk._formats import NEED_IMPORTANCE
 from nqk._runtime.ahead import compile_together
 
 if TYPE_CHECKING:
@@ -30,7 +32,7 @@ _TRIED_WEIGHTS = {"calibration": 1 << 18, "imatrix": 1 << 14, "weights": 1 << 14
 _BASES = {
     "calibration": "their measured effect on the model's predictions",
     "imatrix": "their error under the importance matrix, and their tensors' roles",
-    "weights": "their error, and their tensors' roles; --calibrate would choose better",
+    "weights": "their error and their tensors' roles (--calibrate would choose better)",
 }
 
 
@@ -49,9 +51,11 @@ def check_budget(smallest: Plan, request: Request) -> None:
     used, limit = _used_and_limit(smallest, request)
     if used > limit:
         bits = math.ceil(800 * smallest.blueprint.tensor_bytes / _weights(smallest)) / 100
-        is_bare = request.imatrix is None and not (request.calibration or request.types)
+        is_bare = request.imatrix is None and not request.calibration
+        is_listed = not NEED_IMPORTANCE.isdisjoint(map(str.lower, request.types))
         has_room = any(kinds[0].block_size == 256 for kinds in smallest.options.values())
-        advice = "; --calibrate or --imatrix allows smaller types" if is_bare and has_room else ""
+        helps = is_bare and (is_listed if request.types else has_room)
+        advice = "; --calibrate or --imatrix allows smaller types" if helps else ""
         raise OptionError(
             f"{'--bits' if request.size is None else '--size'} is too small: the smallest file has"
             f" {smallest.blueprint.nbytes:,} bytes, or {bits:g} bits a weight{advice}"
@@ -60,35 +64,52 @@ def check_budget(smallest: Plan, request: Request) -> None:
 
 def fit_budget(smallest: Plan, request: Request, replan: Replan, job: "Job | None") -> Plan:
     tensors = [step.tensor for step in smallest.steps if step.tensor.name in smallest.options]
-    largest = replan({name: kinds[-1] for name, kinds in smallest.options.items()})
-    used, limit = _used_and_limit(largest, request)
-    if used <= limit:
-        return _noted(largest, request, "Every tensor fits in the largest type that it may have.")
-    measured = _measurements(smallest, tensors, request, job)
     padding = cast(GgufModel, smallest.model).alignment if request.size else 1
-    items = [_priced(t, smallest.options[t.name], measured.costs[t.name], padding) for t in tensors]
-    most = limit - _used_and_limit(smallest, request)[0] + sum(options[0][0] for options in items)
+    sizes = [
+        [_padded(k, tensor, padding) for k in smallest.options[tensor.name]] for tensor in tensors
+    ]
+    used, limit = _used_and_limit(smallest, request)
+    most = limit - used + (least := sum(own[0] for own in sizes))
+    if sum(own[-1] for own in sizes) <= most:
+        largest = replan({name: kinds[-1] for name, kinds in smallest.options.items()})
+        if _used_and_limit(largest, request)[0] <= limit:
+            return _noted(
+                largest, request, "Every tensor fits in the largest type that it may have."
+            )
+    is_kept = request.measurements and Path(request.measurements).exists()
+    measured = _measurements(smallest, tensors, request, job)
+    source = f", as {request.measurements} has kept it" if is_kept else ""
+    items = [
+        _priced(own, smallest.options[tensor.name], measured.costs[tensor.name])
+        for tensor, own in zip(tensors, sizes, strict=True)
+    ]
     while True:
         picks = pick(items, most, most - int(limit * (1 - _LEAST_FILL)))
         chosen = zip(tensors, picks, strict=True)
         plan = replan({tensor.name: smallest.options[tensor.name][n] for tensor, n in chosen})
         if (excess := _used_and_limit(plan, request)[0] - limit) <= 0:
-            return _noted(plan, request, f"Types were chosen by {_BASES[measured.way]}.")
-        most = max(most - excess, sum(options[0][0] for options in items))  # for more shards' heads
+            return _noted(plan, request, f"Types were chosen by {_BASES[measured.way]}{source}.")
+        most = max(most - excess, least)  # for more shards' heads
 
 
 def _noted(plan: Plan, request: Request, how: str) -> Plan:
+    plan.check_destination(request)  # Its shards have their names only now.
     used, limit = _used_and_limit(plan, request)
     bits = 8 * plan.blueprint.tensor_bytes / _weights(plan)
     note = f"{bits:.2f} bits a weight fill {used / limit:.1%} of the budget. {how}"
+    if used < _LEAST_FILL * limit:
+        note += " No fuller mix of the allowed types is as good."
     return replace(plan, notes=[*plan.notes, note])
 
 
+def _padded(kind: StoredType, tensor: StoredTensor, padding: int) -> int:
+    return -(-kind.nbytes(tensor.size) // padding) * padding
+
+
 def _priced(
-    tensor: StoredTensor, kinds: Sequence[StoredType], costs: Mapping[str, float], padding: int
+    sizes: Sequence[int], kinds: Sequence[StoredType], costs: Mapping[str, float]
 ) -> list[tuple[int, float]]:
     """A type that cannot hold the weights is a last resort, which the writer will refuse."""
-    sizes = (-(-kind.nbytes(tensor.size) // padding) * padding for kind in kinds)
     return [(size, min(costs[kind.name], 1e6)) for size, kind in zip(sizes, kinds, strict=True)]
 
 
@@ -100,6 +121,8 @@ def _measurements(
     model = fingerprint(plan.model.tensors) if path else ""
     if path and path.exists():
         return _checked(Measurements.read(path), path, model, way, plan)
+    if path:
+        check_destination(path, plan.sources(request), force=False)
     if job and (saved := job.store.load("costs")):
         costs = Measurements.parse(str(saved["json"]), job.store.folder).costs
     else:

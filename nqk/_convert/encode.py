@@ -109,7 +109,9 @@ class Encoder:
         # Only nvfp4 warns, of a loss that the summary tells of too. Hiding warnings is not
         # safe among threads, so the other formats do without.
         hidden = warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning)
-        with hidden if storage.format.name == "nvfp4" else nullcontext():
+        with (
+            hidden if storage.format.name == "nvfp4" or storage.has_global_scale else nullcontext()
+        ):
             return storage.quantize(values, importance, self._global_scale)
 
     def _refuse(self, storage: Storage, first: int, slab: Bytes, values: NDArray[Any]) -> NoReturn:

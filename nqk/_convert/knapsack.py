@@ -9,10 +9,14 @@ Options = Sequence[tuple[int, float]]
 
 _UNITS_FOR_AN_ITEM, _FEWEST_UNITS, _LARGEST_TABLE = 64, 1 << 14, 1 << 26
 _MOST_TRIES = 400
+_PRICE_OF_FILLING = 1.2  # times the least cost
 
 
 def pick(items: Sequence[Options], most: int, least: int) -> list[int]:
-    """Each item's option. Their sizes add up to `most` at most, and if they can, to `least`."""
+    """Each item's option. Their sizes add up to `most` at most, and to `least` if that is cheap.
+
+    It is not where one large item could grow only by starving all the rest.
+    """
     base = sum(options[0][0] for options in items)
     units = min(max(_UNITS_FOR_AN_ITEM * len(items), _FEWEST_UNITS), _LARGEST_TABLE // len(items))
     unit = max((most - base) / units, 1)
@@ -20,19 +24,21 @@ def pick(items: Sequence[Options], most: int, least: int) -> list[int]:
     costs, choices = _least_costs(items, steps, int((most - base) / unit) + 1)
     # Sizes were rounded to units, so each total is checked in bytes.
     reached = np.flatnonzero(np.isfinite(costs))
-    is_short = base + reached * unit < least
-    first = None
-    for totals in (reached[~is_short], reached[is_short]):
+
+    def best_of(totals: np.ndarray, smallest: int) -> list[int] | None:
         by_cost = totals[np.argsort(costs[totals], kind="stable")]
         for total in by_cost[:: len(by_cost) // _MOST_TRIES + 1]:
-            picks = _traced_back(choices, steps, int(total))
-            if _size(items, picks) <= most:
-                if _size(items, picks := _topped_up(items, picks, most)) >= least:
+            if _size(items, picks := _traced_back(choices, steps, int(total))) <= most:
+                picks = _topped_up(items, picks, most)
+                if _size(items, picks) >= smallest:
                     return picks
-                first = min(first or picks, picks, key=lambda picks: _cost(items, picks))
-                if total in reached[is_short]:
-                    break
-    return first or _topped_up(items, [0] * len(items), most)
+        return None
+
+    best = best_of(reached, 0) or _topped_up(items, [0] * len(items), most)
+    if _size(items, best) >= least:
+        return best
+    filled = best_of(reached[base + reached * unit >= least], least) or best
+    return filled if _cost(items, filled) <= _PRICE_OF_FILLING * _cost(items, best) else best
 
 
 def _size(items: Sequence[Options], picks: Sequence[int]) -> int:

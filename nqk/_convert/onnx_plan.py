@@ -47,4 +47,6 @@ def _step(tensor: StoredTensor, weight: Weight | None, storage: Storage, request
     if reason is None:
         return Step(tensor, replace(storage, scale_dtype=tensor.type.label))
     stored = tensor.stored if isinstance(tensor, TransposedWeight) else tensor
+    if stored.size == 1:  # A graph may fill with NaN on purpose, so this is not read as a number.
+        stored = replace(stored, type=replace(stored.type, dtype=None))
     return Step(stored, None, reason, allows_infinity=True)

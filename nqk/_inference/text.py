@@ -104,9 +104,13 @@ def _is_mostly_objects(text: str) -> bool:
     return len(objects) > len(lines) / 2 and any(line.endswith("}") for line in objects)
 
 
+def _integer(digits: str) -> float:
+    return int(digits) if len(digits) < 100 else float(digits)  # Python refuses very long ones.
+
+
 def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     """Each value, or each item of an array, and its place. A value may span lines, as jq's do."""
-    decoder = json.JSONDecoder(parse_int=float)  # Python refuses very long integers.
+    decoder = json.JSONDecoder(parse_int=_integer)
     line, start, end = 1, 0, 0
     while following := _RECORD_START.search(text, end):
         line += text.count("\n", start, following.start())
@@ -128,7 +132,7 @@ def _passage(place: str, record: Any, *, is_item: bool) -> str | Chat:
         return _clean(place, record)
     if not isinstance(record, dict):
         raise TextError(f'{place} is not an object with a "text" field')
-    if isinstance(record.get("text"), str):
+    if isinstance(record.get("text"), str) and (record["text"] or not _messages(record)):
         return _clean(place, record["text"])
     if not (messages := _messages(record)):
         fields = json.dumps(list(record), ensure_ascii=False)

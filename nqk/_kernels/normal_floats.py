@@ -7,17 +7,17 @@ from nqk._runtime.jit import inline
 from nqk._runtime.lookup import table
 from nqk._runtime.vector import Vector
 
-_LEVELS = np.array(
+LEVELS = np.array(
     [
         *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
         *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
     ],
     np.float32,
 )
-_MIDPOINTS = [*((_LEVELS[:-1] + _LEVELS[1:]) / np.float32(2)).tolist(), 1.0]
+_MIDPOINTS = [*((LEVELS[:-1] + LEVELS[1:]) / np.float32(2)).tolist(), 1.0]
 _MIDDLE = _MIDPOINTS[7]
 _midpoint_above = table(_MIDPOINTS)
-nf4_level = table(_LEVELS.tolist())
+nf4_level = table(LEVELS.tolist())
 
 
 @inline

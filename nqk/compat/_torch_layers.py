@@ -27,32 +27,41 @@ class _Layer(NamedTuple):
 
 
 def _matrices(module: Any) -> Iterator[tuple[str, Any]]:
+    """None stands for one that cannot be rounded in place."""
     kinds = [kind.__name__ for kind in type(module).__mro__]
     own = dict(module.named_parameters(recurse=False))
     if isinstance(module, torch.nn.MultiheadAttention):
         yield from ((name, weight) for name, weight in own.items() if name.endswith("_weight"))
-    elif (isinstance(module, torch.nn.Linear) or "Conv1D" in kinds) and "weight" in own:
+    elif isinstance(module, torch.nn.Linear) or "Conv1D" in kinds:
+        weight = own.get("weight")  # It is computed anew for each call if it is pruned or normed.
         # Conv1D is transformers' linear layer, whose weight is transposed.
-        yield "weight", own["weight"].T if "Conv1D" in kinds else own["weight"]
+        yield "weight", weight.T if weight is not None and "Conv1D" in kinds else weight
+    elif "Expert" in kinds[0]:
+        is_known = hasattr(module, "_apply_gate") and not getattr(module, "is_transposed", False)
+        for name, stack in ((name, stack) for name, stack in own.items() if stack.ndim == 3):
+            yield name, stack.flatten(0, 1) if is_known and stack.is_contiguous() else None
 
 
-def _layers(root: Any, exclude: Sequence[str]) -> list[_Layer]:
-    """Without a head that is also the embedding."""
+def _layers(root: Any, exclude: Sequence[str]) -> tuple[list[_Layer], list[str]]:
+    """Without a head that is also the embedding. Then the names of those that are out of reach."""
     tables = {m.weight.data_ptr() for m in root.modules() if isinstance(m, torch.nn.Embedding)}
     layers: dict[int, _Layer] = {}
-    left_out, unused = set(tables), set(exclude)
+    left_out, unused, unreachable = set(tables), set(exclude), []
     for path, module in root.named_modules():
         for leaf, matrix in _matrices(module):
-            name, key = f"{path}.{leaf}".lstrip("."), matrix.data_ptr()
-            as_floats(matrix[:0], name)  # It refuses other devices and types.
-            if patterns := {p for p in exclude if fnmatchcase(f".{name}.", f"*.{p}.*")}:
-                left_out, unused = left_out | {key}, unused - patterns
-            if matrix.numel():
-                layer = layers.setdefault(key, _Layer(name, matrix.detach(), []))
+            name = f"{path}.{leaf}".lstrip(".")
+            unused -= (patterns := {p for p in exclude if fnmatchcase(f".{name}.", f"*.{p}.*")})
+            if patterns:
+                left_out |= set() if matrix is None else {matrix.data_ptr()}
+            elif matrix is None:
+                unreachable.append(name)
+            elif matrix.numel():
+                as_floats(matrix[:0], name)  # It refuses other devices and types.
+                layer = layers.setdefault(matrix.data_ptr(), _Layer(name, matrix.detach(), []))
                 layer.modules.extend([module] if leaf == "weight" else [])
     for pattern in unused:
         raise ValueError(f"exclude={pattern!r} matches no linear layer's weight")
-    return [layer for key, layer in layers.items() if key not in left_out]
+    return [layer for key, layer in layers.items() if key not in left_out], unreachable
 
 
 def _in_groups(layers: Sequence[_Layer]) -> Iterator[list[_Layer]]:
@@ -100,7 +109,7 @@ def _rounded(layer: _Layer, storage: Storage, hessian: nqk.Hessian | None) -> An
     try:
         if storage.is_cast:
             result: Any = nqk.cast(layer.matrix, storage.format.name)
-            largest_finite_magnitude(result, f"its cast to {storage}")
+            largest_finite_magnitude(nqk.cast(result, layer.matrix.dtype), f"its cast to {storage}")
         elif hessian and hessian.samples:
             solving: Any = {"act_order": True, "search_scales": True, **storage.options()}
             result = nqk.gptq(layer.matrix, hessian, storage.format.name, **solving).tensor
@@ -120,7 +129,7 @@ def round_layers(
         raise ValueError("samples must be a list of batches, with at least one")
     if batches and storage.format.name not in GPTQ_FORMATS:
         raise ValueError(f"GPTQ does not serve {storage}, so leave out samples")
-    every, results, unreached = _layers(root, exclude), {}, []
+    (every, unreachable), results, unreached = _layers(root, exclude), {}, []
     layers = [layer for layer in every if layer.matrix.shape[1] % storage.row_multiple == 0]
     if not layers:
         raise ValueError(f"the module has no linear layer that {storage} fits")
@@ -137,6 +146,7 @@ def round_layers(
     unfit = [layer.name for layer in every if layer.name not in results]
     for names, what in (
         (unfit, f"left as they were, since {storage} has blocks of {storage.row_multiple}"),
+        (unreachable, "left as they were, since they are computed or of an unknown layout"),
         (unreached, "rounded without GPTQ, since no sample was seen to reach them"),
     ):
         if names:

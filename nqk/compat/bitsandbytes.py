@@ -10,6 +10,7 @@ import numpy as np
 
 from nqk._api import arrays as _arrays
 from nqk._api.output import Output as _Output
+from nqk._kernels.normal_floats import LEVELS as _NF4_LEVELS
 from nqk.compat._bitsandbytes import blocks as _blocks
 from nqk.compat._hosts import import_host as _import_host
 
@@ -19,6 +20,7 @@ _host: Any = _import_host("bitsandbytes.functional", "bitsandbytes")
 __all__ = ["dequantize_4bit", "quantize_4bit"]
 
 _LENGTHS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+_FP4_MAGNITUDES = (0, 0.0625, 8, 12, 4, 6, 2, 3)
 _DTYPES = {
     _torch.float32: _arrays.FLOAT32,
     _torch.float16: _arrays.FLOAT16,
@@ -41,9 +43,10 @@ def _is_served(tensor: Any, dtype: Any, length: object, kind: object) -> bool:
 
 @functools.cache
 def _levels(kind: str) -> tuple[_arrays.Array, _arrays.Array]:
-    """FP4 has two zeros, so the order must be torch's."""
-    levels = _host.get_4bit_type(kind, device="cpu").float()
-    return levels.numpy(), levels.argsort().numpy()
+    """In float32, whatever torch's default. FP4 has two zeros, so the order must be torch's."""
+    fp4 = np.array([*_FP4_MAGNITUDES, *(-size for size in _FP4_MAGNITUDES)], np.float32)
+    levels = _NF4_LEVELS.copy() if kind == "nf4" else fp4 / fp4.max()
+    return levels, _torch.from_numpy(levels).argsort().numpy()
 
 
 def quantize_4bit(

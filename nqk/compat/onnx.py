@@ -21,9 +21,6 @@ from nqk.compat._onnx import rewrite as _onnx_rewrite  # noqa: E402
 
 __all__ = ["qdq_to_dq", "quantize_matmuls"]
 
-# Before this version of the format, every initializer is also an input.
-_FIRST_IR_WITH_CONSTANTS = 4
-
 
 def qdq_to_dq(onnx_model: _onnx.ModelProto) -> _onnx.ModelProto:
     """Fold each QuantizeLinear of a constant into a quantized initializer, and return the model.
@@ -39,7 +36,7 @@ def qdq_to_dq(onnx_model: _onnx.ModelProto) -> _onnx.ModelProto:
         raise ValueError(f"onnx_model must be an onnx.ModelProto, not {type(onnx_model).__name__}")
     if not onnx_model.graph.node:
         raise ValueError("the model's graph is empty")
-    if 0 < onnx_model.ir_version < _FIRST_IR_WITH_CONSTANTS:
+    if 0 < onnx_model.ir_version < _onnx_graph.FIRST_IR_WITH_CONSTANTS:
         return onnx_model
     opset = _onnx_graph.standard_opset(onnx_model)
     root, folds = _onnx_graph.Scope(onnx_model.graph), []

@@ -11,6 +11,7 @@ from nqk._api import arrays as _arrays
 from nqk._api.blocks import Block
 from nqk._api.names import AffineName, BlockName
 from nqk._api.quantize import Options
+from nqk._api.results import with_arrays as _with_arrays
 from nqk._formats import Format as _Format
 from nqk._formats import find_format as _find_format
 from nqk._storage import Storage as _Storage
@@ -54,7 +55,7 @@ class AffineTensor:
     global_scale: float | None = None
 
     def numpy(self) -> nqk.AffineTensor:
-        """The same memory, for `nqk.save` and `nqk.pack`.
+        """The same memory, as arrays.
 
         >>> quantize(torch.ones(2, 4), "int4:row").numpy()
         AffineTensor(int4, shape=(2, 4), block=(1, 4))
@@ -78,7 +79,7 @@ class BlockTensor:
     format: str
 
     def numpy(self) -> nqk.BlockTensor:
-        """The same memory, for `nqk.save`.
+        """The same memory, as an array.
 
         >>> quantize(torch.ones(2, 32), "q8_0").numpy()
         BlockTensor(q8_0, shape=(2, 32))
@@ -154,8 +155,7 @@ def dequantize(
     >>> dequantize(quantize(torch.tensor([0.0, 1.0, 15.0]), "uint4"), dtype=torch.bfloat16)
     tensor([ 0.,  1., 15.], dtype=torch.bfloat16)
     """
-    plain = q.numpy() if isinstance(q, AffineTensor | BlockTensor) else q
-    return _tensor(nqk.dequantize(plain, dtype=dtype, out=out))
+    return _tensor(nqk.dequantize(_with_arrays(q), dtype=dtype, out=out))
 
 
 def round_weights(

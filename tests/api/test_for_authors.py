@@ -37,6 +37,7 @@ def test_help_comes_to_its_words_at_once():
             {"block": "row", "symmetric": True, "scale_dtype": "f16"},
         ),
         ("fp8", "float8_e4m3fn", {}),
+        ("mxfp6:64", "fp6", {"block": 64, "scale_dtype": "e8m0"}),
         ("mxfp8", "float8_e4m3fn", {"block": 32, "scale_dtype": "float8_e8m0fnu"}),
         ("fp4:16:fp8", "float4_e2m1fn", {"scale_dtype": "float8_e4m3fn"}),
     ],

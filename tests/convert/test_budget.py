@@ -43,12 +43,22 @@ def test_the_pick_is_the_best_of_all(seed):
     items = [list(zip(s.tolist(), c, strict=True)) for s, c in zip(sizes, costs, strict=True)]
     most = int(sizes.mean(1).sum())
     every = np.array(list(itertools.product(*items))).sum(1)
+    fitting = every[every[:, 0] <= most]
+    best = fitting[:, 1].min()
     for least in (0, most - 20):
-        size, cost = np.sum(
-            [item[n] for item, n in zip(items, pick(items, most, least), strict=True)], 0
-        )
-        assert least <= size <= most
-        assert cost == pytest.approx(every[(every[:, 0] <= most) & (every[:, 0] >= least), 1].min())
+        picked = zip(items, pick(items, most, least), strict=True)
+        size, cost = np.sum([item[n] for item, n in picked], 0)
+        filled = fitting[fitting[:, 0] >= least, 1].min()
+        assert size <= most
+        assert cost == pytest.approx(filled if filled <= 1.2 * best else best)
+
+
+def test_a_large_tensor_does_not_starve_the_rest_to_fill_a_budget(sized, tmp_path):
+    sizes = {"width": 64, "hidden": 128, "layers": 4, "vocabulary": 3900, "tied": True}
+    source = models.save_llama(tmp_path / "model.gguf", **sizes)
+    result = sized(source, bits=11.8, types="q4_0,q8_0,bf16", split_max_size="400kB")
+    assert "q4_0" not in formats(result).values()
+    assert any("No fuller mix" in note for note in result.notes)
 
 
 @pytest.mark.parametrize(("size", "limit"), [(1_000_000, 10**6), ("1.5mb", 1.5e6), ("2MiB", 2**21)])

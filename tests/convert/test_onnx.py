@@ -181,3 +181,10 @@ def test_pack_for_the_runtime(format):
     np.testing.assert_allclose(
         outputs(model, np.eye(200, dtype="f"))[0], nqk.dequantize(q).T, atol=1e-7
     )
+
+
+def test_a_scalar_may_be_nan(save, out):
+    nan = numpy_helper.from_array(np.array(np.nan, "f"), "fill")
+    node = helper.make_node("Add", ["y", "fill"], ["z"])
+    nqk.quantize_file(save(matmul_model(W, node, outputs=["z"], initializers=[nan])), out, "int4")
+    assert np.isnan(outputs(out, np.ones((1, 200), "f"))).all()

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
 from transformers.pytorch_utils import Conv1D
 
 import nqk
@@ -73,3 +74,20 @@ def test_an_error_changes_nothing():
     with pytest.raises(nqk.QuantizationError, match=r"1\.weight"):
         ours.round_weights(module, "fp16")
     assert torch.equal(module[0].weight, before)
+
+
+@pytest.mark.filterwarnings("ignore:::(torch|transformers)")
+def test_experts_are_rounded_and_a_computed_weight_is_named():
+    experts = MixtralExperts(MixtralConfig(hidden_size=32, intermediate_size=32))
+    for stack in experts.parameters():
+        torch.nn.init.normal_(stack)
+    normed = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(32, 32))
+    with pytest.warns(nqk.QuantizationWarning, match=r"computed.*: 1\.weight"):
+        results = ours.round_weights(torch.nn.ModuleList([experts, normed]), "int4")
+    assert torch.equal(experts.down_proj.flatten(0, 1), ours.dequantize(results["0.down_proj"]))
+
+
+def test_a_result_of_tensors_is_packed_and_saved(tmp_path):
+    nqk.save(tmp_path / "saved", {"q": (q := ours.quantize(torch.randn(8, 32), "int4:32"))})
+    packed = (nqk.pack(one, "matmul_nbits")["B"] for one in (q, nqk.load(tmp_path / "saved")["q"]))
+    assert (next(packed) == next(packed)).all()

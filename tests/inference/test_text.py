@@ -164,3 +164,9 @@ def test_a_pipe_is_read_to_its_end_without_torch():
     command = [sys.executable, "-c", code]
     result = subprocess.run(command, input=data, capture_output=True, cwd=ROOT, check=True)
     assert result.stdout.decode() == "\n\n".join("a" * 20_000)
+
+
+def test_numbers_and_an_empty_text_beside_a_chat(tmp_path):
+    record = {"text": "", "instruction": "Double", "input": 12, "output": "24"}
+    (path := tmp_path / "chats.jsonl").write_text(json.dumps(record))
+    assert list(map(str, read_passages(path))) == ["Double\n\n12\n\n24"]

@@ -82,3 +82,8 @@ def test_powers_of_two_as_ml_dtypes_has_them():
     assert_same(assert_parity("cast", codes, "float32"), codes.astype(np.float32))
     x = np.outer(codes[1:-1].astype("f"), np.float32([1, 1.49, 1.5, 1.9, -1, 0]))
     assert_same(nqk.cast(x, E8M0), x.astype(E8M0))
+
+
+def test_too_small_a_global_scale_warns():
+    with pytest.warns(nqk.QuantizationWarning, match="too small for x"):
+        nqk.quantize(np.full(16, 0.001, np.float32), FP4, scale_dtype=E4M3, global_scale=1)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import nqk
+from nqk._api.results import with_arrays
 from nqk._files.errors import CheckpointError
 from nqk._files.output import atomic_output
 from nqk._files.reading import SourceFile
@@ -72,7 +73,7 @@ def save(path: str | os.PathLike[str], results: Mapping[str, Result]) -> None:
     facts = {}
     arrays: Arrays = {}
     for name, result in results.items():
-        facts[name], own = _taken_apart(result)
+        facts[name], own = _taken_apart(with_arrays(result))
         arrays |= {f"{name}.{part}": array for part, array in own.items()}
     text = json.dumps(facts, ensure_ascii=False)
     metadata = {

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+# Before this version of the format, every initializer is also an input.
+FIRST_IR_WITH_CONSTANTS = 4
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from nqk._formats import FORMATS, NBITS_BLOCKS, with_options
 from nqk._storage import Storage
-from nqk.compat._onnx.graph import Scope, Value, is_standard
+from nqk.compat._onnx.graph import FIRST_IR_WITH_CONSTANTS, Scope, Value, is_standard
 from nqk.compat._onnx.rewrite import remove_values
 
 DOMAIN, OPERATOR = "com.microsoft", "MatMulNBits"
@@ -115,6 +115,7 @@ def use_nbits(
             node.attribute.extend(helper.make_attribute(*pair) for pair in attributes.items())
     gone = {value for weight in weights for value in weight.values}
     remove_values(root, gone)
+    model.ir_version = max(model.ir_version, FIRST_IR_WITH_CONSTANTS)
     if weights and all(entry.domain != DOMAIN for entry in model.opset_import):
         model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
     return added
