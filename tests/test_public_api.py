@@ -17,6 +17,7 @@ import nqk.compat
 from nqk._cli.parser import build_parser
 
 PINNED = Path(__file__).with_name("public_api.txt").read_text(encoding="utf-8").splitlines()
+NEED_TORCH = "nqk.compat.bitsandbytes", "nqk.compat.torch"
 
 
 def signature(function):
@@ -49,9 +50,11 @@ def value_lines(name, value):
         yield f"{name}{signature(value)}"
 
 
-def python_lines():
+def python_lines(*, with_torch):
+    """The modules that import torch are checked among the hosts' tests."""
     drop_ins = [m.name for m in pkgutil.iter_modules(nqk.compat.__path__) if m.name[0] != "_"]
-    for module in [nqk, *(import_module(f"nqk.compat.{name}") for name in drop_ins)]:
+    names = ["nqk", *(f"nqk.compat.{name}" for name in drop_ins)]
+    for module in (import_module(n) for n in names if n.startswith(NEED_TORCH) == with_torch):
         for name in module.__all__:
             # The installed gguf decides which of these there are; tests/compat/ checks them.
             if name not in gguf.GGMLQuantizationType.__members__:
@@ -79,7 +82,8 @@ def assert_pinned(actual, pinned):
 
 
 def test_names_signatures_and_fields():
-    assert_pinned(list(python_lines()), [line for line in PINNED if not line.startswith("$")])
+    pinned = [line for line in PINNED if not line.startswith(("$", *NEED_TORCH))]
+    assert_pinned(list(python_lines(with_torch=False)), pinned)
 
 
 def test_commands_and_flags():

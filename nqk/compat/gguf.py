@@ -60,7 +60,7 @@ _SERVED: dict[_Any, _Any] = {
     for qtype, host_class in _HOST_CLASSES.items()
     if _gguf_rows.SIZES.get(qtype.name) == (host_class.block_size, host_class.type_size)
 }
-globals().update({qtype.name: served for qtype, served in _SERVED.items()})
+globals().update({q.name: served for q, served in _SERVED.items() if q in _quants._type_traits})
 _quantize_by_host = _gguf_rows.with_fast_float16(_quants, lambda *both: _quants.quantize(*both))
 
 quants = _sys.modules[__name__]  # so that `gguf.quants.quantize` is ours as well

@@ -17,6 +17,7 @@ from tests.support.block_cases import (
     each_codebook,
     each_format,
     each_searched_format,
+    ignoring_clipping,
     importances,
     random_blocks,
 )
@@ -65,6 +66,7 @@ def test_overflowing_reciprocal(library, format, expected):
 
 
 @each_format
+@ignoring_clipping
 @pytest.mark.parametrize("value", [0, 1e-45, 1e-38, 2e-38, -1e-20])
 def test_tiny_values_restore_to_about_zero(library, format, value):
     restored = library.dequantize(library.quantize(block(format, value), format))

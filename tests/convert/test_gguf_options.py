@@ -103,7 +103,7 @@ def test_a_layer_cannot_take_the_number_of_another_kind(tmp_path, out):
 
 
 def test_short_names_and_a_note_on_what_nvfp4_loses(tmp_path, out):
-    small = {"blk.0.ffn_up.weight": models.weights((512, 256), np.float32) / 10}
+    small = {"blk.0.ffn_up.weight": models.weights((512, 256), np.float32) / 30}
     source = models.save_llama(tmp_path / "small.gguf", replaced=small)
     result = nqk.quantize_file(source, out, "Q8_0", tensor_types={"ffn_up": "nvfp4", "_v": "fp16"})
     assert any("% of blk.0.ffn_up.weight, whose" in note for note in result.notes)

@@ -47,7 +47,7 @@ def test_option_that_does_not_apply_to_gguf(refusal, tmp_path, option):
         ("out.safetensors", "int4", "name a folder"),
         ("out.bin", "bfloat16", "no .bin file; end the name in .safetensors for one file, or in /"),
         ("out.safetensor", "bfloat16", "no .safetensor file"),
-        ("out.ONNX", "int4", "no .onnx file; end it in / for a folder"),
+        ("out.ONNX", "int4", "no .onnx file from safetensors; end it in / for a folder"),
     ],
 )
 def test_output_that_cannot_be_made(refusal, llama, name, format, cause):

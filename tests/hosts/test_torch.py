@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 import nqk
 from nqk.compat import torch as ours
+from tests import test_public_api as public
 
 
 @pytest.fixture(autouse=True)
@@ -91,3 +92,8 @@ def test_a_result_of_tensors_is_packed_and_saved(tmp_path):
     nqk.save(tmp_path / "saved", {"q": (q := ours.quantize(torch.randn(8, 32), "int4:32"))})
     packed = (nqk.pack(one, "matmul_nbits")["B"] for one in (q, nqk.load(tmp_path / "saved")["q"]))
     assert (next(packed) == next(packed)).all()
+
+
+def test_public_names_and_signatures():
+    pinned = [line for line in public.PINNED if line.startswith(public.NEED_TORCH)]
+    public.assert_pinned(list(public.python_lines(with_torch=True)), pinned)

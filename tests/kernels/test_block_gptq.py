@@ -72,7 +72,7 @@ def test_beats_an_importance_matrix_on_correlated_inputs(format):
         (48, "q4_0", {}, r"weight has shape \(2, 48\).*multiple of 32"),
         (32, "q4_0", {"block": 32}, "leave out block=32"),
         (32, "q8_0", {"symmetric": True}, "leave out symmetric"),
-        (32, "mxfp4", {}, "gptq has no mxfp4.*iq4_xs"),
+        (32, "mxfp4", {}, "mxfp4 cannot be the format here.*iq4_xs"),
     ],
 )
 def test_what_the_format_cannot_do_is_refused(columns, format, options, message):

@@ -16,7 +16,7 @@ from tests.support.compare import assert_same
 # docs/numerics.md has the same list. Every other case must pass.
 INAPPLICABLE = {
     r"test_cast_(\w+_to_U?INT[24]|U?INT[24]_to_\w+)": "`nqk.cast` converts between floats only",
-    r"test_cast_e8m0_\w+": "float8_e8m0 is a type for scales alone, and not one of nqk's formats",
+    r"test_cast_e8m0_\w+": "ONNX's cases round up, which `nqk.cast` does not offer",
 }
 
 

@@ -34,4 +34,4 @@ def test_a_later_process_compiles_nothing(python, tmp_path):
 
 def test_an_unknown_format_is_named(capsys):
     message = run_here(capsys, "warmup", "--format=q8_0,Q4_K_M").refusal(status=2)
-    assert "'Q4_K_M'; the nearest are q4_k" in message
+    assert "'q4_k_m'; the nearest are q4_k" in message
