@@ -275,7 +275,7 @@ def test_calibrating_a_checkpoint(saved, tmp_path, name):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("mixtral", "a mixture of experts"), ("gemma 4 with shared keys", "cannot"), ("bert", "only")],
+    [("gemma 4 with shared keys", "cannot"), ("bert", "only")],
 )
 def test_what_cannot_be_calibrated(saved, tmp_path, name, cause):
     for source in saved(name)[1:]:

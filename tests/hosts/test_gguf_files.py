@@ -56,10 +56,14 @@ def imatrix(measure):
 
 
 @pytest.mark.parametrize(
-    "preset", [name for name in PRESETS if name not in (*OF_CODEWORDS, "Q2_K_S")]
+    "preset", [name for name in PRESETS if name not in (*OF_CODEWORDS, "Q2_K_S", "Q1_0")]
 )
 def test_every_preset(same_file, model, preset):
     same_file(model, preset.lower())
+
+
+def test_q1_0_for_which_llama_quantize_has_no_fallback(same_file, tmp_path):
+    same_file(models.save_llama(tmp_path / "model.gguf"), "q1_0")
 
 
 @pytest.mark.parametrize(
