@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from nqk._convert.encode import rehearsals
-from nqk._convert.importance import chosen_imatrix
+from nqk._convert.importance import chosen_imatrix, is_searched
 from nqk._convert.knapsack import pick
 from nqk._convert.measurements import Measurements, fingerprint
 from nqk._convert.plan import Plan, Request, Step
@@ -99,7 +99,20 @@ def _noted(plan: Plan, request: Request, how: str) -> Plan:
     note = f"{bits:.2f} bits a weight fill {used / limit:.1%} of the budget. {how}"
     if used < _LEAST_FILL * limit:
         note += " No fuller mix of the allowed types is as good."
-    return replace(plan, notes=[*plan.notes, note])
+    plan = replace(plan, notes=[*plan.notes, note])
+    return plan if request.calibration else _with_guided_head(plan)
+
+
+def _with_guided_head(plan: Plan) -> Plan:
+    priors, steps, notes = Priors(cast(GgufModel, plan.model)), [*plan.steps], [*plan.notes]
+    for number, step in enumerate(steps):
+        if is_searched(step) and not step.importance and (guess := priors.importance(step.tensor)):
+            steps[number] = replace(step, importance=guess)
+            notes.append(
+                f"{step.tensor.name} is rounded with most care for the columns that the last norm"
+                " enlarges. A saved plan holds only types, so with a preset it gives a worse model."
+            )
+    return replace(plan, steps=steps, notes=notes)
 
 
 def _padded(kind: StoredType, tensor: StoredTensor, padding: int) -> int:
@@ -156,8 +169,10 @@ def _measure(
 ) -> Iterator[tuple[str, dict[str, float]]]:
     imatrix = chosen_imatrix(request)
     entries = imatrix.entries if imatrix else {}
+    priors = Priors(cast(GgufModel, plan.model))
+    guides = {t.name: entries.get(t.name) or priors.importance(t) for t in tensors}
     steps = (
-        Step(tensor, storage_of(kind), importance=entries.get(tensor.name))
+        Step(tensor, storage_of(kind), importance=guides[tensor.name])
         for tensor in tensors
         for kind in plan.options[tensor.name]
         if kind != tensor.type
@@ -165,13 +180,12 @@ def _measure(
     if request.compiles_ahead:
         compile_together(rehearsals(steps))
     traced = job.sensitivities() if job else {}
-    priors = Priors(cast(GgufModel, plan.model))
     for done, tensor in enumerate(tensors, 1):
         known = traced.get(tensor.name)
-        sensitivity = known or guessed_sensitivity(tensor, entries.get(tensor.name))
+        sensitivity = known or guessed_sensitivity(tensor, guides[tensor.name])
         sample = Sample(tensor, sensitivity, weights)
         scale = 1.0 if known else priors.scale(tensor, sample.mean_square())
-        is_guided = bool(known) or tensor.name in entries
+        is_guided = bool(known or guides[tensor.name])
         costs = {k.name: sample.cost(k, is_guided=is_guided) for k in plan.options[tensor.name]}
         yield tensor.name, {k: c * scale if c * scale >= 0 else math.inf for k, c in costs.items()}
         if request.stage_progress:

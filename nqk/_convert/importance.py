@@ -13,7 +13,7 @@ from nqk._files.gguf.imatrix import Imatrix, read_imatrix
 from nqk._formats import NEED_IMPORTANCE, BlockFormat
 
 
-def _is_searched(step: Step) -> bool:
+def is_searched(step: Step) -> bool:
     format = step.storage and step.storage.format
     return isinstance(format, BlockFormat) and format.uses_importance
 
@@ -48,7 +48,7 @@ def with_importance(steps: Sequence[Step], imatrix: Imatrix) -> list[Step]:
                 f"{imatrix.path} was made for another model: it has {size:,} values for {name},"
                 f" which needs {needed:,}"
             )
-        if size != needed or not _is_searched(step):
+        if size != needed or not is_searched(step):
             return step
         entry.read(shape[-1])
         return replace(step, importance=entry)
@@ -59,7 +59,7 @@ def with_importance(steps: Sequence[Step], imatrix: Imatrix) -> list[Step]:
 def _unguided(steps: Sequence[Step]) -> list[Step]:
     """llama-imatrix usually leaves out the embedding and the head, so they do not count."""
     inner = (s for s in steps if role_of(s.tensor.name) not in (Role.EMBEDDING, Role.HEAD))
-    return [step for step in inner if _is_searched(step) and not step.importance]
+    return [step for step in inner if is_searched(step) and not step.importance]
 
 
 def starved(steps: Sequence[Step], preset: str) -> Step | None:

@@ -15,7 +15,7 @@ from nqk._convert.gguf_edits import Override
 from nqk._files.blueprint import Blueprint
 from nqk._files.destination import check_destination
 from nqk._files.errors import CheckpointError, OptionError
-from nqk._files.gguf.imatrix import Importance
+from nqk._files.gguf.imatrix import GuessedImportance, Importance
 from nqk._files.tensors import Model, StoredTensor, StoredType
 from nqk._storage import Storage
 
@@ -163,7 +163,7 @@ class Step:
     """Why it is copied, or does not get the format that was chosen for it."""
     allows_infinity: bool = False
     """In a copy or a cast, as a checkpoint's attention mask needs."""
-    importance: Importance | None = None
+    importance: Importance | GuessedImportance | None = None
     solved: Solved | None = None
     peers: tuple[StoredTensor, ...] = ()
     """The tensors with which it shares a global scale."""

@@ -4,34 +4,53 @@ A tensor's harm is the KL divergence that it adds, over its relative squared err
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nqk._calibration.sensitivity import Sensitivity
 from nqk._convert.roles import Role, role_of
-from nqk._files.gguf.imatrix import Importance
+from nqk._files.gguf.imatrix import GuessedImportance, Importance
 from nqk._files.gguf.metadata import decoded
 from nqk._files.gguf.model import GgufModel, layer_of
 from nqk._files.tensors import StoredTensor
 
-# Of all the layers together. These are SmolLM2-360M's, as --calibrate measures them, rounded.
+# Of all the layers together: about the geometric mean of what --calibrate traces in GPT-2,
+# SmolLM2-135M and SmolLM2-360M.
 _HARMS = {
-    Role.QUERY: 0.7,
-    Role.KEY: 0.7,
-    Role.VALUE: 1.2,
-    Role.ATTENTION_OUTPUT: 0.8,
-    Role.GATE: 1.8,
-    Role.UP: 2.7,
-    Role.DOWN: 4.0,
+    Role.QUERY: 1.3,
+    Role.KEY: 1.4,
+    Role.VALUE: 2.2,
+    Role.ATTENTION_OUTPUT: 1.0,
+    Role.GATE: 1.7,
+    Role.UP: 2.5,
+    Role.DOWN: 2.9,
     Role.OTHER: 2.0,
 }
 _OF_EMBEDDING, _OF_USUAL_HEAD = 0.5, 3.0
 _KL_FOR_LOGIT_VARIANCE = 0.3  # A half, less what the likeliest token's certainty hides.
 _LOUDEST_COLUMNS = 0.99  # Those above this quantile are loud for only a few tokens.
+_LARGEST_GAIN = 16  # times the median
+_LEAST_UNEVENNESS = 4  # The mean importance, where the median is 1, that is worth heeding.
 
 
 class Priors:
     def __init__(self, model: GgufModel) -> None:
         self._model, self._layers = model, model.setting("block_count") or 1
         self._roles = {role_of(tensor.name) for tensor in model.tensors}
+        self._head = "output.weight" if Role.HEAD in self._roles else "token_embd.weight"
+        norm = next((t for t in model.tensors if t.name == "output_norm.weight"), None)
+        self._gains = np.abs(norm.read().ravel(), dtype=np.float64) if norm else np.zeros(0)
+
+    def importance(self, tensor: StoredTensor) -> GuessedImportance | None:
+        """For a head whose error is mostly in the few columns that the last norm enlarges."""
+        gains = self._gains
+        if tensor.name != self._head or gains.shape != tensor.shape[-1:]:
+            return None
+        if not (np.isfinite(gains).all() and (usual := np.median(gains)) > 0):
+            return None
+        # A small gain may only tame a huge feature, so no column counts for less than usual.
+        columns = np.square(np.square(np.clip(gains / usual, 1, _LARGEST_GAIN)))
+        is_uneven = columns.mean() > _LEAST_UNEVENNESS
+        return GuessedImportance(columns.astype(np.float32)) if is_uneven else None
 
     def scale(self, tensor: StoredTensor, mean_square: float) -> float:
         """What turns the tensor's summed squared error into KL divergence."""
@@ -39,11 +58,9 @@ class Priors:
 
     def _harm(self, name: str, mean_square: float) -> float:
         role, layer = role_of(name), layer_of(name)
-        if role is Role.EMBEDDING:
-            is_tied = name == "token_embd.weight" and Role.HEAD not in self._roles
-            return _OF_EMBEDDING + (self._of_head(mean_square) if is_tied else 0)
-        if role is Role.HEAD:
-            return self._of_head(mean_square)
+        if role in (Role.EMBEDDING, Role.HEAD):
+            harm = _OF_EMBEDDING if role is Role.EMBEDDING else 0
+            return harm + (self._of_head(mean_square) if name == self._head else 0)
         harm = _HARMS[role]
         if "attn_qkv" in name:
             harm += _HARMS[Role.QUERY] + _HARMS[Role.KEY]
@@ -57,8 +74,7 @@ class Priors:
 
     def _of_head(self, mean_square: float) -> float:
         """Its error reaches the logits directly, times the size of the last norm's output."""
-        norm = next((t for t in self._model.tensors if t.name == "output_norm.weight"), None)
-        if norm is None or not (squares := np.square(norm.read(), dtype=np.float64)).any():
+        if not (squares := np.square(self._gains)).any():
             return _OF_USUAL_HEAD
         # Where a few gains stand far out, so do the features that they multiply.
         squared_norm = squares.size * np.square(squares).sum() / squares.sum()
@@ -69,13 +85,21 @@ class Priors:
         return float(_KL_FOR_LOGIT_VARIANCE * squared_norm * mean_square)
 
 
-def guessed_sensitivity(tensor: StoredTensor, entry: Importance | None) -> Sensitivity:
-    """All rows count alike, and so do the columns unless an importance matrix knows better."""
+def guessed_sensitivity(
+    tensor: StoredTensor, entry: Importance | GuessedImportance | None
+) -> Sensitivity:
+    """All rows count alike, and so do the columns unless an importance knows better."""
     experts, width = (1, *tensor.shape)[-3], tensor.shape[-1]
     columns = np.ones((1, width), np.float32)
-    if entry and entry.sums.size == experts * width:
+    if isinstance(entry, GuessedImportance):
+        columns = _over_their_mean(entry.read(width))
+    elif entry and entry.sums.size == experts * width:
         given = entry.read(width)
-        given = np.minimum(given, np.quantile(given, _LOUDEST_COLUMNS, axis=1, keepdims=True))
-        means = given.mean(axis=1, keepdims=True, dtype=np.float64)
-        columns = np.divide(given, means, out=np.ones(given.shape), where=means > 0).astype("f4")
+        loudest = np.quantile(given, _LOUDEST_COLUMNS, axis=1, keepdims=True)
+        columns = _over_their_mean(np.minimum(given, loudest))
     return Sensitivity(np.ones((len(columns), tensor.size // columns.size), np.float32), columns)
+
+
+def _over_their_mean(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    means = rows.mean(axis=1, keepdims=True, dtype=np.float64)
+    return np.divide(rows, means, out=np.ones(rows.shape), where=means > 0).astype(np.float32)

@@ -12,6 +12,7 @@ import pytest
 import nqk
 from nqk._convert.knapsack import pick
 from nqk._convert.measurements import Measurements
+from nqk._files.gguf.model import GgufModel
 from tests.cli.support import run_here, run_process
 from tests.support import gguf_models as models
 
@@ -105,6 +106,29 @@ def test_a_tensor_that_loses_nothing_gets_the_least(sized, tmp_path):
     zeros = {"blk.1.attn_v.weight": np.zeros((128, 256), np.float32)}
     source = models.save_llama(tmp_path / "model.gguf", replaced=zeros, layers=4)
     assert formats(sized(source, bits=5))["blk.1.attn_v.weight"] == "q2_k"
+
+
+@pytest.mark.parametrize(("tied", "head"), [(True, "token_embd.weight"), (False, "output.weight")])
+def test_the_head_is_rounded_for_the_columns_that_the_last_norm_enlarges(
+    sized, out, tmp_path, tied, head
+):
+    def errors_with(gains):
+        replaced = {"output_norm.weight": gains.astype(np.float32)}
+        source = models.save_llama(tmp_path / "model.gguf", replaced=replaced, tied=tied)
+        notes = sized(source, bits=5, output_tensor_type="q4_k").notes
+        before, after = (
+            next(t.read() for t in GgufModel(path).tensors if t.name == head).astype(np.float32)
+            for path in (source, out)
+        )
+        assert any(head in note for note in notes) == (gains[7] == 16)
+        return np.square(after - before).reshape(-1, 256).mean(0)
+
+    is_large = np.arange(256) == 7
+    usual, guided = errors_with(np.ones(256)), errors_with(np.where(is_large, 16, 1))
+    assert guided[7] < usual[7] / 4
+    assert guided.mean() < 1.2 * usual.mean()
+    for gains in (np.zeros(256), np.where(is_large, 0.01, 1), np.where(is_large, 2, 1)):
+        np.testing.assert_array_equal(errors_with(gains), usual)
 
 
 def test_codebook_types_wait_for_importance(sized, model, tmp_path):

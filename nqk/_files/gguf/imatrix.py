@@ -51,6 +51,16 @@ class Importance:
         return np.reshape(means, (-1, columns))
 
 
+@dataclass(frozen=True, eq=False)
+class GuessedImportance:
+    """Stands in for an entry that no file has."""
+
+    columns: NDArray[np.float32]
+
+    def read(self, columns: int) -> NDArray[np.float32]:
+        return self.columns.reshape(1, columns)
+
+
 @dataclass(frozen=True)
 class Imatrix:
     path: Path
