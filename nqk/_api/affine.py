@@ -21,7 +21,7 @@ from nqk._api.encodings import CodeFormat, grid_of
 from nqk._api.layouts import Layout, layout_of, merged_axes
 from nqk._api.microscaling import widened_scales
 from nqk._api.parameters import check_scales, check_zero_points
-from nqk._api.reorder import memory_order
+from nqk._api.reorder import copy_bits, memory_order
 from nqk._api.results import AffineTensor, check_fields_fit, checked_group_index
 from nqk._api.scale_search import LARGEST_SMALL_BLOCK, search_large, search_small
 from nqk._api.values import refuse_non_finite
@@ -37,6 +37,7 @@ _LEAST_SHARED_BLOCK = 1024  # from here on, every range can afford extremes for 
 _LEAST_STRIP = 1024  # neighbouring elements, for the memory to stream
 _SLABS_FOR_A_THREAD = 8
 _CACHE_LINE = 64
+_BAND_ELEMENTS, _LEAST_BAND_ROWS = 1 << 22, 256
 
 
 def encode(
@@ -175,6 +176,25 @@ def derive_and_encode(
     return failed or encode(x, scale, zero_point, codes, block, grid)
 
 
+def _quantize_in_bands(
+    x: Array, scale: Array, zero_point: Array, codes: Array, block: Shape, grid: Grid
+) -> bool:
+    """For a transposed `x`. Codes are smaller than floats, so they move, while in the cache."""
+    order = memory_order(x)
+    x, scale, zero_point, codes = (a.transpose(order) for a in (x, scale, zero_point, codes))
+    block, failed = tuple(block[axis] for axis in order), False
+    count = -(-max(_BAND_ELEMENTS // x[0].size, _LEAST_BAND_ROWS) // block[0])
+    for first in range(0, len(scale), count):
+        blocks = slice(first, first + count)
+        rows = slice(blocks.start * block[0], blocks.stop * block[0])
+        parts = scale[blocks], zero_point[blocks], codes[rows]
+        scales, zeros, written = (np.empty(part.shape, part.dtype) for part in parts)
+        failed |= derive_and_encode(clean(x[rows]), scales, zeros, written, block, grid)
+        for part, band in zip(parts, (scales, zeros, written), strict=True):
+            copy_bits(part, band)
+    return failed
+
+
 def quantize_affine(
     x: Array,
     row: CodeFormat,
@@ -185,17 +205,13 @@ def quantize_affine(
     name: str = "x",
 ) -> AffineTensor:
     """`x` may be in any memory order."""
-    order, grid = None, grid_of(row, symmetric)
-    if importance is None and not is_clean(x) and is_clean(x.transpose(memory_order(x))):
-        order = memory_order(x)  # Codes are smaller than floats, so they are the ones to move.
-    values = clean(x if order is None else x.transpose(order))
-    sizes = block if order is None else tuple(block[axis] for axis in order)
-    blocks, codes = grid_shape(values.shape, sizes), np.empty(values.shape, row.dtype)
+    blocks, codes = grid_shape(x.shape, block), np.empty(x.shape, row.dtype)
     scale, zero_point = np.empty(blocks, scale_dtype), np.empty(blocks, codes.dtype)
-    failed = derive_and_encode(values, scale, zero_point, codes, sizes, grid, importance)
-    if order is not None:
-        back = np.argsort(order)
-        codes, scale, zero_point = (clean(a.transpose(back)) for a in (codes, scale, zero_point))
+    arguments = scale, zero_point, codes, block, grid_of(row, symmetric)
+    if importance is None and not is_clean(x) and is_clean(x.transpose(memory_order(x))):
+        failed = _quantize_in_bands(x, *arguments)
+    else:
+        failed = derive_and_encode(clean(x), *arguments, importance)
     if failed:
         _refuse(clean(x), name, scale, block)
     return AffineTensor._unchecked(codes, scale, zero_point, row.name, block, None)

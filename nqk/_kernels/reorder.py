@@ -16,7 +16,8 @@ SOURCE_RUN, RESULT_RUN = 64, 256  # the sides of a rectangle, along each array's
 
 _ROOM = SOURCE_RUN * RESULT_RUN
 _LINES_ROOM = LANES * RESULT_RUN
-_ROWS_AHEAD = 6
+_ROWS_AHEAD = 12
+_CACHE_LINE = 64
 
 
 @inline
@@ -58,7 +59,8 @@ def _copy_run(source: Array, read: int, result: Array, written: int, count: int)
 
 @inline
 def _fetch_run(array: Array, at: int, count: int, step: int) -> None:
-    for i in range(0, count + LANES, LANES):
+    line = _CACHE_LINE // array.itemsize
+    for i in range(0, count + line, line):
         prefetch(array, at + min(i, count - 1) * step)
 
 

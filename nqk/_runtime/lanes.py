@@ -112,6 +112,22 @@ def _pair_up(builder: Any, first: Any, second: Any, step: int) -> tuple[Any, Any
     return shuffled(builder, first, second, picks), shuffled(builder, first, second, others)
 
 
+def _transposed_words(builder: Any, rows: list[Any]) -> list[Any]:
+    for step in range(4):
+        for i in (i for i in range(LANES) if not i >> step & 1):
+            partner = i | 1 << step
+            rows[i], rows[partner] = _pair_up(builder, rows[i], rows[partner], step)
+    return [rows[i & 12 | (i & 1) << 1 | (i & 2) >> 1] for i in range(LANES)]  # two bits swap
+
+
+def _transposed_bytes(builder: Any, rows: list[Any]) -> list[Any]:
+    """Interleaves the two halves four times. For bytes, each shuffle is then one instruction."""
+    halves = [[half + i // 2 + i % 2 * LANES for i in range(LANES)] for half in (0, 8)]
+    for _ in range(4):
+        rows = [shuffled(builder, rows[i], rows[i + 8], p) for i in range(8) for p in halves]
+    return rows
+
+
 @instruction
 def transpose(source: Any, _: Any, __: Any, result: Any, *___: Any) -> Emitted:
     """`transpose(source, at, stride, result, at, stride)` copies a 16 x 16 tile, transposed.
@@ -122,12 +138,8 @@ def transpose(source: Any, _: Any, __: Any, result: Any, *___: Any) -> Emitted:
     def generate(context: Any, builder: Any, *values: Any) -> None:
         pointers = (_row_pointer(context, builder, source, values[:3], i) for i in range(LANES))
         rows = [builder.load(pointer, align=1) for pointer in pointers]
-        for step in range(4):
-            for i in (i for i in range(LANES) if not i >> step & 1):
-                partner = i | 1 << step
-                rows[i], rows[partner] = _pair_up(builder, rows[i], rows[partner], step)
-        for column in range(LANES):  # in order, so that rows may overlap
-            row = rows[column & 12 | (column & 1) << 1 | (column & 2) >> 1]  # two bits are swapped
+        transposed = _transposed_bytes if source.dtype == types.int8 else _transposed_words
+        for column, row in enumerate(transposed(builder, rows)):  # in order, as rows may overlap
             builder.store(row, _row_pointer(context, builder, result, values[3:], column), align=1)
 
     return types.none, generate

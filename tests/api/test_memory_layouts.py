@@ -109,6 +109,18 @@ def test_the_fields_of_a_tensor(lay):
     assert_same(nqk.dequantize(moved), reference.dequantize(q))
 
 
+@pytest.mark.parametrize("block", [32, 7, (3, 5), (32, 1), "row", None])
+def test_a_transposed_input_of_several_bands(block, monkeypatch):
+    monkeypatch.setattr("nqk._api.affine._BAND_ELEMENTS", 1)
+    x = weights((700, 300)).T
+    found, expected = (nqk.quantize(a, "uint4", block=block) for a in (x, x.copy()))
+    for field in ("codes", "scale", "zero_point"):
+        assert_same(getattr(found, field), getattr(expected, field))
+    x[5, 2] = np.nan
+    with pytest.raises(nqk.QuantizationError, match=r"\(5, 2\)"):
+        nqk.quantize(x, "uint4", block=block)
+
+
 def test_a_memory_map(tmp_path):
     np.save(tmp_path / "x.npy", X)
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
