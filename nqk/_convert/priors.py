@@ -102,4 +102,5 @@ def guessed_sensitivity(
 
 def _over_their_mean(rows: NDArray[np.float32]) -> NDArray[np.float32]:
     means = rows.mean(axis=1, keepdims=True, dtype=np.float64)
-    return np.divide(rows, means, out=np.ones(rows.shape), where=means > 0).astype(np.float32)
+    shares = np.divide(rows, means, out=np.ones(rows.shape), where=means > 0)
+    return np.asarray(shares, np.float32)
