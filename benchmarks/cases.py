@@ -108,7 +108,7 @@ CASES = [
     Case("coreml quantize_weight_by_dtype", drop_ins.quantize_weight_by_dtype()),
     Case("coreml dequantize_by_scale_and_zp", drop_ins.dequantize_by_scale_and_zp()),
     Case("onnx qdq_to_dq", onnx_folding.qdq_to_dq()),
-    # The manual has these beside their formats and hosts.
+    # The manual has these in a table of their own.
     *(
         _unpublished(f"microscale {f}", ecosystems.spelled(f), _NEAR_COPY)
         for f in ("mxfp8", "mxfp6", "fp4:e8m0", "fp4:fp8")

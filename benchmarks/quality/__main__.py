@@ -1,6 +1,7 @@
 """Quantizes one model in several ways, and prints each one's KL divergence over its peer's.
 
-A case is PRESET:WAY. The peer is `llama-quantize --imatrix` at that preset. Finished steps are
+A case is PRESET:WAY. The peer is `llama-quantize --imatrix` at that preset. PRESET-pure is pure
+with a Q8_0 embedding, and PRESET-f16 keeps the embedding and the head in F16. Finished steps are
 kept in --work and not repeated, so name a new folder for a new measurement.
 """
 
@@ -15,7 +16,11 @@ from nqk._calibration.settings import CONTEXT, SAMPLES
 from nqk._files.gguf.model import GgufModel
 from nqk._inference.gguf_tokenizer import gguf_tokenizer
 
-_PURE = ("--pure", "--token-embedding-type", "q8_0")
+_ENDINGS = {
+    "": (),
+    "pure": ("--pure", "--token-embedding-type", "q8_0"),
+    "f16": ("--token-embedding-type", "f16", "--output-tensor-type", "f16"),
+}
 _WAYS = {
     "imatrix": "the same preset and importance matrix",
     "calibrate": "the same preset, calibrated on the same text",
@@ -32,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"The ways are {ways}.")
     add = parser.add_argument
     add("gguf", type=Path, help="the model, in BF16 or F16")
-    add("cases", nargs="+", help="such as Q4_K_M:size; Q4_0-pure has a Q8_0 embedding")
+    add("cases", nargs="+", help="such as Q4_K_M:size")
     add("--calibration", type=Path, required=True, help="prose, which is mixed with code")
     add("--evaluation", type=Path, action="append", default=[], help="a further text to judge on")
     add("--work", type=Path, default=Path("build/quality"))
@@ -82,7 +87,9 @@ def measure(case: str, runs: Runs, text: Path, judges: list[Path]) -> Row:
     name, _, way = case.partition(":")
     if way not in _WAYS:
         raise SystemExit(f"{case}: after the colon comes one of {', '.join(_WAYS)}")
-    format, options = name.removesuffix("-pure"), _PURE * name.endswith("-pure")
+    format, _, ending = name.partition("-")
+    if (options := _ENDINGS.get(ending)) is None:
+        raise SystemExit(f"{case}: a preset may end with -pure or -f16")
     peer = runs.peer(name, format, options, None if way == "size-alone" else text)
     options_of_ours = options_for(way, ["--format", format, *options], peer, runs, text)
     ours, seconds = runs.ours(f"nqk-{name}-{way}.gguf", *options_of_ours)
