@@ -30,6 +30,14 @@ def assert_same_bits(found, expected):
     assert torch.equal(*(t.contiguous().flatten().view(torch.uint8) for t in (found, expected)))
 
 
+def restored_by_host(packed, state):
+    """FP4's code 8 goes in as code 0, since the host's sign for that zero depends on the CPU."""
+    if state.quant_type == "fp4":
+        high, low = (packed.view(torch.uint8) >> shift & 15 for shift in (4, 0))
+        packed = (high * (high != 8) << 4 | low * (low != 8)).view(packed.dtype)
+    return host.dequantize_4bit(packed, state)
+
+
 @pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
@@ -47,7 +55,7 @@ def test_bytes_and_state(quant_type, dtype, shape, options):
     theirs, their_state = host.quantize_4bit(x, quant_type=quant_type, **options)
     assert_same_bits(packed, theirs)
     torch.testing.assert_close(state.as_dict(True), their_state.as_dict(True), rtol=0, atol=0)
-    assert_same_bits(ours.dequantize_4bit(theirs, their_state), host.dequantize_4bit(packed, state))
+    assert_same_bits(ours.dequantize_4bit(theirs, their_state), restored_by_host(packed, state))
 
 
 def test_nqks_own_nf4_has_the_hosts_codes():
@@ -62,7 +70,7 @@ def test_buffers_and_errors():
     x = weights(2, 64)
     assert ours.quantize_4bit(x, peaks, packed)[0] is packed
     assert ours.dequantize_4bit(packed, absmax=peaks, out=out) is out
-    assert_same_bits(out, host.dequantize_4bit(*host.quantize_4bit(x)))
+    assert_same_bits(out, restored_by_host(*host.quantize_4bit(x)))
     with pytest.raises(ValueError, match="invalid blocksize 48"):
         ours.quantize_4bit(x, blocksize=48)
     with pytest.raises(ValueError, match="too few"):

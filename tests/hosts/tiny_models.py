@@ -47,14 +47,20 @@ def save_tiny(folder, model_type, dtype=torch.float32, shard_size="1GB", auto=No
     return auto
 
 
+def aligned(model):
+    """On some CPUs, torch's sums depend on the address at which a file's weights are mapped."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model
+
+
 def as_users_run_it(auto, folder):
     """An encoder's sentence embeddings, or what another model generates. A first call matters."""
     if auto is transformers.AutoModelForMaskedLM:
         add_tokenizer(folder)
-        return SentenceTransformer(str(folder), device="cpu").encode(
-            ["a b"], convert_to_tensor=True
-        )
-    model, tokens = auto.from_pretrained(folder).eval(), torch.arange(2, 14).reshape(1, -1)
+        encoder = aligned(SentenceTransformer(str(folder), device="cpu"))
+        return encoder.encode(["a b"], convert_to_tensor=True)
+    model, tokens = aligned(auto.from_pretrained(folder)).eval(), torch.arange(2, 14).reshape(1, -1)
     options = {"decoder_start_token_id": 1} if model.config.is_encoder_decoder else {}
     options |= {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
     return model.generate(tokens, do_sample=False, **options).logits[0]
