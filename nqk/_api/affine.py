@@ -29,6 +29,7 @@ from nqk._errors import QuantizationError
 from nqk._kernels.affine import decode_range, decode_regrouped, decode_tiles, encode_range
 from nqk._kernels.affine_derive import derive_all, quantize_slabs, scan_range
 from nqk._kernels.grids import Grid
+from nqk._runtime.memory import CACHE_LINE
 from nqk._runtime.parallel import get_num_threads, parallel_for
 
 _BATCH_ELEMENTS = 4096  # what stays in the first cache between the scan and the encoding
@@ -36,7 +37,6 @@ _LARGEST_SLAB = 1 << 19  # a larger one would leave the cache, and be too much f
 _LEAST_SHARED_BLOCK = 1024  # from here on, every range can afford extremes for all the blocks
 _LEAST_STRIP = 1024  # neighbouring elements, for the memory to stream
 _SLABS_FOR_A_THREAD = 8
-_CACHE_LINE = 64
 _BAND_ELEMENTS, _LEAST_BAND_ROWS = 1 << 22, 256
 
 
@@ -48,7 +48,7 @@ def encode(
         return False
     arguments = source(x), source(scale), source(zero_point), target(codes)
     guide = layout_of(x.shape, block).guide
-    return any(parallel_for(encode_range, x.size, *arguments, guide, grid, multiple=_CACHE_LINE))
+    return any(parallel_for(encode_range, x.size, *arguments, guide, grid, multiple=CACHE_LINE))
 
 
 def decode(
@@ -68,7 +68,7 @@ def decode(
     layout = layout_of(codes.shape, block)
     kernel = decode_tiles if layout.pattern else decode_range
     return any(
-        parallel_for(kernel, out.size, *arguments, layout.guide, grid, clamp, multiple=_CACHE_LINE)
+        parallel_for(kernel, out.size, *arguments, layout.guide, grid, clamp, multiple=CACHE_LINE)
     )
 
 
@@ -125,7 +125,7 @@ def block_extremes(x: Array, layout: Layout) -> tuple[Array, Array]:
         return least, greatest
 
     # At most 16 ranges, so that their extremes stay small beside the codes.
-    multiple = max(x.size // (16 * _CACHE_LINE), 1) * _CACHE_LINE
+    multiple = max(x.size // (16 * CACHE_LINE), 1) * CACHE_LINE
     lows, highs = zip(*parallel_for(scan, x.size, multiple=multiple), strict=True)
     return functools.reduce(np.minimum, lows), functools.reduce(np.maximum, highs)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from nqk._runtime.jit import inline, kernel
 from nqk._runtime.lanes import transpose
-from nqk._runtime.memory import Array, element, load, prefetch, scratch, store
+from nqk._runtime.memory import CACHE_LINE, Array, element, load, prefetch, scratch, store
 from nqk._runtime.vector import LANES
 
 LENGTH, SIDE, SOURCE_STEP, RESULT_STEP = range(4)
@@ -17,7 +17,6 @@ SOURCE_RUN, RESULT_RUN = 64, 256  # the sides of a rectangle, along each array's
 _ROOM = SOURCE_RUN * RESULT_RUN
 _LINES_ROOM = LANES * RESULT_RUN
 _ROWS_AHEAD = 12
-_CACHE_LINE = 64
 
 
 @inline
@@ -59,7 +58,7 @@ def _copy_run(source: Array, read: int, result: Array, written: int, count: int)
 
 @inline
 def _fetch_run(array: Array, at: int, count: int, step: int) -> None:
-    line = _CACHE_LINE // array.itemsize
+    line = CACHE_LINE // array.itemsize
     for i in range(0, count + line, line):
         prefetch(array, at + min(i, count - 1) * step)
 

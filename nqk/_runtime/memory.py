@@ -15,6 +15,7 @@ from nqk._runtime.vector import LANES, VectorType
 
 Array: TypeAlias = npt.NDArray[Any]
 
+CACHE_LINE = 64  # bytes
 READ_AHEAD = 1024  # elements between a streaming loop and what it prefetches
 # The same, for a loop that only reads straight on. AMD's CPUs do best to fetch that by themselves.
 STREAM_AHEAD = 0 if target.CPU_NAME.startswith("znver") else READ_AHEAD

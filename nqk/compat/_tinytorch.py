@@ -10,10 +10,10 @@ from nqk._api.layouts import layout_of
 from nqk._api.values import largest_magnitude, refuse_first
 from nqk._kernels.hosts.tinytorch import HIGHEST, LOWEST, decode_range, encode_range
 from nqk._runtime.float_mode import in_standard_float_mode
+from nqk._runtime.memory import CACHE_LINE
 from nqk._runtime.parallel import parallel_for
 
 _LARGEST = np.float64(np.finfo(FLOAT32).max)
-_CACHE_LINE = 64
 
 
 def _numbers(array: Array, read_directly: tuple[object, ...]) -> Array:
@@ -43,7 +43,7 @@ def quantize(x: Array) -> tuple[Array, float, int]:
     zero_point = min(round(LOWEST - low / scale), HIGHEST)
     codes = np.empty(x.shape, np.int8)
     arguments = source(x), target(codes), scale, float(zero_point)
-    parallel_for(encode_range, x.size, *arguments, cost=2, multiple=_CACHE_LINE)
+    parallel_for(encode_range, x.size, *arguments, cost=2, multiple=CACHE_LINE)
     return codes, scale, zero_point
 
 
@@ -56,5 +56,5 @@ def dequantize(codes: Array, scale: float, zero_point: float) -> Array:
     codes = _numbers(codes, (np.int8, FLOAT32, FLOAT64))
     out = np.empty(codes.shape, FLOAT32)
     arguments = source(codes), target(out), float(scale), float(zero_point)
-    parallel_for(decode_range, out.size, *arguments, multiple=_CACHE_LINE)
+    parallel_for(decode_range, out.size, *arguments, multiple=CACHE_LINE)
     return out
