@@ -14,9 +14,9 @@ def cluster_executor(address: str) -> Iterator[Executor]:
         from distributed import Client, KilledWorker
     except ImportError:
         raise ValueError("--scheduler needs Dask: install nqk with its `dask` extra") from None
-    # An error is one line, and a lost worker is no error. The client's logger has its own level.
-    for name in ("distributed", "distributed.client"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
+    # An error is one line, and a lost worker is no error. Dask logs through tornado and asyncio
+    # too, from its own thread and even after the client has closed.
+    logging.disable()
     try:
         client = Client(address, timeout=_PATIENCE_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

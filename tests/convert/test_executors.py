@@ -48,6 +48,17 @@ async def serve():
         await asyncio.to_thread(sys.stdin.read)
 asyncio.run(serve())
 """
+# The command, with each result still on its way when a failure cancels it. Dask then logs an error.
+SLOW_CLIENT = """
+import asyncio, runpy
+from distributed import Client
+async def gather(self, futures, real=Client._gather):
+    while not futures[0].cancelled():
+        await asyncio.sleep(0)
+    return await real(self, futures)
+Client._gather = gather
+runpy.run_module("nqk", run_name="__main__")
+"""
 
 
 @pytest.fixture(params=["gguf", "folder", "folder to gguf"])
@@ -125,7 +136,8 @@ def test_dask_cluster(start, llama, out, tmp_path):
         assert done.json()["relative_error"] > 0
         assert written(out.with_name(name)) == written(local)
         assert doomed[0].wait(10) == -9
-    failed = run_process("quantize", broken, out, "--format=int4", *options)
+    slow = sys.executable, "-c", SLOW_CLIENT
+    failed = run_process("quantize", broken, out, "--format=int4", *options, command=slow)
     assert f"{DOWN} holds NaN" in failed.refusal()
     assert written(out) == written(local)
     assert {path.name for path in out.parent.iterdir()} == {name for _, name, _ in jobs}
