@@ -15,7 +15,8 @@ from tests import ROOT
 # From the top down. The package's own __init__ offers the layers below it by name.
 LAYERS = [
     *("__main__", "_cli", "_convert", "_calibration", "_inference", "_architectures", "_files"),
-    *("compat", "_storage", "__init__", "_api", "_formats", "_kernels", "_runtime", "_errors"),
+    *("compat", "_storage", "__init__", "_api", "_formats", "_kernels", "_runtime"),
+    *("_patterns", "_errors"),
 ]
 DEPTH = {name: depth for depth, name in enumerate(LAYERS)}
 SOURCES = sorted(path.relative_to(ROOT) for path in (ROOT / "nqk").rglob("*.py"))

@@ -1,8 +1,6 @@
 """How transformers loads a checkpoint of each `model_type`. The host tests prove each list."""
 
 import re
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 _DECODERS = """
     apertus arcee biogpt bloom codegen cohere cohere2 ernie4_5 exaone4 gemma gemma2 gemma3_text glm
@@ -81,12 +79,6 @@ _ALWAYS_WIDE = (
     *("e_score_correction_bias", "expert_bias", "gate.bias", "router.bias"),
     *("A_log", "dt_bias", "sinks"),
 )
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Whether some shell pattern matches a run of the name's parts, between dots or slashes."""
-    dotted = f".{name}.".replace("/", ".")
-    return any(fnmatchcase(dotted, f"*.{pattern.replace('/', '.')}.*") for pattern in patterns)
 
 
 def is_block_layer(name: str) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nqk._architectures import checkpoints as known
-from nqk._architectures.checkpoints import is_block_layer, matches
+from nqk._architectures.checkpoints import is_block_layer
 from nqk._convert import checkpoint_config as configs
 from nqk._convert.completeness import check_checkpoint
 from nqk._convert.plan import EXCLUDED, Plan, Request, Step, check_some_quantized, targets_of
@@ -24,6 +24,7 @@ from nqk._files.safetensors.names import (
 from nqk._files.safetensors.writer import lay_out_file, lay_out_folder
 from nqk._files.tensors import StoredTensor
 from nqk._formats import COMPRESSED_MINIFLOATS, FORMATS, MICROSCALED, ROW, with_options
+from nqk._patterns import matches
 from nqk._storage import CASTS, FLOAT8, Storage
 
 LONGEST_ROW = 1 << 20  # Zero points are packed eight rows at a time, and those must fit a slab.

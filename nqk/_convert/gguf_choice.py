@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from nqk._architectures.checkpoints import matches
 from nqk._architectures.gguf import reason_for_floats
 from nqk._convert.plan import EXCLUDED, Request, Step
 from nqk._convert.presets import MIX, Position, find_preset
@@ -17,6 +16,7 @@ from nqk._files.gguf.model import GgufModel, layer_of
 from nqk._files.gguf.tensor_types import TYPES, find_writable, storage_of
 from nqk._files.tensors import StoredTensor, StoredType
 from nqk._formats import NEED_IMPORTANCE, SOLVABLE, BlockFormat, find_format
+from nqk._patterns import matches
 
 
 def _fallback(kind: StoredType, tensor: StoredTensor) -> tuple[StoredType, str]:

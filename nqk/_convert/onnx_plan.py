@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from nqk._architectures.checkpoints import matches
 from nqk._convert.plan import EXCLUDED, Plan, Request, Step, check_some_quantized, targets_of
 from nqk._files.errors import OptionError
 from nqk._files.onnx.model import OnnxModel, TransposedWeight
 from nqk._files.onnx.writer import lay_out
 from nqk._files.tensors import StoredTensor
+from nqk._patterns import matches
 from nqk._storage import Storage
 from nqk.compat._onnx.matmuls import Weight, nbits_storage
 

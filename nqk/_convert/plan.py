@@ -8,7 +8,6 @@ from numbers import Real
 from pathlib import Path
 from typing import TypeAlias
 
-from nqk._architectures.checkpoints import matches
 from nqk._calibration.settings import Settings, StageProgress
 from nqk._calibration.store import Solved
 from nqk._convert.gguf_edits import Override
@@ -17,6 +16,7 @@ from nqk._files.destination import check_destination
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.gguf.imatrix import GuessedImportance, Importance
 from nqk._files.tensors import Model, StoredTensor, StoredType
+from nqk._patterns import unmatched
 from nqk._storage import Storage
 
 EXCLUDED = "matches --exclude"
@@ -143,13 +143,12 @@ class Request:
 
     def check_patterns(self, names: Sequence[str]) -> None:
         for option, patterns in (("--include", self.include), ("--exclude", self.exclude)):
-            for pattern in patterns:
-                if not any(matches(name, [pattern]) for name in names):
-                    example = f", and names like {names[-1]}" if names else ""
-                    raise OptionError(
-                        f"{option} {pattern!r} matches no tensor; patterns are like the shell's"
-                        + example
-                    )
+            for pattern in unmatched(patterns, names):
+                example = f", and names like {names[-1]}" if names else ""
+                raise OptionError(
+                    f"{option} {pattern!r} matches no tensor; patterns are like the shell's"
+                    + example
+                )
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import nqk
 from nqk._api.arrays import as_floats, as_tensor
 from nqk._api.gptq import GPTQ_FORMATS
 from nqk._api.values import largest_finite_magnitude
+from nqk._patterns import matches, unmatched
 from nqk._storage import Storage
 
 _HESSIAN_ENTRIES_AT_ONCE = 1 << 29  # Half of each is kept, so they take a gigabyte.
@@ -46,12 +46,11 @@ def _layers(root: Any, exclude: Sequence[str]) -> tuple[list[_Layer], list[str]]
     """Without a head that is also the embedding. Then the names of those that are out of reach."""
     tables = {m.weight.data_ptr() for m in root.modules() if isinstance(m, torch.nn.Embedding)}
     layers: dict[int, _Layer] = {}
-    left_out, unused, unreachable = set(tables), set(exclude), []
+    left_out, names, unreachable = set(tables), [], []
     for path, module in root.named_modules():
         for leaf, matrix in _matrices(module):
-            name = f"{path}.{leaf}".lstrip(".")
-            unused -= (patterns := {p for p in exclude if fnmatchcase(f".{name}.", f"*.{p}.*")})
-            if patterns:
+            names.append(name := f"{path}.{leaf}".lstrip("."))
+            if matches(name, exclude):
                 left_out |= set() if matrix is None else {matrix.data_ptr()}
             elif matrix is None:
                 unreachable.append(name)
@@ -59,7 +58,7 @@ def _layers(root: Any, exclude: Sequence[str]) -> tuple[list[_Layer], list[str]]
                 as_floats(matrix[:0], name)  # It refuses other devices and types.
                 layer = layers.setdefault(matrix.data_ptr(), _Layer(name, matrix.detach(), []))
                 layer.modules.extend([module] if leaf == "weight" else [])
-    for pattern in unused:
+    for pattern in unmatched(exclude, names):
         raise ValueError(f"exclude={pattern!r} matches no linear layer's weight")
     return [layer for key, layer in layers.items() if key not in left_out], unreachable
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable as _Iterable
 from dataclasses import replace as _replace
 
 import nqk as _nqk
+from nqk import _patterns
 from nqk._api.host_layouts import matmul_nbits as _matmul_nbits
 from nqk.compat import _hosts
 
@@ -65,8 +66,8 @@ def quantize_matmuls(
     """Turn each MatMul with a constant weight into ONNX Runtime's MatMulNBits, in place.
 
     `format` is int4 or int8, in blocks of 32 unless it or `block` says otherwise. `search_scales`
-    takes longer, for less error. `exclude` holds names of weights or nodes to leave alone. Returns
-    the model, which an error leaves as it was.
+    takes longer, for less error. `exclude` holds patterns of weights or nodes to leave alone.
+    Returns the model, which an error leaves as it was.
 
     >>> model = quantize_matmuls(onnx.load("model.onnx"), "int4:32")
     >>> [node.op_type for node in model.graph.node]
@@ -76,11 +77,12 @@ def quantize_matmuls(
         raise TypeError(f"model must be an onnx.ModelProto, not {type(model).__name__}")
     storage = _matmuls.nbits_storage(format, block, symmetric, search_scales)
     root, size = _onnx_graph.Scope(model.graph), storage.block or 1
-    excluded = {exclude} if isinstance(exclude, str) else set(exclude)
+    patterns = [exclude] if isinstance(exclude, str) else [*exclude]
     names = {w: {w.name, *(node.name for node in w.nodes)} for w in _matmuls.find_weights(root)}
-    for name in excluded.difference(*names.values()):
-        raise ValueError(f"exclude={name!r} names no MatMul with a constant weight")
-    reasons = {w: "excluded" if names[w] & excluded else w.reason_to_keep(size) for w in names}
+    for pattern in _patterns.unmatched(patterns, set().union(*names.values())):
+        raise ValueError(f"exclude={pattern!r} matches no MatMul with a constant weight")
+    excluded = {w for w in names if any(_patterns.matches(name, patterns) for name in names[w])}
+    reasons = {w: "excluded" if w in excluded else w.reason_to_keep(size) for w in names}
     if not (weights := [weight for weight, reason in reasons.items() if not reason]):
         causes = "; ".join(f"{weight.name} is {reason}" for weight, reason in reasons.items())
         raise ValueError(
