@@ -38,8 +38,18 @@ def _tensor(array: Any) -> Any:
     return None if array is None else _arrays.as_tensor(array, _torch)
 
 
+class _Result:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(_with_arrays(self).shape)
+
+    @property
+    def nbytes(self) -> int:
+        return int(_with_arrays(self).nbytes)
+
+
 @dataclass(frozen=True, eq=False)
-class AffineTensor:
+class AffineTensor(_Result):
     """`nqk.AffineTensor` with tensors. torch has no 4- or 6-bit floats, so those codes are uint8.
 
     >>> quantize(torch.ones(2, 4), "fp8:row").codes.dtype
@@ -68,7 +78,7 @@ class AffineTensor:
 
 
 @dataclass(frozen=True, eq=False)
-class BlockTensor:
+class BlockTensor(_Result):
     """`nqk.BlockTensor` with a tensor of bytes.
 
     >>> quantize(torch.ones(2, 32), "q8_0").data.shape

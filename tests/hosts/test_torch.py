@@ -31,7 +31,8 @@ def test_results_share_their_memory(format):
     q = ours.quantize(x := torch.randn(4, 64, dtype=torch.bfloat16, requires_grad=True), format)
     field = "data" if format == "q8_0" else "codes"
     assert getattr(q, field).data_ptr() == getattr(q.numpy(), field).ctypes.data
-    assert (ours.dequantize(q).numpy() == nqk.dequantize(nqk.quantize(x, format))).all()
+    assert (ours.dequantize(q).numpy() == nqk.dequantize(plain := nqk.quantize(x, format))).all()
+    assert (q.shape, q.nbytes) == ((4, 64), plain.nbytes)
 
 
 def test_autograd_notices_out():
