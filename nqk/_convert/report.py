@@ -11,6 +11,7 @@ from nqk._files.damage import Damage, find_damage
 from nqk._files.errors import CheckpointError
 from nqk._files.gguf.model import GgufModel
 from nqk._files.tensors import CodedMatrix, Model, StoredTensor
+from nqk._formats import short_name
 from nqk._runtime.ahead import compile_meanwhile, compile_together
 from nqk._storage import Storage
 
@@ -123,7 +124,10 @@ def make_report(
         weights=sum(tensor.size for tensor in matrices),
         bits_per_weight=8 * nbytes / weights if weights else None,
         model_bytes=sum(tensor.nbytes for tensor in tensors),
-        formats=[_summarize(how, matrices, tallies[how], kept_bytes) for how in tallies],
+        formats=[
+            _summarize(how, _label(how, storages), matrices, tallies[how], kept_bytes)
+            for how in tallies
+        ],
         skipped=skipped,
         stored=_stored_totals(tensors, coded),
         damaged=damaged if searched else None,
@@ -182,8 +186,18 @@ def _stored_totals(
     return sorted(rows, key=lambda row: -row.bytes)
 
 
+def _label(storage: Storage, among: Sequence[Storage]) -> str:
+    """With the scales' type where nothing else tells two apart."""
+    is_shared = sum(str(other) == str(storage) for other in among) > 1
+    return f"{storage}:{short_name(str(storage.scale_dtype))}" if is_shared else str(storage)
+
+
 def _summarize(
-    storage: Storage, matrices: list[StoredTensor], tallies: dict[str, Tally], kept_bytes: int
+    storage: Storage,
+    label: str,
+    matrices: list[StoredTensor],
+    tallies: dict[str, Tally],
+    kept_bytes: int,
 ) -> FormatResult:
     total = sum(tallies.values(), Tally())
     errors = [
@@ -196,7 +210,7 @@ def _summarize(
         SkippedTensor(m.name, m.shape, m.nbytes, reason) for m in matrices if m.name not in tallies
     ]
     return FormatResult(
-        format=str(storage),
+        format=label,
         scale_dtype=storage.scale_dtype,
         weights=total.weights,
         bits_per_weight=8 * total.nbytes / total.weights if tallies else None,

@@ -30,6 +30,12 @@ def test_figures_of_a_matrix_worked_by_hand(report, tmp_path):
     assert result["relative_error"] == pytest.approx(0.25 / (2 * 15**2 + 2.25**2) ** 0.5)
 
 
+def test_formats_that_differ_in_their_scales_alone_are_told_apart(report, tmp_path):
+    path = save(tmp_path / "m.safetensors", weight=matrix())
+    rows = report(path, "--format=uint4,uint4:fp32,uint4:64", "--json").json()["formats"]
+    assert [row["format"] for row in rows] == ["uint4:32:fp16", "uint4:32:fp32", "uint4:64"]
+
+
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, ml_dtypes.bfloat16])
 def test_slabs_add_up_to_the_whole_tensor(report, tmp_path, monkeypatch, dtype):
     monkeypatch.setattr(tensors, "SLAB_WEIGHTS", 4 * 80)
