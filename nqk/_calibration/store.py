@@ -6,7 +6,7 @@ import json
 import shutil
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,7 @@ class Store:
         """Keeps other runs out. The folder is removed unless the block fails with work in it."""
         from filelock import FileLock, Timeout
 
+        new_parents = [parent for parent in self.folder.parents if not parent.exists()]
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             (lock := FileLock(self.folder / "lock")).acquire(timeout=0)
@@ -96,6 +97,9 @@ class Store:
             lock.release()
             if not is_wanted:
                 shutil.rmtree(self.folder, ignore_errors=True)
+                with suppress(OSError):  # They stay if the output is in them.
+                    for parent in new_parents:
+                        parent.rmdir()
 
     def others(self) -> list[Path]:
         """The unfinished work of other jobs for the same destination."""

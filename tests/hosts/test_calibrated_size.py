@@ -126,3 +126,10 @@ def test_held_out_tokens_tell_a_real_pattern_from_chance(is_real):
     read = LayerInput(moments, None)
     share = read.refitted(torch.eye(128))[1]
     assert (read.damp < 0.1 and share > 0.9) if is_real else (read.damp > 1 and share < 0.3)
+
+
+def test_a_dry_run_leaves_no_folder(tmp_path):
+    source, out = save_llama(tmp_path / "model.gguf"), tmp_path / "new" / "newer" / "out.gguf"
+    result = nqk.quantize_file(source, out, bits=6, calibrate=TEXT, dry_run=True, **SMALL)
+    assert any("measured effect" in note for note in result.notes)
+    assert list(tmp_path.iterdir()) == [source]
