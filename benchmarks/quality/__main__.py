@@ -26,7 +26,8 @@ _WAYS = {
     "calibrate": "the same preset, calibrated on the same text",
     "own": "the same preset, calibrated on the model's own text",
     "size": "--size of the peer's file, calibrated",
-    "size-blocks": "the same, with the embedding and the head kept at the peer's types",
+    "size-own": "the same, on the model's own text",
+    "size-blocks": "as size, with the embedding and the head kept at the peer's types",
     "size-imatrix": "--size with the importance matrix, and no torch",
     "size-alone": "--size with nothing else; the peer has no matrix either",
 }
@@ -73,6 +74,7 @@ def options_for(way: str, preset: list[str], peer: Path, runs: Runs, text: Path)
         "calibrate": [*preset, *runs.calibrating(text)],
         "own": [*preset, *runs.calibrating(None)],
         "size": [*size, *runs.calibrating(text)],
+        "size-own": [*size, *runs.calibrating(None)],
         "size-blocks": [
             *size,
             *(f"--tensor-type=^{n}={types[n]}" for n in tables),
