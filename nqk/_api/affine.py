@@ -184,14 +184,16 @@ def _quantize_in_bands(
     x, scale, zero_point, codes = (a.transpose(order) for a in (x, scale, zero_point, codes))
     block, failed = tuple(block[axis] for axis in order), False
     count = -(-max(_BAND_ELEMENTS // x[0].size, _LEAST_BAND_ROWS) // block[0])
+    scales, zeros = (np.empty(a.shape, a.dtype) for a in (scale, zero_point))
+    room = np.empty(codes[: count * block[0]].shape, codes.dtype)
     for first in range(0, len(scale), count):
         blocks = slice(first, first + count)
         rows = slice(blocks.start * block[0], blocks.stop * block[0])
-        parts = scale[blocks], zero_point[blocks], codes[rows]
-        scales, zeros, written = (np.empty(part.shape, part.dtype) for part in parts)
-        failed |= derive_and_encode(clean(x[rows]), scales, zeros, written, block, grid)
-        for part, band in zip(parts, (scales, zeros, written), strict=True):
-            copy_bits(part, band)
+        values, band = clean(x[rows]), room[: len(codes[rows])]
+        failed |= derive_and_encode(values, scales[blocks], zeros[blocks], band, block, grid)
+        copy_bits(codes[rows], band)
+    copy_bits(scale, scales)
+    copy_bits(zero_point, zeros)
     return failed
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from nqk._kernels.reorder import RESULT_RUN, SOURCE_RUN, copy_boxes, transpose_boxes
+from nqk._kernels.reorder import RESULT_RUN, box_transposer, copy_boxes
 from nqk._runtime.memory import Array
 from nqk._runtime.parallel import parallel_for
 from nqk._runtime.vector import LANES
@@ -14,6 +14,7 @@ from nqk._runtime.vector import LANES
 _FEW = 1 << 16  # elements, which NumPy has copied before anything else is set up
 _LONG_ROW = 64  # NumPy copies rows of this length at full speed
 _BOX_ELEMENTS = 2048
+_LEAST_SOURCE_RUN, _SOURCE_RUN_BYTES = 64, 256  # One cache line from each row waits on memory.
 
 
 class _Axis(NamedTuple):
@@ -81,11 +82,11 @@ def _copy_with_numpy(result: Array, source: Array) -> None:
     parallel_for(copy, len(source), cost=source.size // len(source))
 
 
-def _box(axes: list[_Axis], result_run: int) -> list[int]:
+def _box(axes: list[_Axis], source_run: int, result_run: int) -> list[int]:
     """A box's sides, so that it holds runs of neighbours in each of the two arrays."""
     sides = [1] * len(axes)
     in_result = range(len(axes) - 1, -1, -1)
-    for order, wanted in ((_nearest_first(axes), SOURCE_RUN), (in_result, result_run)):
+    for order, wanted in ((_nearest_first(axes), source_run), (in_result, result_run)):
         for number in order:
             sides[number] = max(sides[number], min(axes[number].length, wanted))
             wanted //= min(sides[number], wanted)
@@ -109,9 +110,10 @@ def _copy_in_boxes(result: Array, source: Array, axes: list[_Axis]) -> None:
     down, last = _nearest_first(axes)[0], len(axes) - 1
     is_wide = min(axes[down].length, axes[last].length) >= LANES
     transposes = down != last and axes[last].result_step == 1 and is_wide
-    sides = _box(axes, RESULT_RUN if transposes else LANES)
+    run = max(_SOURCE_RUN_BYTES // source.itemsize if transposes else 0, _LEAST_SOURCE_RUN)
+    sides = _box(axes, run, RESULT_RUN if transposes else LANES)
     if transposes:
-        sides[down], sides[last] = min(sides[down], SOURCE_RUN), min(sides[last], RESULT_RUN)
+        sides[down], sides[last] = min(sides[down], run), min(sides[last], RESULT_RUN)
         assert min(sides[down], sides[last]) >= LANES  # or the kernel would leave its arrays
     (read, source_first), (written, result_first) = _flat(source), _flat(result)
     read.setflags(write=False)
@@ -123,6 +125,6 @@ def _copy_in_boxes(result: Array, source: Array, axes: list[_Axis]) -> None:
     boxes = math.prod(-(-axis.length // side) for axis, side in zip(axes, sides, strict=True))
     arguments, cost = (read, written, table, *places.T.copy()), 2 * math.prod(sides)
     if transposes:
-        parallel_for(transpose_boxes, boxes, *arguments, down, cost=cost)
+        parallel_for(box_transposer(run), boxes, *arguments, down, cost=cost)
     else:
         parallel_for(copy_boxes, boxes, *arguments, cost=cost)

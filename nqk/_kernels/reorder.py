@@ -4,19 +4,20 @@
 one before. The *places* are where a box's elements lie, from its corner, in each of the two arrays.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
-from nqk._runtime.jit import inline, kernel
+from nqk._runtime.jit import inline, kernel, specialized
 from nqk._runtime.lanes import transpose
 from nqk._runtime.memory import CACHE_LINE, Array, element, load, prefetch, scratch, store
 from nqk._runtime.vector import LANES
 
 LENGTH, SIDE, SOURCE_STEP, RESULT_STEP = range(4)
-SOURCE_RUN, RESULT_RUN = 64, 256  # the sides of a rectangle, along each array's own rows
+RESULT_RUN = 256  # a rectangle's side along the result's rows
 
-_ROOM = SOURCE_RUN * RESULT_RUN
 _LINES_ROOM = LANES * RESULT_RUN
-_ROWS_AHEAD = 12
+_ROWS_AHEAD = 8
 
 
 @inline
@@ -63,40 +64,51 @@ def _fetch_run(array: Array, at: int, count: int, step: int) -> None:
         prefetch(array, at + min(i, count - 1) * step)
 
 
-@kernel
-def transpose_boxes(
-    source: Array,
-    result: Array,
-    axes: Array,
-    source_places: Array,
-    result_places: Array,
-    down: int,
-    start: int,
-    stop: int,
-) -> None:
+@specialized
+def box_transposer(source_run: int) -> Callable[..., None]:
     """Each place stands for a rectangle in axis `down` and the last, at least 16 on each side.
 
     It passes through the stack, since rows that lie a power of two apart evict one another.
     """
-    rows, lines = scratch(_ROOM, source), scratch(_LINES_ROOM, source)
-    width, step, line_step = axes[down, SIDE], axes[down, SOURCE_STEP], axes[down, RESULT_STEP]
-    height, row_step = axes[-1, SIDE], axes[-1, SOURCE_STEP]
-    for box in range(start, stop):
-        source_corner, result_corner = _corner(axes, box)
-        for place in range(len(source_places)):
-            for row in range(height):
-                read = source_corner + element(source_places, place) + row * row_step
-                _fetch_run(source, read + _ROWS_AHEAD * row_step, width, step)
-                if step == 1:
-                    _copy_run(source, read, rows, row * SOURCE_RUN, width)
-                for i in range(0 if step == 1 else width):
-                    rows[np.uint64(row * SOURCE_RUN + i)] = element(source, read + i * step)
-            for left in range(0, width, LANES):
-                column = min(left, width - LANES)
-                for top in range(0, height, LANES):
-                    row = min(top, height - LANES)
-                    transpose(rows, row * SOURCE_RUN + column, SOURCE_RUN, lines, row, RESULT_RUN)
-                for line in range(LANES):
-                    at = result_corner + element(result_places, place) + (column + line) * line_step
-                    _fetch_run(result, at + _ROWS_AHEAD * line_step, height, 1)
-                    _copy_run(lines, line * RESULT_RUN, result, at, height)
+    room = source_run * RESULT_RUN
+
+    def transpose_boxes(
+        source: Array,
+        result: Array,
+        axes: Array,
+        source_places: Array,
+        result_places: Array,
+        down: int,
+        start: int,
+        stop: int,
+    ) -> None:
+        rows, lines = scratch(room, source), scratch(_LINES_ROOM, source)
+        width, step, line_step = axes[down, SIDE], axes[down, SOURCE_STEP], axes[down, RESULT_STEP]
+        height, row_step = axes[-1, SIDE], axes[-1, SOURCE_STEP]
+        for box in range(start, stop):
+            source_corner, result_corner = _corner(axes, box)
+            for place in range(len(source_places)):
+                for row in range(height):
+                    read = source_corner + element(source_places, place) + row * row_step
+                    _fetch_run(source, read + _ROWS_AHEAD * row_step, width, step)
+                    if step == 1:
+                        _copy_run(source, read, rows, row * source_run, width)
+                    for i in range(0 if step == 1 else width):
+                        rows[np.uint64(row * source_run + i)] = element(source, read + i * step)
+                for left in range(0, width, LANES):
+                    column = min(left, width - LANES)
+                    for top in range(0, height, LANES):
+                        row = min(top, height - LANES)
+                        transpose(
+                            rows, row * source_run + column, source_run, lines, row, RESULT_RUN
+                        )
+                    for line in range(LANES):
+                        at = (
+                            result_corner
+                            + element(result_places, place)
+                            + (column + line) * line_step
+                        )
+                        _fetch_run(result, at + _ROWS_AHEAD * line_step, height, 1)
+                        _copy_run(lines, line * RESULT_RUN, result, at, height)
+
+    return transpose_boxes
