@@ -78,21 +78,31 @@ def _run_task(version: str, arguments: bytes) -> Tally:
 def _write_on(
     executor: Executor, plan: Plan, root: Path, advance: Callable[[int], None]
 ) -> Iterator[tuple[str, Tally]]:
-    names: dict[Future[Any], str] = {}
+    pending: dict[Future[Any], Step] = {}
     finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+    repeated: set[str] = set()
+
+    def submit(step: Step) -> None:
+        task = pickle.dumps(_Task(step, plan.blueprint.slots[step.tensor.name], root))
+        pending[future := executor.submit(pickle.loads, task)] = step
+        future.add_done_callback(finished.put)
+
     try:
         # The largest first, so that the workers finish together.
         for step in sorted(plan.steps, key=lambda step: -step.tensor.size):
-            task = pickle.dumps(_Task(step, plan.blueprint.slots[step.tensor.name], root))
-            names[future := executor.submit(pickle.loads, task)] = step.tensor.name
-            future.add_done_callback(finished.put)
+            submit(step)
         advance(0)
-        for _ in names:
-            future = _next_finished(finished, executor)
-            yield names[future], (tally := future.result())
+        while pending:
+            step = pending.pop(future := _next_finished(finished, executor))
+            # Dask's executor gives this error if a worker dies just after handing over a result.
+            if isinstance(future.exception(), TypeError) and step.tensor.name not in repeated:
+                repeated.add(step.tensor.name)
+                submit(step)
+                continue
+            yield step.tensor.name, (tally := future.result())
             advance(tally.weights)
     finally:
-        for future in names:
+        for future in pending:
             future.cancel()
 
 

@@ -28,18 +28,23 @@ async def serve():
         await asyncio.to_thread(sys.stdin.read)
 asyncio.run(serve())
 """
-# With a second argument, it is killed in the middle of its third tensor, with garbage half written.
+# A doomed one is killed in the middle of its third tensor, with garbage half written. It leaves a
+# mark, for which any other waits, so that a quicker worker cannot take all the tensors.
 WORKER = """
-import asyncio, os, signal, sys
+import asyncio, os, pathlib, signal, sys, time
 from distributed import Worker
 from nqk._convert import write
+mark, is_doomed = pathlib.Path(sys.argv[2]), sys.argv[3:] == ["doomed"]
 def write_tensor(step, slot, root, begun=[], real=write.write_tensor):
     begun.append(step)
-    if sys.argv[2:] and len(begun) == 3:
+    if is_doomed and len(begun) == 3:
         with (root / slot.file).open("r+b") as file:
             file.seek(slot.ranges[0].start)
             file.write(b"\\xff" * (len(slot.ranges[0]) // 2))
+        mark.touch()
         os.kill(os.getpid(), signal.SIGKILL)
+    while not (is_doomed or mark.exists()):
+        time.sleep(0.01)
     return real(step, slot, root)
 write.write_tensor = write_tensor
 async def serve():
@@ -127,7 +132,8 @@ def test_dask_cluster(start, llama, out, tmp_path):
     assert (
         "has no workers" in run_process("quantize", llama, out, "--format=int4", *options).refusal()
     )
-    doomed, _ = start(WORKER, address, "doomed"), start(WORKER, address)
+    mark = tmp_path / "killed"
+    doomed, _ = start(WORKER, address, mark, "doomed"), start(WORKER, address, mark)
     generate(mixtral := tmp_path / "mixtral", width=64, num_local_experts=8)
     jobs = (model, "out.gguf", "Q4_0"), (mixtral, "experts.gguf", "Q4_0"), (llama, "out", "int4")
     for source, name, format in jobs:
@@ -148,11 +154,31 @@ def test_a_cluster_that_loses_its_last_worker(start, out, tmp_path, monkeypatch)
     from distributed import Client
 
     monkeypatch.setattr("nqk._convert.write._SECONDS_WITHOUT_WORKERS", 2)
-    start(WORKER, address := start(SCHEDULER)[1], "doomed")
+    start(WORKER, address := start(SCHEDULER)[1], tmp_path / "killed", "doomed")
     source = models.save_llama(tmp_path / "in.gguf")
     with Client(address) as client, pytest.raises(ValueError, match="has had no workers"):
         nqk.quantize_file(source, out, "Q4_0", executor=client.get_executor(pure=False))
     assert not contents(out.parent)
+
+
+@pytest.mark.slow
+def test_a_worker_lost_just_after_its_result_arrived(start, out, tmp_path, monkeypatch):
+    from distributed import Client
+
+    async def gather(client, futures, real=Client._gather):
+        results = await real(client, futures)
+        if not lost:
+            lost.append(futures[0].key)
+            futures[0]._state.lose()  # as the scheduler's message would
+        return results
+
+    lost, source = [], models.save_llama(tmp_path / "in.gguf")
+    nqk.quantize_file(source, local := tmp_path / "local.gguf", "Q4_0")
+    start(WORKER, address := start(SCHEDULER)[1], tmp_path)  # a mark that exists
+    monkeypatch.setattr(Client, "_gather", gather)
+    with Client(address) as client:
+        nqk.quantize_file(source, out, "Q4_0", executor=client.get_executor(pure=False))
+    assert (len(lost), written(out)) == (1, written(local))
 
 
 def test_a_worker_with_another_release(llama, out, monkeypatch):
