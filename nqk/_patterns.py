@@ -10,10 +10,8 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     Parts lie between dots or slashes.
     """
     dotted = f".{name}.".replace("/", ".")
-    return any(
-        pattern == name or fnmatchcase(dotted, f"*.{pattern.replace('/', '.')}.*")
-        for pattern in patterns
-    )
+    runs = {pattern: pattern.replace("/", ".").strip(".") for pattern in patterns}
+    return name in runs or any(run and fnmatchcase(dotted, f"*.{run}.*") for run in runs.values())
 
 
 def unmatched(patterns: Iterable[str], names: Collection[str]) -> list[str]:

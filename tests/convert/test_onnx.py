@@ -135,15 +135,16 @@ def test_a_nan_loses_nothing(save, out):
     assert (list(out.parent.iterdir()), model) == ([], matmul_model(weight))
 
 
-@pytest.mark.parametrize("pattern", ["w", "pro*", "layers/0", "/layers.0/product[1]"])
+@pytest.mark.parametrize("pattern", ["w", "pro*", "/layers.0/", "/layers.0/product[1]"])
 def test_a_loaded_model_takes_the_commands_patterns(save, out, pattern):
     (model := matmul_model(W)).graph.node[0].name = "/layers.0/product[1]"
     with pytest.raises(ValueError, match="1 x matches --exclude"):
         nqk.quantize_file(save(model), out, "int4", exclude=pattern)
     with pytest.raises(ValueError, match="w is excluded"):
         quantize_matmuls(model, exclude=pattern)
-    with pytest.raises(ValueError, match="'duct' matches no MatMul"):
-        quantize_matmuls(model, exclude=[pattern, "duct"])
+    for wrong in ("duct", ""):
+        with pytest.raises(ValueError, match=f"'{wrong}' matches no MatMul"):
+            quantize_matmuls(model, exclude=[pattern, wrong])
 
 
 def test_a_cut_file_is_named(save, out, tmp_path):
