@@ -180,7 +180,11 @@ def _add_safetensors_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how many weights share a scale, or 'row' (default: 32 for int4 and ONNX, else row)",
     )
-    add("--symmetric", action="store_true", help="store no zero points (float8 never does)")
+    add(
+        "--symmetric",
+        action=argparse.BooleanOptionalAction,
+        help="store no zero points, or store them (default: what servers load; float8 has none)",
+    )
     add("--search-scales", action="store_true", help="for integers: slower, with less error")
 
 

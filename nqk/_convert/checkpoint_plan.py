@@ -81,7 +81,7 @@ def _choose_storage(request: Request) -> Storage:
     spelled = _ON_GPUS.get(request.format.lower(), request.format)
     try:
         name, block, symmetric, scales = with_options(
-            spelled, request.block, request.symmetric, None
+            spelled, request.block, bool(request.symmetric), None
         )
     except ValueError as error:
         raise OptionError(str(error)) from None

@@ -21,7 +21,7 @@ def plan_onnx(model: OnnxModel, request: Request) -> Plan:
         )
     try:
         storage = nbits_storage(
-            request.format, request.block, request.symmetric, request.search_scales
+            request.format, request.block, bool(request.symmetric), request.search_scales
         )
     except ValueError as error:
         raise OptionError(str(error)) from None

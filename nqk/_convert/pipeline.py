@@ -43,7 +43,7 @@ def quantize_file(
     types: str | Iterable[str] = (),
     measurements: str | os.PathLike[str] | None = None,
     block: int | str | None = None,
-    symmetric: bool = False,
+    symmetric: bool | None = None,
     search_scales: bool = False,
     include: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),

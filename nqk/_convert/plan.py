@@ -38,7 +38,8 @@ class Request:
     types: Sequence[str] = ()
     measurements: str | None = None
     block: int | str | None = None
-    symmetric: bool = False
+    symmetric: bool | None = None
+    """None leaves it to the format."""
     search_scales: bool = False
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
