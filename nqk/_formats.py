@@ -1,7 +1,7 @@
 """The format table: one row for each format, read by the API, the tests and the command line."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -24,6 +24,8 @@ class Format:
     bits: float
     """Bits for each weight, without scales that are stored apart from the codes."""
     summary: str
+    activations: str = field(default="float32", kw_only=True)
+    """The type to which llama.cpp's CPU back end rounds the inputs of a matrix in this format."""
 
     def __str__(self) -> str:
         return self.summary
@@ -116,7 +118,8 @@ def _finfo(scalar_type: type) -> Any:
 def _float(scalar_type: type) -> FloatFormat:
     dtype, info = np.dtype(scalar_type), _finfo(scalar_type)
     summary = f"floats with {info.nexp} exponent and {info.nmant} mantissa bits"
-    return FloatFormat(dtype.name, info.bits, summary, dtype)
+    activations = "bfloat16" if dtype.name == "bfloat16" else "float32"
+    return FloatFormat(dtype.name, info.bits, summary, dtype, activations=activations)
 
 
 def _minifloat(scalar_type: type, specials: Any) -> MinifloatFormat:
@@ -129,6 +132,7 @@ def _block(
     name: str, ggml_type: int, size: int, nbytes: int, summary: str, **abilities: Any
 ) -> BlockFormat:
     usual: dict[str, Any] = {"uses_importance": True, "takes_gptq": True}
+    usual["activations"] = "q8_k" if size == 256 else "q8_0"
     return BlockFormat(
         name, 8 * nbytes / size, summary, size, nbytes, ggml_type, **usual | abilities
     )
@@ -151,9 +155,13 @@ _ROWS: list[Format] = [
     ExponentFormat(E8M0.name, 8, "powers of two, for the scales of MX formats", E8M0),
     NormalFormat("nf4", 4, "16 normally spaced levels with a scale per block", np.dtype(np.uint8)),
     _block("q4_0", 2, 32, 18, "4-bit codes with a scale for every 32"),
-    _with_minimum("q4_1", 3, 32, 20, "4-bit codes with a scale and a minimum for every 32"),
+    _with_minimum(
+        "q4_1", 3, 32, 20, "4-bit codes with a scale and a minimum for every 32", activations="q8_1"
+    ),
     _block("q5_0", 6, 32, 22, "5-bit codes with a scale for every 32"),
-    _with_minimum("q5_1", 7, 32, 24, "5-bit codes with a scale and a minimum for every 32"),
+    _with_minimum(
+        "q5_1", 7, 32, 24, "5-bit codes with a scale and a minimum for every 32", activations="q8_1"
+    ),
     _block("q8_0", 8, 32, 34, "8-bit codes with a scale for every 32", uses_importance=False),
     _block(
         "q2_k",

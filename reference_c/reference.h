@@ -80,6 +80,11 @@ void ref_round(const ref_float *format, const void *x, int64_t count, ref_mode m
 ref_status ref_cast(const ref_float *from, const void *x, int64_t count, const ref_float *to,
                     ref_mode mode, bool saturate, uint64_t seed, uint64_t first, void *out);
 
+/* activations.c. With no `scale_format`, the scale is a float32: the reciprocal of its inverse. */
+
+void ref_round_activations(const float *x, int64_t count, int size, const ref_float *scale_format,
+                           float *out);
+
 /* layout.c */
 
 typedef struct {

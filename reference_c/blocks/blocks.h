@@ -1,5 +1,5 @@
 /* ggml's block formats. Their layouts and searches were designed by the authors of ggml, and the
- * order of every float32 operation is that of llama.cpp b9222, because the bytes depend on it.
+ * order of every float32 operation is that of llama.cpp f5e6915c2, because the bytes depend on it.
  * Only the search for codewords is nqk's own.
  *
  * An encoder turns a block's values into its parts, and the format's fields place those in bytes.

@@ -218,6 +218,12 @@ def _(dtype, library):
     yield _round_trip(library, _block_rows().astype(dtype), "q8_0")
 
 
+@case("activations")
+def _(library):
+    for activations in ("q8_0", "q8_k"):
+        yield library.round_activations(_block_rows(), activations)
+
+
 @case("hessian")
 def _(library):
     yield library.hessian(bell((301, 150)))

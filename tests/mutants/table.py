@@ -44,6 +44,11 @@ def _host(host, cases, *faults):
 
 MUTANTS = [
     *_parity(
+        "activations", "activations", "edges",
+        ("clamp", "activations", "select(inverse < np.inf, inverse, 0)", "inverse"),
+        ("scale", "activations", "1 / inverse", "largest / 127"),
+    ),
+    *_parity(
         "nf4", "normal_floats", "ties",
         ("tie", "normal_floats", "steps > _MIDDLE", "steps >= _MIDDLE"),
     ),

@@ -12,7 +12,7 @@ from tests.reference.affine import (
     unpack_bits,
 )
 from tests.reference.binding import Refused
-from tests.reference.elementwise import cast, round
+from tests.reference.elementwise import cast, round, round_activations
 from tests.reference.solver import Gptq, cholesky, gptq, hessian
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "quantize",
     "quantize_linear",
     "round",
+    "round_activations",
     "unpack_bits",
 ]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.reference.binding import check, dense, float_format, lib, pointer, rounding_mode
+from tests.reference.binding import check, dense, ffi, float_format, lib, pointer, rounding_mode
 
 E8M0 = np.dtype("float8_e8m0fnu")
 MINIFLOAT_SPECIALS = {
@@ -44,4 +44,12 @@ def cast(x, dtype, *, rounding="half_even", saturate=False, seed=0, first=0):
     source = any_float_format(x.dtype), pointer(x), x.size
     options = rounding_mode(rounding), saturate, seed, first
     check(lib.ref_cast(*source, any_float_format(out.dtype), *options, pointer(out)))
+    return out
+
+
+def round_activations(x, activations):
+    x = dense(x, np.float32)
+    out = np.empty_like(x)
+    block = (256, ffi.NULL) if activations == "q8_k" else (32, float_format(np.dtype("float16")))
+    lib.ref_round_activations(pointer(x, "float"), x.size, *block, pointer(out, "float"))
     return out
