@@ -1,4 +1,4 @@
-"""The families that nqk writes as GGUF and runs from GGUF, as of llama.cpp b9222.
+"""The families that nqk writes as GGUF and runs from GGUF, as of llama.cpp f5e6915c2.
 
 To add one, change the nearest record, and add a case to tests/hosts/family_cases.py.
 """
@@ -31,6 +31,7 @@ _DECODER = {
 }
 _EXPERTS = {"expert_count": "num_experts", "expert_used_count": "num_experts_per_tok"}
 _SMALL_EXPERTS = {**_EXPERTS, "expert_feed_forward_length": "moe_intermediate_size"}
+_EXPERT_SIZES = "num_experts", "moe_intermediate_size"
 _LOCAL_EXPERTS = {"num_local_experts": "num_experts"}
 _SILU: dict[str, Allowed] = {"hidden_act": ["silu", "swish"]}
 _GELU = ["gelu_pytorch_tanh", "gelu_new", "gelu_fast"]
@@ -77,6 +78,7 @@ _MIXTRAL = replace(
     keys=_DECODER | _EXPERTS,
     block=(parts.attention, parts.experts, _NORMS),
     synonyms=_LOCAL_EXPERTS,
+    needed=_EXPERT_SIZES,
 )
 _SMOLLM3 = Family(
     "smollm3",
@@ -112,6 +114,7 @@ _GRANITE_MOE = replace(
     defaults={**_GRANITE.defaults, "num_experts": 8, "num_experts_per_tok": 2},
     keys={**_GRANITE.keys, **_EXPERTS},
     block=_MIXTRAL.block,
+    needed=_EXPERT_SIZES,
     synonyms=_LOCAL_EXPERTS,
 )
 
@@ -140,6 +143,7 @@ _QWEN3_MOE = Family(
     block=(parts.attention, parts.head_norms, parts.experts, _NORMS),
     fixed={**_QWEN3.fixed, "norm_topk_prob": [True]}
     | {"decoder_sparse_step": [1], "mlp_only_layers": [[], None]},
+    needed=_EXPERT_SIZES,
     synonyms=_LOCAL_EXPERTS,
 )
 
@@ -163,7 +167,8 @@ _QWEN35 = Family(
         "layer_types": lambda s: [every(s.full_attention_interval, s, "linear_attention"), [], None]
     },
     norm_offset=1,
-    extras=r"mtp\.",
+    extras=r"(mtp|visual|vision_tower)\.",
+    mtp=hybrids.qwen35_mtp,
     derive=hybrids.qwen35_derive,
 )
 _QWEN35_MOE = replace(
@@ -177,6 +182,7 @@ _QWEN35_MOE = replace(
     keys={key: name for key, name in _QWEN35.keys.items() if key != "feed_forward_length"}
     | {**_SMALL_EXPERTS, "expert_shared_feed_forward_length": "shared_expert_intermediate_size"},
     block=(hybrids.qwen35_mixer, parts.experts, hybrids.qwen35_shared_expert, _NORMS),
+    needed=_EXPERT_SIZES,
 )
 
 
@@ -212,6 +218,7 @@ _GEMMA2 = Family(
     fixed={**_gemma_fixed(2, 46), "tie_word_embeddings": [True]}
     | {"final_logit_softcapping": lambda s: [s.final_logit_softcapping or 30.0]},
     ropes=("default",),
+    needed=("sliding_window",),
     norm_offset=1,
 )
 _GEMMA3 = Family(
@@ -223,6 +230,7 @@ _GEMMA3 = Family(
     block=(parts.attention, parts.head_norms, parts.feed_forward, *_GEMMA_NORMS),
     fixed={**_gemma_fixed(6, 62), "attn_logit_softcapping": [None]},
     ropes=("default", "linear"),
+    needed=("sliding_window",),
     norm_offset=1,
 )
 _GEMMA4_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
@@ -246,9 +254,16 @@ _GEMMA4 = Family(
     outer=(parts.ends, hybrids.gemma4_block_inputs),
     fixed=_GEMMA_FIXED | {"use_bidirectional_attention": [None, "vision"]},
     ropes=("proportional",),
+    needed=("sliding_window",),
     sentence_pieces="gemma4",
     derive=hybrids.gemma4_derive,
     restore=hybrids.gemma4_restore,
+)
+_GEMMA4_UNIFIED = replace(
+    _GEMMA4,
+    model_type="gemma4_unified_text",
+    defaults={**_GEMMA4.defaults, "max_position_embeddings": 262144, "sliding_window": 1024}
+    | {"hidden_size_per_layer_input": None},
 )
 
 
@@ -364,6 +379,7 @@ FAMILIES = {
     for family in (
         *(_LLAMA, _MISTRAL, _MIXTRAL, _SMOLLM3, _GRANITE, _GRANITE_MOE, _PHI3, _GPT2, _BERT),
         *(_QWEN2, _QWEN3, _QWEN3_MOE, _QWEN35, _QWEN35_MOE, _GEMMA2, _GEMMA3, _GEMMA4),
+        _GEMMA4_UNIFIED,
     )
 }
 """By `model_type`."""

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 from nqk._architectures.parts import Layer, Part, Settings, ends
 from nqk._architectures.rope import Tables, local_theta, read_rope, rope_in_gguf
-from nqk._architectures.settings import Values, checked, unheld
+from nqk._architectures.settings import Values, check_sizes, checked, unheld
 
-MOST_BLOCKS = 512  # llama.cpp's limit
+MOST_BLOCKS, _MOST_EXPERTS = 512, 1024  # llama.cpp's limits
 
 Allowed: TypeAlias = Any
 """A list of values, the usual one first, or a function from the settings to such a list."""
@@ -47,8 +47,12 @@ class Family:
     base: str = "model"
     """Starts the tensors' names, unless the model was saved without its head."""
     stack: str = "model.layers"
+    needed: Sequence[str] = ()
+    """The settings that may be null in other families, and not in this one."""
     extras: str = r"(?!)"
-    """Matches the tensors that serve something that llama.cpp does not do."""
+    """Matches the tensors that play no part in predicting the next token."""
+    mtp: Callable[[Settings], Values] = _nothing
+    """The parts of its block for multi-token prediction (MTP), by their names in GGUF."""
     sentence_pieces: str = "llama"
     """GGUF's kind of tokenizer for a SentencePiece vocabulary."""
     derive: Callable[[Settings], Values] = _nothing
@@ -58,13 +62,18 @@ class Family:
 
     def settings(self, config: Values) -> Settings:
         """Raises SettingError for a value that makes no sense."""
+        check_sizes(config)
         given = {self.synonyms.get(name, name): value for name, value in config.items()}
         values = {name: given[name] for name in self.all_fixed if name in given}
         for name, default in self.defaults.items():
-            values[name] = checked(name, given.get(name, default), default)
+            value = given.get(name, default)
+            values[name] = checked(name, value, default, is_needed=name in self.needed)
         s = Settings(**values, family=self, per_block={})
-        if s.num_hidden_layers > MOST_BLOCKS:
-            raise unheld("num_hidden_layers", s.num_hidden_layers, "which llama.cpp cannot run")
+        for name, most in (("num_hidden_layers", MOST_BLOCKS), ("num_experts", _MOST_EXPERTS)):
+            if (values.get(name) or 0) > most:
+                raise unheld(name, values[name], f"and llama.cpp's limit is {most:,}")
+        if not self.ropes and s.hidden_size % s.num_attention_heads:
+            raise unheld("num_attention_heads", s.num_attention_heads, "which divides no width")
         s.num_key_value_heads = values.get("num_key_value_heads") or s.num_attention_heads
         s.head_dim = values.get("head_dim") or s.hidden_size // s.num_attention_heads
         s.rope = read_rope(given | values) if self.ropes else None

@@ -17,6 +17,7 @@ _WITHOUT_EFFECT = """
     attention.layer_norm_epsilon attention.sliding_window expert_used_count pooling_type
     feed_forward_length rope.scaling.finetuned rope.scaling.original_context_length
     rope.scaling.type rope.scaling.factor rope.scale_linear tensor_data_layout
+    classifier.output_labels
 """
 _NEUTRAL = {
     "attention.causal": True,
@@ -36,6 +37,9 @@ def family_of(architecture: str, keys: Values) -> Family | None:
 
 def config_of(family: Family, keys: Values, shapes: Values, tables: Tables) -> dict[str, Any]:
     """Raises SettingError unless llama.cpp and transformers would compute the same."""
+    if keys.get("nextn_predict_layers"):  # These blocks come last, and only draft tokens.
+        count, mtp = (positive(k, keys.get(k)) for k in ("block_count", "nextn_predict_layers"))
+        keys = {**keys, "block_count": count - mtp, "nextn_predict_layers": 0}
     given = _as_llama_cpp_reads(family, keys, shapes)
     found = {name: given.get(key) for key, name in family.keys.items()}
     for key, name in family.keys.items():

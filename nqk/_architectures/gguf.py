@@ -3,21 +3,26 @@
 import re
 
 _LLAMA_CPP = """
-    afmoe apertus arcee arctic arwkv7 baichuan bailingmoe bailingmoe2 bert bitnet bloom chameleon
-    chatglm clip codeshell cogvlm cohere2 command-r dbrx deci deepseek deepseek2 deepseek2-ocr dots1
-    dream ernie4_5 ernie4_5-moe eurobert exaone exaone-moe exaone4 falcon falcon-h1 gemma
-    gemma-embedding gemma2 gemma3 gemma3n gemma4 glm-dsa glm4 glm4moe gpt-oss gpt2 gptj gptneox
-    granite granitehybrid granitemoe grok grovemoe hunyuan-dense hunyuan-moe hunyuan_vl internlm2
-    jais jais2 jamba jina-bert-v2 jina-bert-v3 kimi-linear lfm2 lfm2moe llada llada-moe llama
-    llama-embed llama4 maincoder mamba mamba2 mimo2 minicpm minicpm3 minimax-m2 mistral3 mistral4
-    modern-bert mpt nemotron nemotron_h nemotron_h_moe neo-bert nomic-bert nomic-bert-moe olmo olmo2
-    olmoe openelm orion paddleocr pangu-embedded phi2 phi3 phimoe plamo plamo2 plamo3 plm qwen qwen2
-    qwen2moe qwen2vl qwen3 qwen35 qwen35moe qwen3moe qwen3next qwen3vl qwen3vlmoe refact rnd1 rwkv6
-    rwkv6qwen2 rwkv7 seed_oss smallthinker smollm3 stablelm starcoder starcoder2 step35 t5 t5encoder
-    wavtokenizer-dec xverse
+    afmoe apertus arcee arctic arwkv7 baichuan bailingmoe bailingmoe2 bailingmoe3 beam bert bitnet
+    bloom chameleon chatglm clef clip clover_moe codeshell cogvlm cohere2 cohere2moe command-r dbrx
+    deci deepseek deepseek2 deepseek2-ocr deepseek32 deepseek4 deepseek41 dflash domynedge dots1
+    dots3note dream eagle3 ernie4_5 ernie4_5-moe eurobert exaone exaone-moe exaone4 falcon falcon-h1
+    flint gemma gemma-embedding gemma-embedding2 gemma2 gemma3 gemma3n gemma4 gemma4-assistant
+    glm-dsa glm4 glm4moe glm5-next gpt-oss gpt2 gptj gptneox granite granite_swa granitehybrid
+    granitemoe graniteswitch grok grovemoe hrm_text hunyuan-dense hunyuan-moe hunyuan_vl hy_v3 hy_v4
+    inkling2 inkling2_loop internlm2 jais jais2 jamba jina-bert-v2 jina-bert-v3 k2-horizon kimi-k3
+    kimi-k31 kimi-linear kokoro kolibri1 laguna lfm2 lfm2moe lfm3 limite llada llada-moe llama
+    llama-embed llama4 maincoder maion-coder mamba mamba2 maple mellum metis16 mimo2 minicpm
+    minicpm3 minimax-01 minimax-m2 minimax-m3 mistral-large4 mistral3 mistral4 modern-bert moshi mpt
+    muse-glimmer muse-spark nanbeige nemotron nemotron_h nemotron_h_moe neo-bert nomic-bert
+    nomic-bert-moe olmo olmo2 olmoe openelm orion paddleocr pangu-embedded phi2 phi3 phimoe plamo
+    plamo2 plamo3 plm pockettts qwen qwen2 qwen2moe qwen2vl qwen3 qwen35 qwen35moe qwen3moe
+    qwen3next qwen3tts qwen3vl qwen3vlmoe qwen4exp refact ricursive rnd1 rwkv6 rwkv6qwen2 rwkv7
+    seed_oss sensenova_u1 smallthinker smollm3 spark2_5 stablelm starcoder starcoder2 step35 t5
+    t5encoder talkie tiny-voca vllm-decision2 wavtokenizer-dec xing4_0 xverse zaya1 zonos3
 """
 RUN_BY_LLAMA_CPP = frozenset(_LLAMA_CPP.split())
-"""As of b9222. The others are mostly image and video models, whose loaders go by shapes."""
+"""As of f5e6915c2. The others are mostly image and video models, whose loaders go by shapes."""
 
 _PLAIN = """
     falcon gemma gemma2 gemma3 gpt2 gptneox granite granitemoe llama mistral3 olmo2 olmoe phi2 phi3
@@ -34,6 +39,50 @@ CORE_LAYER = re.compile(
 )
 """A block has these whenever the others of its kind do. Sinks, for example, may come and go."""
 
+WINDOW_PERIODS = {
+    **dict.fromkeys(("gemma2", "gpt-oss"), 2),
+    **dict.fromkeys(("afmoe", "cohere2", "exaone-moe", "llama4", "mellum", "muse-glimmer"), 4),
+    **dict.fromkeys(("cohere2moe", "laguna", "olmo2", "smallthinker"), 4),
+    **{"modern-bert": 3, "ricursive": 5, "gemma3": 6, "gemma-embedding": 6, "plamo3": 8},
+}
+"""One block in so many sees the whole context, unless `sliding_window_pattern` says otherwise."""
+ROPE_PERIODS = dict.fromkeys(("afmoe", "llama4", "smallthinker", "smollm3"), 4)
+"""One block in so many has no rope."""
+ODD_BLOCK_FIRST = frozenset({"cohere2moe", "laguna", "modern-bert", "smallthinker"})
+"""In these, that block starts each period. In the others it ends it."""
+KNOWN_BY_DEPTH = {"gemma2": [46], "gemma3": [62], "exaone4": [64], "deepseek2": [26, 27, 47, 48]}
+"""llama.cpp runs another graph for a model that has one of these numbers of blocks."""
+
+_NUMBERED = """
+    arwkv7 baichuan beam clef deepseek4 deepseek41 dflash eagle3 gemma-embedding2 gemma3n
+    gemma4-assistant glm-dsa glm5-next graniteswitch hrm_text inkling2 inkling2_loop kimi-k3
+    kimi-k31 limite metis16 minicpm3 minimax-01 nanbeige qwen4exp rwkv7 t5 t5encoder zaya1
+"""
+NUMBERED = frozenset(_NUMBERED.split())
+"""Their graphs compute with a block's number or the number of blocks, or link blocks by number."""
+
+# The types in which llama.cpp reads keys, by how they end. Architectures' other keys are integers.
+_KEY_TYPES = {
+    float: """epsilon scale scale_linear softcapping factor alpha beta beta_fast beta_slow
+        multiplier freq_base freq_base_swa freq_base_spatial clamp_kqv alibi_bias clip gain
+        magnitude lower_bound logit_limit min_p top_p temp eta tau penalty_repeat probability
+        threshold clamp clamp_exp clamp_shexp""",
+    bool: """_token add_space_prefix clean_spaces auto_tags lowercase nfc strip_accents whitespaces
+        causal select_tail guidance _norm confidence_head prefix_lm single_pass safe_gate varying
+        before_fc _residual finetuned truncate from_anchor dt_b_c_rms""",
+    str: """.type activation section_order data_layout .model .pre prepend_scheme chat_template
+        sequence .name .architecture author description license organization url version basename
+        finetune size_label quantized_by uuid doi .link""",
+    list: """.tokens token_type merges scores charsmap suppress_tokens chat_templates .tags
+        sections labels mapping _map ratios indices target_layers source_layers rope_pattern
+        recurrent_layers languages""",
+    int: "_id _count pooling_type file_type quantization_version top_k mirostat last_n",
+}
+_ENDINGS = sorted(
+    ((end, kind) for kind, ends in _KEY_TYPES.items() for end in ends.split()),
+    key=lambda pair: -len(pair[0]),
+)
+
 # The input, output and embedding layers that ComfyUI-GGUF's own quantizer keeps in floats.
 _OUTER_LAYER = re.compile(
     r"(model\.diffusion_model\.|net\.)?"
@@ -41,6 +90,16 @@ _OUTER_LAYER = re.compile(
     r"|final_(layer|linear)|head|out|adaln_single|patchify_proj|init_x_linear|cond_seq_linear|modF"
     r"|input_blocks\.0)\."
 )
+
+
+def key_type(architecture: str, key: str) -> type | None:
+    """The type that llama.cpp needs the key's value to have, or None if it is not one of its."""
+    is_own = architecture in RUN_BY_LLAMA_CPP and key.startswith(f"{architecture}.")
+    if not (is_own or key.startswith(("general.", "tokenizer."))):
+        return None
+    if key.startswith("tokenizer.chat_template."):
+        return str
+    return next((kind for end, kind in _ENDINGS if key.endswith(end)), int if is_own else None)
 
 
 def longest_name(architecture: str) -> int:

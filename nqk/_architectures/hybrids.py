@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from nqk._architectures import parts
 from nqk._architectures.family import every
 from nqk._architectures.parts import Part, Settings, linear, norm
-from nqk._architectures.rearrangement import Rearrangement, interleaved
+from nqk._architectures.rearrangement import Order, Rearrangement, interleaved
 from nqk._architectures.settings import Values, positive, unheld
 
 
@@ -26,6 +27,11 @@ def qwen35_derive(s: Settings) -> Values:
     }
 
 
+@lru_cache(maxsize=1)
+def _after_keys(keys: int, *lengths: int) -> Order:
+    return np.concatenate([np.arange(keys), keys + interleaved(*lengths)])
+
+
 def qwen35_mixer(s: Settings) -> Iterator[Part]:
     """Attention in the last block of each interval, and a gated delta network in the others."""
     if (s.number + 1) % s.full_attention_interval == 0:
@@ -34,8 +40,7 @@ def qwen35_mixer(s: Settings) -> Iterator[Part]:
     groups, heads, size = s.linear_num_key_heads, s.linear_num_value_heads, s.linear_value_head_dim
     # transformers keeps a key's value heads together. llama.cpp deals them out in turns.
     by_head, values = (interleaved(1, groups, heads // groups, length) for length in (1, size))
-    keys = 2 * groups * s.linear_key_head_dim
-    mixed = np.concatenate([np.arange(keys), keys + values])
+    mixed = _after_keys(2 * groups * s.linear_key_head_dim, 1, groups, heads // groups, size)
     for name, rows in (("qkv", mixed), ("z", values), ("a", by_head), ("b", by_head)):
         change = Rearrangement(rows)
         yield from linear(f"linear_attn.in_proj_{name}", len(rows), s.hidden_size, change=change)
@@ -51,6 +56,22 @@ def qwen35_mixer(s: Settings) -> Iterator[Part]:
 def qwen35_shared_expert(s: Settings) -> Iterator[Part]:
     yield from parts.feed_forward(s, "mlp.shared_expert", s.shared_expert_intermediate_size)
     yield from linear("mlp.shared_expert_gate", 1, s.hidden_size)
+
+
+def qwen35_mtp(s: Settings) -> Values:
+    """One more block with attention, which llama.cpp numbers after the others."""
+    stem, width = f"blk.{s.num_hidden_layers}.", s.hidden_size
+    alone = Settings(**vars(s) | {"num_hidden_layers": 1, "full_attention_interval": 1})
+    return {
+        name.replace("blk.0.", stem): replace(part, name=part.name.replace("model.", "mtp.", 1))
+        for name, part in s.family.parts(alone).items()
+        if name.startswith("blk.")
+    } | {
+        f"{stem}nextn.eh_proj.weight": Part("mtp.fc.weight", (width, 2 * width)),
+        f"{stem}nextn.enorm.weight": norm(s, "mtp.pre_fc_norm_embedding", width),
+        f"{stem}nextn.hnorm.weight": norm(s, "mtp.pre_fc_norm_hidden", width),
+        f"{stem}nextn.shared_head_norm.weight": norm(s, "mtp.norm", width),
+    }
 
 
 def _one_or_each(values: list[int]) -> int | list[int]:

@@ -7,9 +7,11 @@ from typing import Any
 from nqk._architectures.settings import Values
 
 _RENAMINGS = (
-    (r"^(model\.(language|text)_model|language_model\.model)\.", "model."),
-    (r"^language_model\.lm_head\.", "lm_head."),
+    # Some releases of transformers repeat the prefix each time that they save.
+    (r"^(model\.)?((language|text)_model\.(model\.)?)+", "model."),
+    (r"^model\.(lm_head|mtp)\.", r"\1."),
     (r"\.block_sparse_moe\.", ".mlp."),
+    (r"\.(switch_mlp|experts\.switch_glu)\.", ".experts."),  # MLX
     (r"\.mlp\.router(\.layer)?\.weight$", ".mlp.gate.weight"),
     (r"\.mlp\.input_linear\.weight$", ".mlp.experts.gate_up_proj"),
     (r"\.mlp\.output_linear\.weight$", ".mlp.experts.down_proj"),
@@ -21,7 +23,15 @@ _RENAMINGS = (
     (r"LayerNorm\.beta$", "LayerNorm.bias"),
 )
 _RENAMERS = [(re.compile(pattern).sub, replacement) for pattern, replacement in _RENAMINGS]
-_OF_LANGUAGE_MODEL = re.compile(r"(model\.)?(language|text)_model\.|lm_head\.")
+_OF_LANGUAGE_MODEL = re.compile(
+    r"(?!.*\.visual\.)(model\.)?((language|text)_model|mtp|lm_head|score|classifier|v_head)\."
+)
+# transformers took in Phi-3's code as it was, and its configs still name their copy.
+_CODE_IN_TRANSFORMERS = re.compile(r"(.*--)?(configuration|modeling)_phi3\.Phi3(Config|For\w+)")
+_OTHER_TASK = re.compile(
+    r"For(?!CausalLM|ConditionalGeneration|MultimodalLM|MaskedLM|PreTraining)[A-Z]"
+    r"|Reward|Classifi|ValueHead|Bidirectional"
+)
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|gate|up|down)_proj")
 # Their text models run only with an image's prefix, or as one half of a pair.
 _NOT_WRAPPERS = ("paligemma", "colpali", "t5gemma", "t5gemma2")
@@ -52,9 +62,24 @@ def is_of_language_model(name: str) -> bool:
     return bool(_OF_LANGUAGE_MODEL.match(name))
 
 
+def own_code(config: Values) -> Any:
+    """The class in the model's own code that `auto_map` names in place of transformers', if any."""
+    classes, is_phi3 = config.get("auto_map"), config.get("model_type") == "phi3"
+    for auto, name in classes.items() if isinstance(classes, dict) else ():
+        is_stock = is_phi3 and _CODE_IN_TRANSFORMERS.fullmatch(str(name))
+        if auto.startswith(("AutoConfig", "AutoModel")) and not is_stock:
+            return name
+    return None
+
+
+def has_other_head(config: Values) -> bool:
+    """Whether `architectures` names a model that gives scores or labels, and not tokens."""
+    return bool(_OTHER_TASK.search(str(config.get("architectures"))))
+
+
 def modules_of(names: Iterable[str]) -> list[str]:
     """The outermost modules that hold those tensors, for a message."""
-    return sorted({name.removeprefix("model.").partition(".")[0] for name in names})
+    return sorted({usual_name(name).removeprefix("model.").partition(".")[0] for name in names})
 
 
 def experts_apart(name: str, count: int) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ class Rearrangement:
     columns: Order | None = None
     transposed: bool = False
     squeezed: bool = False
-    """The file lacks the middle axis, whose length is 1."""
+    """The file lacks one of the last two axes, whose length is 1."""
     offset: float = 0
     """The model adds this as it runs, and the file has it added."""
     is_decay: bool = False
@@ -31,7 +32,9 @@ class Rearrangement:
         return is_in_order and not (self.offset or self.is_decay)
 
     def shape_in_file(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return shape[::-1] if self.transposed else shape[::2] if self.squeezed else shape
+        if self.squeezed:
+            return shape[0], math.prod(shape[1:])
+        return shape[::-1] if self.transposed else shape
 
     def values_in_file(self, values: NDArray[Any]) -> NDArray[Any]:
         if self.is_decay:
@@ -59,6 +62,7 @@ class Rearrangement:
 UNCHANGED = Rearrangement()
 
 
+@lru_cache(maxsize=8)  # Every block has the same orders, and shares them.
 def interleaved(*lengths: int) -> Order:
     """Takes numbers that are laid out along four axes, and swaps the middle two."""
     return np.arange(math.prod(lengths)).reshape(lengths).swapaxes(1, 2).reshape(-1)

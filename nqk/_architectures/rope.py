@@ -56,6 +56,14 @@ def local_theta(config: Values) -> float:
     return float(positive("rope_local_base_freq", theta, float))
 
 
+def stretched_context(rope: Values, context: int) -> int:
+    """A config often keeps the context that the model had before its rope was scaled."""
+    if rope["rope_type"] not in ("linear", "yarn", "longrope") or "factor" not in rope:
+        return context
+    stretched = int(rope[_ORIGINAL] * positive("the rope's factor", rope["factor"], float))
+    return int(positive("the context, with the rope's factor,", max(context, stretched)))
+
+
 def _yarn_gain(factor: float, slope: float = 1) -> float:
     return 1 + 0.1 * slope * math.log(max(factor, 1))
 

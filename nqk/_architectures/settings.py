@@ -12,7 +12,19 @@ MAY_BE_NONE = {
     **dict.fromkeys(("num_kv_shared_layers",), int),
     "final_logit_softcapping": float,
 }
-"""For each of these, 0 means the same as None."""
+"""For each of these, 0 means the same as None. A family's record may need one all the same."""
+
+_LIMITS = {
+    1024: """num_hidden_layers n_layer n_layers num_layers num_attention_heads n_head
+        num_key_value_heads num_global_key_value_heads linear_num_key_heads linear_num_value_heads
+        linear_key_head_dim linear_value_head_dim linear_conv_kernel_dim""",
+    4096: "head_dim global_head_dim num_experts num_local_experts n_routed_experts",
+    1 << 17: "hidden_size n_embd d_model hidden_size_per_layer_input num_labels",
+    1 << 20: "intermediate_size n_inner moe_intermediate_size shared_expert_intermediate_size",
+    1 << 22: "vocab_size type_vocab_size",
+    1 << 30: "max_position_embeddings n_positions",
+}
+_LARGEST = {name: limit for limit, names in _LIMITS.items() for name in names.split()}
 
 
 class SettingError(ValueError):
@@ -31,10 +43,24 @@ def positive(name: str, value: Any, kind: type = int) -> Any:
     return kind(value)
 
 
-def checked(name: str, value: Any, default: Any) -> Any:
+def check_sizes(config: Values) -> None:
+    """Refuses sizes far above any real model's, at any depth, before memory is spent on them."""
+    sections = [config]
+    while sections:
+        for name, value in sections.pop().items():
+            if isinstance(value, dict):
+                sections.append(value)
+            elif name in _LARGEST and isinstance(value, int | float) and value > _LARGEST[name]:
+                raise unheld(name, value, f"and the limit is {_LARGEST[name]:,}")
+
+
+def checked(name: str, value: Any, default: Any, *, is_needed: bool) -> Any:
     """The value, which must be of the default's kind."""
     if name in MAY_BE_NONE:
-        return None if value in (None, 0) else positive(name, value, MAY_BE_NONE[name])
+        is_absent = value in (None, 0) and not is_needed
+        return None if is_absent else positive(name, value, MAY_BE_NONE[name])
+    if value is None and isinstance(default, dict | list):
+        return default
     if type(default) in (int, float):
         return positive(name, value, type(default))
     if not (default is None or value is None or isinstance(value, type(default))):

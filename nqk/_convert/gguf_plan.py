@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 from nqk._architectures.gguf import RUN_BY_LLAMA_CPP
 from nqk._convert.completeness import check_gguf
 from nqk._convert.gguf_choice import Chooser
-from nqk._convert.gguf_edits import checked_overrides, with_metadata, without_layers
+from nqk._convert.gguf_edits import with_overrides, without_layers
 from nqk._convert.importance import chosen_imatrix, importance_notes, with_importance
 from nqk._convert.plan import Plan, Request, Step, targets_of
 from nqk._convert.presets import FILE_TYPES, MIX, Preset, find_preset
@@ -57,11 +57,11 @@ def plan_gguf(
 ) -> Plan:
     """Under a budget, the plan is the smallest until types are `picked`."""
     check_gguf_options(request)
-    overrides = checked_overrides(source.metadata, request.override_kv)
-    model = without_layers(source, request.prune_layers)
+    whole = with_overrides(source, request.override_kv)
+    model = without_layers(whole, request.prune_layers)
     # llama-quantize's rules count the layers as they were before pruning.
-    architecture = Architecture.of(with_metadata(source, overrides))
-    check_gguf(with_metadata(model, overrides))
+    architecture = Architecture.of(whole)
+    check_gguf(model)
     imatrix = chosen_imatrix(request)
     chooser = Chooser(model, architecture, request, imatrix, picked or {})
     request.check_patterns([tensor.name for tensor in model.tensors])
@@ -74,9 +74,7 @@ def plan_gguf(
     steps = with_importance(steps, imatrix) if imatrix else steps
     if not request.calibration:
         notes += importance_notes(steps, chooser.preset, imatrix, dry_run=request.dry_run)
-    metadata = _output_metadata(
-        model, _file_type(chooser.preset, steps), overrides, imatrix, request
-    )
+    metadata = _output_metadata(model, _file_type(chooser.preset, steps), imatrix, request)
     blueprint = _lay_out(model, metadata, steps, request)
     if len(shards := blueprint.shards) > 1:
         notes.append(f"The model is in {len(shards)} files. llama.cpp takes the first one's name.")
@@ -123,11 +121,7 @@ def _file_type(preset: Preset, steps: Sequence[Step]) -> int | None:
 
 
 def _output_metadata(
-    model: GgufModel,
-    file_type: int | None,
-    overrides: Metadata,
-    imatrix: Imatrix | None,
-    request: Request,
+    model: GgufModel, file_type: int | None, imatrix: Imatrix | None, request: Request
 ) -> Metadata:
     """The source's, with the keys that llama-quantize sets moved to the end, as it does."""
     changed = {"general.quantization_version": value_of(_QUANTIZATION_VERSION)}
@@ -137,6 +131,7 @@ def _output_metadata(
         changed["general.file_type"] = model.metadata["general.file_type"]
     count = f"{model.architecture}.block_count"
     pruned = {count: model.metadata[count]} if request.prune_layers else {}
+    overrides = {key: model.metadata[key] for key in request.override_kv}
     metadata = model.metadata
     for later in (changed, overrides, imatrix.provenance() if imatrix else {}, pruned):
         metadata = {key: value for key, value in metadata.items() if key not in later} | later

@@ -13,6 +13,7 @@ from benchmarks.generate_checkpoint import generate
 from tests.cli.support import run_process
 from tests.convert.support import EMBEDDING, HEAD, UP
 
+ORIGINAL = "original_max_position_embeddings"
 WITHOUT_HOSTS = """
 import sys
 sys.modules.update(dict.fromkeys(("torch", "transformers", "tokenizers")))
@@ -94,6 +95,13 @@ def test_an_unknown_architecture_gets_the_list_and_the_way_round(quantize, sourc
         ({"hidden_size": "64"}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"rms_norm_eps": None}, "rms_norm_eps"),
+        ({"model_type": "mixtral", "num_local_experts": None}, "num_experts to None"),
+        ({"model_type": "qwen3_moe", "moe_intermediate_size": None}, "moe_intermediate_size"),
+        ({"model_type": "gemma4_text", "sliding_window": None}, "sliding_window"),
+        ({"auto_map": {"AutoModelForCausalLM": "modeling_llama.LlamaForCausalLM"}}, "own code"),
+        ({"auto_map": {"AutoModel": "someone/model--own.Model"}}, "own code"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "no such head"),
+        ({"architectures": ["LlamaRewardModel"]}, "no such head"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2."),
         ({"num_hidden_layers": 1}, "holds model.layers.1."),
         ({"tie_word_embeddings": False}, "lacks lm_head.weight"),
@@ -136,6 +144,7 @@ def test_a_bad_tensor_is_named(quantize, source, out, change, cause):
         ("tokenizer_config.json", "[]", "does not hold a JSON object"),
         ("tokenizer_config.json", "{}", "no token to end a text"),
         ("tokenizer_config.json", '{"eos_token": "<|im_end|>"}', "not in its vocabulary"),
+        ("generation_config.json", '{"suppress_tokens": [-1]}', "suppress_tokens"),
         ("config.json", None, "config.json is missing"),
         ("modules.json", '[{"type": "sentence_transformers.models.Dense"}]', "a Dense module"),
         ("chat_template.jinja", "caf\xe9", "save it as UTF-8"),
@@ -192,11 +201,28 @@ def test_every_chat_template(source, out, place):
     assert found == ["one", "two", ["tool_use"]]
 
 
-def test_a_window_that_llama_cpp_lacks_shortens_the_context(source, out):
-    change_json(source / "config.json", model_type="mistral", sliding_window=100)
+@pytest.mark.parametrize(
+    ("changes", "context"),
+    [
+        ({"model_type": "mistral", "sliding_window": 100}, 1000),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, 4000),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, ORIGINAL: 800}}, 3200),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, ORIGINAL: 100}}, 1000),
+        ({"rope_scaling": {"type": "linear", "factor": 2.5}}, 2500),
+    ],
+    ids=str,
+)
+def test_the_context_is_the_models(source, out, changes, context):
+    """llama-server caps every slot at it."""
+    change_json(source / "config.json", max_position_embeddings=1000, **changes)
     keys, notes = keys_of(source, out)
-    assert keys["llama.context_length"] == 100
-    assert any("sliding window" in note for note in notes)
+    assert keys["llama.context_length"] == context
+    assert any("past 100 tokens" in note for note in notes) == ("sliding_window" in changes)
+
+
+def test_suppressed_tokens_stay_suppressed(source, out):
+    change_json(source / "generation_config.json", suppress_tokens=[7, 9])
+    assert keys_of(source, out)[0]["tokenizer.ggml.suppress_tokens"] == [7, 9]
 
 
 def test_spaces_that_llama_cpp_would_strip_are_noted(source, out):

@@ -77,6 +77,14 @@ def test_a_file_of_types(model, out, tmp_path, encoding):
         ({"override_kv": {"general.alignment": 64}}, "cannot set"),
         ({"override_kv": {"llama.context_length": 1.0}}, "is int in the model, not float"),
         ({"override_kv": {"llama.block_count": 3}}, "blk.2"),
+        ({"override_kv": {"llama.block_count": 1}}, "blk.1."),
+        ({"override_kv": {"llama.rope.scaling.factor": 4}}, "is float for llama.cpp, not int"),
+        ({"override_kv": {"llama.attention.sliding_window": "8"}}, "is int for llama.cpp"),
+        ({"override_kv": {"tokenizer.ggml.add_sep_token": 1}}, "is bool for llama.cpp"),
+        ({"override_kv": {"tokenizer.ggml.eot_token_id": 10**6}}, "must be from 0 to"),
+        ({"override_kv": {"llama.rope.scaling.type": "dynamic"}}, "one of none, linear"),
+        ({"override_kv": {"llama.feed_forward_length": 64}}, "ffn_down.weight would not fit"),
+        ({"override_kv": {"general.architecture": "qwen2"}}, "no settings for a qwen2"),
         ({"override_kv": {"a": -1}}, "from 0"),
         ({"override_kv": {"a": 1e39}}, "finite float32"),
         ({"include_weights": "attn"}, "only with --imatrix"),
@@ -100,6 +108,49 @@ def test_a_layer_cannot_take_the_number_of_another_kind(tmp_path, out):
         nqk.quantize_file(source, out, "COPY", prune_layers=[0])
     nqk.quantize_file(source, out, "COPY", prune_layers=[1])
     assert GgufModel(out).setting("block_count") == 2
+
+
+def _layers_alike(path, architecture, layers, **keys):
+    def describe(writer):
+        writer.add_block_count(layers)
+        for key, value in keys.items():
+            add = writer.add_array if isinstance(value, list) else writer.add_uint32
+            add(f"{architecture}.attention.{key}", value)
+
+    names = ["token_embd", "output_norm"]
+    names += [f"blk.{n}.ffn_{way}" for n in range(layers) for way in ("up", "down")]
+    tensors = {f"{name}.weight": models.weights((2, 32)) for name in names}
+    return models.save(path, tensors, describe, architecture=architecture)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layers", "keys", "refused", "allowed"),
+    [
+        ("gemma2", 6, {}, [1], [1, 2]),
+        ("gemma2", 48, {}, [46, 47], [44, 45, 46, 47]),  # 46 layers have another attention scale.
+        ("gemma3", 12, {"sliding_window": 8}, [0, 1], range(3, 9)),
+        ("gemma3", 12, {"sliding_window": 8, "sliding_window_pattern": 4}, range(6), range(4)),
+        ("gemma3", 12, {"sliding_window": 8, "head_count": [2] * 12}, [0], [11]),
+        ("smollm3", 8, {}, [0], range(4)),
+        ("gpt-oss", 4, {}, [2], [3]),
+        ("smallthinker", 6, {}, [4], [5]),
+    ],
+)
+def test_a_layer_keeps_the_kind_that_its_number_gives(
+    tmp_path, out, architecture, layers, keys, refused, allowed
+):
+    source = _layers_alike(tmp_path / "model.gguf", architecture, layers, **keys)
+    with pytest.raises(OptionError, match=r"another kind|computes otherwise"):
+        nqk.quantize_file(source, out, "COPY", prune_layers=refused)
+    nqk.quantize_file(source, out, "COPY", prune_layers=allowed)
+    assert GgufModel(out).setting("block_count") == layers - len(allowed)
+
+
+@pytest.mark.parametrize("architecture", ["minicpm3", "rwkv7", "unheard-of"])
+def test_layers_that_may_not_move_at_all(tmp_path, out, architecture):
+    source = _layers_alike(tmp_path / "model.gguf", architecture, 3)
+    with pytest.raises(OptionError, match=f"is a {architecture}"):
+        nqk.quantize_file(source, out, "COPY", prune_layers=[1])
 
 
 def test_short_names_and_a_note_on_what_nvfp4_loses(tmp_path, out):

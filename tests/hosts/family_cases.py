@@ -109,6 +109,11 @@ CASES = {
         moe_intermediate_size=32,
         hidden_size_per_layer_input=0,
     ),
+    "gemma 4 unified": _decoder(
+        "gemma4_unified_text",
+        "gemma",
+        **_GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
     "phi-3": _decoder("phi3", "llama", original_max_position_embeddings=256),
     "phi-3 with longrope": _decoder(
         "phi3", "gpt-4o", original_max_position_embeddings=32, **_rope("longrope", **_LONGROPE)

@@ -201,6 +201,7 @@ _SEEING |= {"num_hidden_layers": 1, "image_size": 32, "patch_size": 8}
         ("gemma3", "gemma 3", _SEEING),
         ("llava", "llama 2", _SEEING),
         ("qwen3_5", "qwen3.5", {"hidden_size": 32, "depth": 1, "num_heads": 2}),
+        ("gemma4_unified", "gemma 4 unified", {"mm_embed_dim": 32, "output_proj_dims": 32}),
     ],
 )
 def test_the_text_model_of_one_that_also_sees(tmp_path, wrapper, name, vision):

@@ -7,16 +7,17 @@ from typing import Any
 from nqk._architectures import naming
 from nqk._architectures.families import FAMILIES
 from nqk._architectures.family import Family
+from nqk._architectures.rope import stretched_context
 from nqk._architectures.settings import SettingError
+from nqk._convert.as_gguf import pooling
 from nqk._convert.as_gguf.card import general_keys
 from nqk._convert.as_gguf.computed import Literal
-from nqk._convert.as_gguf.pooling import pooling_type
 from nqk._convert.as_gguf.side_files import SideFiles
 from nqk._convert.as_gguf.tensors import Placement
 from nqk._convert.as_gguf.vocabulary import WAY_ROUND, Vocabulary
 from nqk._files.errors import CheckpointError
 from nqk._files.gguf.header import DEFAULT_ALIGNMENT
-from nqk._files.gguf.metadata import value_of
+from nqk._files.gguf.metadata import decoded, value_of
 from nqk._files.gguf.model import GgufModel, in_file_order
 from nqk._files.gguf.tensor_types import TYPES
 from nqk._files.reading import SourceFile
@@ -38,13 +39,20 @@ class CheckpointAsGguf(GgufModel):
         try:
             self._settings = s = family.settings(own)
             keys, self._tables = family.in_gguf(s)
+            if s.rope and family.architecture != "gemma3":  # Its config has the whole context.
+                keys["context_length"] = stretched_context(s.rope, keys["context_length"])
         except SettingError as error:
             raise CheckpointError(f"{place} {error}") from None
         self.architecture, self._side_files = family.architecture, SideFiles(checkpoint.folder)
-        self._notes = list(self._finish_keys(keys))
-        self._needs_head = "pooling_type" not in keys
+        self._notes = list(self._shortfalls(keys))
+        keys |= pooling.output_keys(self._side_files, self._config, s)
+        self._is_reranker = keys.get("pooling_type") == pooling.RANK
+        self._needs_head = self._is_reranker or "pooling_type" not in keys
         self._adopt(checkpoint)
+        if self._has_mtp:
+            keys |= {"block_count": s.num_hidden_layers + 1, "nextn_predict_layers": 1}
         self.metadata = {key: value_of(value) for key, value in self._describe(keys).items()}
+        self._add_reranker_head()
 
     @property
     def files(self) -> list[SourceFile]:  # type: ignore[override]
@@ -54,14 +62,13 @@ class CheckpointAsGguf(GgufModel):
     def notes(self) -> list[str]:  # type: ignore[override]
         return [*self._checkpoint.notes, *self._tensor_notes, *self._notes]
 
-    def _finish_keys(self, keys: dict[str, Any]) -> Iterator[str]:
-        """Yields a note for each way in which the file falls short of the model."""
+    def _shortfalls(self, keys: dict[str, Any]) -> Iterator[str]:
+        """Yields a note for each way in which llama.cpp departs from the model."""
         window = getattr(self._settings, "sliding_window", None) or keys["context_length"]
         if "attention.sliding_window" not in keys and window < keys["context_length"]:
-            keys["context_length"] = window
             yield (
-                f"llama.cpp runs this architecture without its sliding window, so the file's"
-                f" context is the window's {window:,} tokens, within which nothing changes."
+                "llama.cpp runs this architecture without its sliding window, so past"
+                f" {window:,} tokens its predictions differ from transformers'."
             )
         original = keys.get("rope.scaling.original_context_length")
         if self._settings.rope and self._settings.rope["rope_type"] == "longrope":
@@ -69,13 +76,6 @@ class CheckpointAsGguf(GgufModel):
                 "llama.cpp picks LongRoPE's factors by its -c option, and transformers by the"
                 f" text's length, so for texts of up to {original:,} tokens pass it -c {original}."
             )
-        if (pooling := pooling_type(self._side_files)) is not None:
-            keys["pooling_type"] = pooling
-        elif not keys.get("attention.causal", True):
-            yield "The model has no modules.json to name its pooling, so pass llama.cpp --pooling."
-        if self._config.get("auto_map"):
-            kind = self._settings.family.model_type
-            yield f"It was converted as transformers' {kind}; its own code was not read."
 
     def _describe(self, keys: dict[str, Any]) -> dict[str, Any]:
         files, weights = self._side_files, sum(tensor.size for tensor in self.tensors)
@@ -84,12 +84,22 @@ class CheckpointAsGguf(GgufModel):
         self._notes += vocabulary.notes
         if types := getattr(self._settings, "type_vocab_size", None):
             vocabulary.keys["tokenizer.ggml.token_type_count"] = types
+        if self._is_reranker:
+            vocabulary.keys.update(pooling.reranker_template(vocabulary.keys))
+        if never := _suppressed(files, configs[0], self._settings.vocab_size):
+            vocabulary.keys["tokenizer.ggml.suppress_tokens"] = never
         return {
             "general.architecture": self.architecture,
             **general_keys(files, weights, self._notes, strips=vocabulary.strips),
             **{f"{self.architecture}.{key}": value for key, value in keys.items()},
             **vocabulary.keys,
         }
+
+    def _add_reranker_head(self) -> None:
+        if self._is_reranker:
+            tokens = decoded(self.metadata, "tokenizer.ggml.tokens")
+            head = pooling.reranker_head(self.tensors, tokens, self._checkpoint.folder.describe())
+            self.tensors = in_file_order([*self.tensors, head])
 
     def _adopt(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._tensor_notes = checkpoint, list(self._place(checkpoint))
@@ -110,6 +120,7 @@ class CheckpointAsGguf(GgufModel):
             for name, table in self._tables.items()
         )
         self.tensors = in_file_order([*placement.tensors, *tables])
+        self._has_mtp = placement.has_mtp
         if left_out := naming.modules_of([*others, *placement.left_out]):
             yield f"Left out, as llama.cpp does not run them from this file: {', '.join(left_out)}."
 
@@ -118,6 +129,7 @@ class CheckpointAsGguf(GgufModel):
             return self
         here.config()  # So that it counts among the files.
         (twin := copy.copy(self))._adopt(here)
+        twin._add_reranker_head()
         return twin
 
 
@@ -138,6 +150,17 @@ def _read_config(checkpoint: Checkpoint) -> Config:
     return config
 
 
+def _suppressed(files: SideFiles, generation: Config, count: int) -> list[int]:
+    """The tokens that the model must never be let to sample, such as the marks of an image."""
+    ids = generation.get("suppress_tokens") or []
+    if not (isinstance(ids, list) and all(type(id) is int and 0 <= id < count for id in ids)):
+        raise CheckpointError(
+            f"{files.folder.describe('generation_config.json')} sets suppress_tokens to"
+            f" {ids!r:.60}, which is not a list of the model's token ids"
+        )
+    return ids
+
+
 def _find_family(own: Config, whole: Config, place: str) -> Family:
     if not isinstance(name := own.get("model_type"), str) or name not in FAMILIES:
         kind = whole.get("model_type")
@@ -145,5 +168,10 @@ def _find_family(own: Config, whole: Config, place: str) -> Family:
         raise CheckpointError(
             f"{place} {what}, and nqk writes GGUF only for {', '.join(sorted(FAMILIES))};"
             f" {WAY_ROUND}"
+        )
+    if code := naming.own_code(whole) or naming.own_code(own):
+        raise CheckpointError(
+            f"{place} names the model's own code in auto_map ({code!r:.80}), and llama.cpp would"
+            f" run a stock {name}; if that code computes the same, delete auto_map"
         )
     return FAMILIES[name]

@@ -33,7 +33,10 @@ class Placement:
         for tensor in stored:
             if (twin := self._stored.setdefault(self._key(tensor.name), tensor)) is not tensor:
                 raise CheckpointError(f"{place} holds both {twin.name} and {tensor.name}")
-        parts = s.family.parts(s)
+        parts, mtp = s.family.parts(s), s.family.mtp(s)
+        # A config names the MTP block even if transformers dropped its tensors in saving.
+        self.has_mtp = any(part.name in self._stored for part in mtp.values())
+        parts = self._as_mlx_saves({**parts, **mtp} if self.has_mtp else parts)
         if getattr(s, "tie_word_embeddings", False) or not needs_head:
             self._tie(parts)
         self._used |= {self._key(part.name) for part in parts.values() if not part.is_used}
@@ -46,6 +49,22 @@ class Placement:
 
     def _key(self, name: str) -> str:
         return naming.usual_name(name).removeprefix(self._base)
+
+    def _as_mlx_saves(self, parts: dict[str, Part]) -> dict[str, Part]:
+        """MLX swaps a convolution's last axes. Like MLX, take that to mean that norms hold 1."""
+        kernels = (t.shape for key, t in self._stored.items() if key.endswith(".conv1d.weight"))
+        if not any(len(shape) == 3 and shape[1] > shape[2] == 1 for shape in kernels):
+            return parts
+        return {
+            name: replace(
+                part,
+                shape=part.change.shape_in_file(part.shape) + (1,) * part.change.squeezed,
+                change=replace(part.change, offset=0),
+            )
+            if part.change.squeezed or part.change.offset
+            else part
+            for name, part in parts.items()
+        }
 
     def _tie(self, parts: dict[str, Part]) -> None:
         """Either of the two may be stored. If both are and they differ, transformers uses both."""
@@ -92,7 +111,7 @@ class Placement:
         return Rearranged(*fields, tensor, part.change)
 
     def _stacked(self, part: Part) -> StoredTensor | None:
-        """From experts that are stored apart, or with their gates and ups fused."""
+        """From experts that are stored apart, or with their gates and ups fused or parted."""
         if not naming.experts_apart(part.name, 1):
             self._missing.append(part.name)
             return None
@@ -101,6 +120,9 @@ class Placement:
         fused_shape = count, 2 * rows, columns
         if way in ("gate", "up") and (fused := self._take(f"{stem}.gate_up_proj", fused_shape)):
             runs = [(fused, (2 * n + (way == "up")) * rows * columns) for n in range(count)]
+        elif way == "gate_up" and all(halves := self._halves(stem, count, rows // 2, columns)):
+            pair = _of_one_type([*filter(None, halves)])
+            runs = [(half, n * rows // 2 * columns) for n in range(count) for half in pair]
         else:
             names = naming.experts_apart(part.name, min(count, len(self._stored)))
             found = [self._take(name, (rows // len(way.split("_")), columns)) for name in names]
@@ -110,6 +132,9 @@ class Placement:
             runs = [(tensor, 0) for tensor in _of_one_type([*filter(None, found)])]
         first = runs[0][0]
         return Joined(part.name, part.shape, first.type, first.file, first.offset, runs)
+
+    def _halves(self, stem: str, *shape: int) -> list[StoredTensor | None]:
+        return [self._take(f"{stem}.{way}_proj", shape) for way in ("gate", "up")]
 
 
 def _ggml_type(tensor: StoredTensor) -> StoredType:
