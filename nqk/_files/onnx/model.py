@@ -15,10 +15,12 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from nqk._files.errors import CheckpointError
 from nqk._files.reading import SourceFile, refuse_lookalike
 from nqk._files.tensors import FLOATS, Bytes, CodedMatrix, Model, Reader, StoredTensor, StoredType
-from nqk.compat._onnx.graph import Scope, attributes_of
+from nqk.compat._onnx.graph import DEEPEST_GRAPH, Scope, check_wiring
 from nqk.compat._onnx.matmuls import OPERATOR, Weight, find_weights
 
 _LARGEST_PROTO = (1 << 31) - 1
+_MOST_AXES = 32
+_LONGEST_AXIS = 1 << 40
 _STRIP_WEIGHTS = 1 << 24
 _NARROW_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 
@@ -96,9 +98,16 @@ def _type_of(tensor: TensorProto, size: int) -> StoredType:
 
 class OnnxModel(Model):
     def __init__(self, path: Path) -> None:
-        self.path, self.files = path, [source := SourceFile.at(path)]
-        self.proto = _parsed(source)
-        self.root = Scope(self.proto.graph)
+        self.path, self._source = path, SourceFile.at(path)
+        self.proto = _parsed(self._source)
+        try:
+            self.root = Scope(self.proto.graph)
+            for scope in self.root.walk():
+                check_wiring(scope)
+        except ValueError as error:
+            raise CheckpointError(f"{path} is not a valid ONNX model: {error}") from None
+        self._data_files: dict[PurePosixPath, SourceFile] = {}
+        self._data_folders = _data_folders(path)
         self.weights: dict[str, Weight] = {}
         self.external: dict[str, TensorProto] = {}
         self.tensors = []
@@ -109,7 +118,7 @@ class OnnxModel(Model):
             weight, is_external = weights.get(id(proto)), proto.data_location == proto.EXTERNAL
             if not (is_external or weight or id(proto) in named) or proto.data_type == proto.STRING:
                 continue
-            name = (weight.name if weight else proto.name) or "constant"
+            name = str((weight.name if weight else proto.name) or "constant")
             uses[name] += 1  # Subgraphs may use the same names.
             tensor = self._tensor(name if uses[name] == 1 else f"{name} ({uses[name]})", proto)
             if is_external:
@@ -122,9 +131,14 @@ class OnnxModel(Model):
                     tensor.name, tensor.shape[::-1], tensor.type, *place, tensor
                 )
             self.tensors.append(tensor)
+        self.files = [self._source, *self._data_files.values()]
 
     def _tensor(self, name: str, proto: TensorProto) -> StoredTensor:
         shape, place = tuple(proto.dims), {entry.key: entry.value for entry in proto.external_data}
+        if len(shape) > _MOST_AXES or max(shape, default=0) > _LONGEST_AXIS:
+            raise CheckpointError(
+                f"{self.path}: {name} has over {_MOST_AXES} axes, or one over 2^40 long"
+            )
         try:
             kind, offset = _type_of(proto, math.prod(shape)), int(place.get("offset", 0))
             if min((*shape, offset)) < 0:
@@ -134,35 +148,61 @@ class OnnxModel(Model):
                 f"{self.path}: {name} has an unknown type, shape or place"
             ) from None
         if proto.data_location != proto.EXTERNAL:
-            return _InlineTensor(name, shape, kind, self.files[0], 0, proto)
-        location = PurePosixPath(place.get("location", "").replace("\\", "/"))
-        if location.is_absolute() or ".." in location.parts or not location.parts:
-            raise CheckpointError(
-                f"{self.path}: the data of {name} is not within the model's folder"
-            )
-        path = self.path.parent / location
-        if (file := next((file for file in self.files if file.path == path), None)) is None:
-            self.files.append(file := SourceFile.at(path))
+            tensor: StoredTensor = _InlineTensor(name, shape, kind, self._source, 0, proto)
+            if not _holds(proto, tensor):
+                raise CheckpointError(f"{self.path}: the data of {name} does not fit its shape")
+            return tensor
+        file = self._data_file(name, place.get("location", ""))
         tensor = StoredTensor(name, shape, kind, file, offset)
         if place.get("length", str(tensor.nbytes)) != str(tensor.nbytes):
             raise CheckpointError(f"{self.path}: the length of {name} does not fit its shape")
         if offset + tensor.nbytes > file.size:
             with file.open() as data:
-                refuse_lookalike(path, data.read(64))
-            raise CheckpointError(f"{path} is truncated: it ends inside {name}")
+                refuse_lookalike(file.path, data.read(64))
+            raise CheckpointError(f"{file.path} is truncated: it ends inside {name}")
         return tensor
+
+    def _data_file(self, name: str, spelled: str | bytes) -> SourceFile:
+        if not isinstance(spelled, str):
+            raise CheckpointError(f"{self.path}: the name of {name}'s data file is not UTF-8")
+        location = PurePosixPath(spelled.replace("\\", "/"))
+        if location not in self._data_files:
+            outside = f"{self.path}: the data of {name} is not within the model's folder"
+            if location.is_absolute() or ".." in location.parts or not location.parts:
+                raise CheckpointError(outside)
+            self._data_files[location] = file = SourceFile.at(self.path.parent / location)
+            if self._data_folders.isdisjoint(file.path.resolve().parents):
+                raise CheckpointError(f"{outside}: a link takes {location} out of it")
+        return self._data_files[location]
 
     def coded_matrices(self) -> list[CodedMatrix]:
         by_name, found = {tensor.name: tensor for tensor in self.tensors}, {}
         for node in (n for scope in self.root.walk() for n in scope.nodes if n.op_type == OPERATOR):
             own, sizes = (
                 [by_name[name] for name in node.input[1:4] if name in by_name],
-                attributes_of(node),
+                {attribute.name: attribute.i for attribute in node.attribute},
             )
             if own[1:]:
                 size = sizes.get("K", 0) * sizes.get("N", 0)
                 found[own[0].name] = CodedMatrix(f"uint{sizes.get('bits', 4)}", size, own, own[1:2])
         return list(found.values())
+
+
+def _holds(proto: TensorProto, tensor: StoredTensor) -> bool:
+    """Whether it has the data for its shape. Narrow numbers in a list may be packed."""
+    if held := len(proto.raw_data):
+        return held == tensor.nbytes
+    lists = (value for about, value in proto.ListFields() if about.name.endswith("_data"))
+    count = sum(map(len, lists))
+    return count == tensor.size if tensor.type.is_float else 8 * count >= tensor.nbytes
+
+
+def _data_folders(model: Path) -> set[Path]:
+    """Where its external data may really lie. In the hub's cache, each file links to a blob."""
+    folder = model.parent.resolve()
+    cached = (p.parent for p in folder.parents if p.name == "snapshots" and "--" in p.parent.name)
+    stores = (place / "blobs" for repo in cached for place in (repo, repo.parent))
+    return {folder, model.resolve().parent, *stores}
 
 
 def _parsed(source: SourceFile) -> ModelProto:
@@ -179,4 +219,7 @@ def _parsed(source: SourceFile) -> ModelProto:
     except DecodeError:
         pass
     refuse_lookalike(source.path, content[:64])
-    raise CheckpointError(f"{source.path} is not an ONNX model, or is truncated or damaged")
+    raise CheckpointError(
+        f"{source.path} is not an ONNX model, or is truncated or damaged, or has subgraphs nested"
+        f" more than {DEEPEST_GRAPH} deep"
+    )

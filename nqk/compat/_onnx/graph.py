@@ -1,7 +1,9 @@
 """An ONNX graph with its subgraphs: which value a name means, who uses it, and if it is fixed."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 STANDARD_DOMAINS = ("", "ai.onnx")
 # Before this version of the format, every initializer is also an input.
 FIRST_IR_WITH_CONSTANTS = 4
+DEEPEST_GRAPH = 30  # protobuf reads 100 levels, and a subgraph takes three.
+MOST_NODES = 2_000_000  # in one graph, with its initializers
 
 
 @dataclass(eq=False)
@@ -28,6 +32,11 @@ class Scope:
 
     def __init__(self, graph: GraphProto, outer: "Scope | None" = None) -> None:
         self.graph, self._outer = graph, outer
+        self._depth: int = outer._depth + 1 if outer else 0
+        if self._depth > DEEPEST_GRAPH:
+            raise ValueError(f"its subgraphs are nested more than {DEEPEST_GRAPH} deep")
+        if len(graph.node) + len(graph.initializer) > MOST_NODES:
+            raise ValueError(f"a graph has more than {MOST_NODES:,} nodes and initializers")
         self.nodes = list(graph.node)
         sources: dict[str, TensorProto | NodeProto | None] = {t.name: t for t in graph.initializer}
         sources |= {sparse.values.name: None for sparse in graph.sparse_initializer}
@@ -35,6 +44,10 @@ class Scope:
         sources |= {name: node for node in self.nodes for name in node.output if name}
         self.values = {name: Value(name, self, source) for name, source in sources.items()}
         uses = [(name, node) for node in self.nodes for name in node.input]
+        labels = (label for node in self.nodes for label in (node.name, node.op_type))
+        for name in (*sources, *labels):
+            if not isinstance(name, str):  # protobuf gives bytes for what it cannot decode.
+                raise ValueError(f"the name {name!r:.80} is not UTF-8, as ONNX requires")
         for name, reader in [*uses, *((output.name, None) for output in graph.output)]:
             if value := self.find(name):
                 value.readers.append((self, reader))
@@ -52,6 +65,24 @@ class Scope:
         yield self
         for scope in self._inner:
             yield from scope.walk()
+
+
+def check_wiring(scope: Scope) -> None:
+    """Raises `ValueError` for a graph that no runtime could put in order."""
+    inputs = {name: node.input for node in scope.nodes for name in node.output if name}
+    made = Counter(name for node in scope.nodes for name in node.output if name)
+    made.update({given.name for given in (*scope.graph.initializer, *scope.graph.input)})
+    for name in (name for name in made if made[name] > 1):
+        raise ValueError(f"{name} is defined twice")
+    for node in scope.nodes:
+        for name in (name for name in node.input if name and not scope.find(name)):
+            raise ValueError(f"a {node.op_type} node reads {name!r}, which nothing defines")
+        if not node.output and node.domain in STANDARD_DOMAINS:
+            raise ValueError(f"a {node.op_type} node has no output")
+    try:
+        TopologicalSorter(inputs).prepare()
+    except CycleError as error:
+        raise ValueError(f"its nodes form a cycle through {error.args[1][0]}") from None
 
 
 def standard_opset(model: ModelProto) -> int:

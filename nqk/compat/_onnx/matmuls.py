@@ -1,5 +1,6 @@
 """Finds the constant weights of MatMul nodes, and turns those nodes into MatMulNBits."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -51,25 +52,28 @@ class Weight:
             return "not a single matrix"
         return "narrower than a block" if self.tensor.dims[0] < block else None
 
-    def follow(self, value: Value) -> None:
-        self.values.append(value)
-        for scope, node in value.readers:
-            if node is None:
-                self.obstacle = "also one of the graph's outputs"
-            elif is_standard(node, "Identity") and (alias := scope.values.get(node.output[0])):
-                if alias not in self.values:
-                    self.follow(alias)
-            elif is_standard(node, "MatMul") and node.input[0] != value.name:
-                self.nodes.append(node)
-            else:
-                self.obstacle = f"also read by {node.op_type}, which would need a copy in floats"
+    def follow(self, first: Value) -> None:
+        self.values, seen = [first], {first}
+        for value in self.values:  # The list grows as it is read.
+            for scope, node in value.readers:
+                if node is None:
+                    self.obstacle = "also one of the graph's outputs"
+                elif is_standard(node, "Identity"):
+                    aliases = {scope.values[name] for name in node.output[:1] if name} - seen
+                    self.values += aliases
+                    seen |= aliases
+                elif is_standard(node, "MatMul") and node.input[0] != value.name:
+                    self.nodes.append(node)
+                else:
+                    self.obstacle = f"also read by {node.op_type}, which needs it in floats"
 
 
 def find_weights(root: Scope) -> Iterator[Weight]:
     for scope in root.walk():
         constants = {tensor.name: tensor for tensor in scope.graph.initializer}
         for node in (node for node in scope.nodes if is_standard(node, "Constant")):
-            constants.update((node.output[0], a.t) for a in node.attribute if a.HasField("t"))
+            tensors = (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+            constants.update(zip(node.output, tensors, strict=False))
         for name, tensor in constants.items():
             if value := scope.values.get(name):
                 (weight := Weight(tensor)).follow(value)
@@ -101,11 +105,12 @@ def use_nbits(
 ) -> list[list[TensorProto]]:
     """Replaces the weights' nodes. The caller adds each one's initializers to the main graph."""
     taken = {name for scope in root.walk() for name in scope.values}
+    numbers: dict[str, Iterator[int]] = defaultdict(count)
     sizes = {"bits": int(storage.format.bits), "block_size": storage.block}
     added = [initializers_for(weight, storage) for weight in weights]
     for weight, initializers in zip(weights, added, strict=True):
         for tensor in initializers:
-            names = (f"{tensor.name}_{n}" if n else tensor.name for n in count())
+            names = (f"{tensor.name}_{n}" if n else tensor.name for n in numbers[tensor.name])
             tensor.name = next(name for name in names if name not in taken)
             taken.add(tensor.name)
         attributes = dict(zip("KN", weight.tensor.dims, strict=True)) | sizes

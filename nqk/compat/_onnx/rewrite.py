@@ -1,6 +1,7 @@
 """Replaces nodes by initializers. All that can fail has been done before."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple
 
 from onnx import NodeProto, TensorProto
@@ -15,15 +16,20 @@ class Fold(NamedTuple):
     """Named as the node's output."""
 
 
-def _release(scope: Scope, node: NodeProto, unused: set[Value]) -> None:
-    """Forget that `node` reads its inputs, and collect the constants that nothing else reads."""
-    for value in {scope.find(name) for name in node.input}:
-        if value is not None:
-            value.readers = [use for use in value.readers if use[1] is not node]
-            if not value.readers:
+def _release(folds: Sequence[Fold]) -> set[Value]:
+    """The constants that nothing reads once the folded nodes are gone."""
+    unused, dropped = set(), Counter[Value]()
+    nodes = [(fold.scope, fold.node) for fold in folds]
+    gone = {id(node) for _, node in nodes}
+    for scope, node in nodes:  # The list grows as it is read.
+        for value in filter(None, map(scope.find, node.input)):
+            dropped[value] += 1
+            if dropped[value] == len(value.readers):
                 unused.add(value)
-                if isinstance(value.source, NodeProto):
-                    _release(value.scope, value.source, unused)
+                if isinstance(value.source, NodeProto) and id(value.source) not in gone:
+                    gone.add(id(value.source))
+                    nodes.append((value.scope, value.source))
+    return unused
 
 
 def _delete(entries: Any, is_gone: Callable[[Any], bool]) -> None:
@@ -33,10 +39,10 @@ def _delete(entries: Any, is_gone: Callable[[Any], bool]) -> None:
             del entries[index]
 
 
-def remove_values(root: Scope, values: Collection[Value]) -> None:
+def remove_values(root: Scope, values: Set[Value]) -> None:
     """With the nodes that make them."""
     for scope in root.walk():
-        _rewrite(scope, [], {value.name for value in values if value.scope is scope})
+        _rewrite(scope, [], {name for name, value in scope.values.items() if value in values})
 
 
 def _take_weights_name(fold: Fold, weight: Value) -> None:
@@ -63,11 +69,11 @@ def _rewrite(scope: Scope, folds: Sequence[Fold], unused: set[str]) -> None:
 def replace_nodes(root: Scope, folds: Sequence[Fold]) -> None:
     weights = [fold.scope.find(fold.node.input[0]) for fold in folds]
     unshared = [weight if weight and len(weight.readers) == 1 else None for weight in weights]
-    unused: set[Value] = set()
+    unused, by_scope = _release(folds), defaultdict(list)
     for fold, weight in zip(folds, unshared, strict=True):
-        _release(fold.scope, fold.node, unused)
+        by_scope[fold.scope].append(fold)
         if weight and weight.scope is fold.scope:
             _take_weights_name(fold, weight)
     for scope in root.walk():
-        own = [fold for fold in folds if fold.scope is scope]
-        _rewrite(scope, own, {value.name for value in unused if value.scope is scope})
+        names = {name for name, value in scope.values.items() if value in unused}
+        _rewrite(scope, by_scope[scope], names)
