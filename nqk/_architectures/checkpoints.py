@@ -10,11 +10,17 @@ _DECODERS = """
 _ENCODERS = "albert bert camembert deberta deberta-v2 distilbert electra mpnet roberta xlm-roberta"
 _TRANSLATORS = "bart m2m_100 marian mbart pegasus"
 
-MIXTURES = frozenset({"mixtral", "olmoe", "qwen2_moe", "qwen3_moe"})
+_GEMMA_4 = "gemma4 gemma4_text gemma4_unified gemma4_unified_text"
+_QWEN_3_5_MIXTURES = "qwen3_5_moe qwen3_5_moe_text"
+
+MULTIMODAL = frozenset(f"gemma3 {_GEMMA_4} qwen3_5 qwen3_5_text {_QWEN_3_5_MIXTURES}".split())
+"""These and their language models have blocks of several kinds, and a prefix for each loader."""
+
+MIXTURES = frozenset(f"mixtral olmoe qwen2_moe qwen3_moe {_QWEN_3_5_MIXTURES}".split())
 """transformers merges their experts as it loads them, which only some formats survive."""
 
-FLOAT_EXPERTS = frozenset({"granitemoe"})
-"""transformers only renames their stacked experts, and so has no step that would restore them."""
+FLOAT_EXPERTS = frozenset(f"granitemoe {_GEMMA_4}".split())
+"""transformers reads their experts only stacked, and so has no step that would restore them."""
 
 NOT_LINEAR = frozenset(
     {"falcon", "gpt2", "gpt_bigcode", "modernbert", "mt5", "openai-gpt", "t5", "umt5"}
@@ -25,7 +31,7 @@ RUN_IN_PARTS = frozenset(f"{_ENCODERS} {_TRANSLATORS}".split())
 """`generate` and sentence-transformers run these without calling the whole model, and only such a
 call makes transformers unpack weights that it loaded compressed."""
 
-MODEL_TYPES = MIXTURES | FLOAT_EXPERTS | NOT_LINEAR | RUN_IN_PARTS | frozenset(_DECODERS.split())
+MODEL_TYPES = MULTIMODAL.union(MIXTURES, FLOAT_EXPERTS, NOT_LINEAR, RUN_IN_PARTS, _DECODERS.split())
 """All that nqk writes as compressed-tensors checkpoints."""
 
 ENDS_IN_A_NORM = (MIXTURES | FLOAT_EXPERTS | frozenset(_DECODERS.split())) - {"olmo", "opt"}
@@ -41,10 +47,17 @@ HEAD = re.compile(
     r"(^|\.)(lm_head|embed_out|cls|classifier|score|qa_outputs|vocab_projector|proj_out)\."
 )
 ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)\.")
+EXPERTS = re.compile(r"\.(experts|input_linear|output_linear)\.")
+BESIDE_THE_LANGUAGE_MODEL = re.compile(r"(^|\.)(vision_tower|audio_tower|visual|mtp)\.")
+"""Encoders of images and sound, and the layers that predict further tokens."""
+DELTA_GATE = re.compile(r"\.in_proj_[ab]\.")
+"""Qwen3.5's have a row for each head, which is too few for the servers' kernels."""
 
 FUSED_BY_SERVERS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 """vLLM and SGLang join these layers, and SGLang may look only for the joint name in a config."""
 
@@ -83,7 +96,8 @@ _ALWAYS_WIDE = (
 
 def is_block_layer(name: str) -> bool:
     """Whether a matrix is one of those that are quantized by default."""
-    return bool(IN_A_BLOCK.search(name)) and not EMBEDDING.search(name)
+    is_other = EMBEDDING.search(name) or BESIDE_THE_LANGUAGE_MODEL.search(name)
+    return bool(IN_A_BLOCK.search(name)) and not is_other
 
 
 def wide_patterns(model_type: object, dtype: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Says in a checkpoint's config.json how it is to be loaded, and which loaders will refuse it."""
 
 import re
+import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from nqk._architectures import checkpoints as known
@@ -9,12 +10,24 @@ from nqk._files.errors import CheckpointError, some_of
 from nqk._files.safetensors.model import Config
 from nqk._files.tensors import StoredTensor
 from nqk._formats import COMPRESSED_MINIFLOATS, ROW
-from nqk._storage import CASTS, Storage
+from nqk._storage import CASTS, FLOAT8, Storage
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _HELD_EXACTLY = {"bfloat16": ("bfloat16",), "float16": ("float16",), "float32": CASTS}
 _CAST_ADVICE = "a cast such as --format bfloat16 works on any checkpoint"
 _SERVERS_BLOCKS = (ROW, 32, 64, 128)
+_SIZES = (
+    *("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
+    *("d_model", "n_embd", "n_layer", "n_head", "num_local_experts", "num_experts_per_tok"),
+)
+_OPTIONAL_SIZES = ("intermediate_size", "num_key_value_heads", "head_dim")
+_EXPERTS_SIZES = ("num_experts", "moe_intermediate_size", "shared_expert_intermediate_size")
+_OPTIONAL_KINDS = {
+    **dict.fromkeys(_DTYPE_KEYS, (str, "a name")),
+    **dict.fromkeys(("text_config", "rope_parameters", "rope_scaling"), (dict, "an object")),
+    **dict.fromkeys(("architectures", "layer_types"), (list, "a list")),
+    "tie_word_embeddings": (bool, "true or false"),
+}
 _RESTORED_NOTE = (
     "Some quantized matrices are not plain linear layers, so config.json has transformers restore"
     " all weights as it loads them. Other loaders, and releases of transformers without that"
@@ -27,7 +40,7 @@ def check_unquantized(config: Config, place: str) -> None:
         raise CheckpointError(f"{place} says that the model is quantized already; use the original")
 
 
-def check_loadable(config: Config | None, place: str, storage: Storage) -> None:
+def check_loadable(config: Config | None, place: str) -> None:
     """Refuses a model that transformers could not load once it is quantized."""
     if config is None:
         raise CheckpointError(
@@ -42,12 +55,31 @@ def check_loadable(config: Config | None, place: str, storage: Storage) -> None:
             f"nqk does not know which layers transformers can load quantized in a {model_type!r}"
             f" model (see `nqk quantize --help`); {_CAST_ADVICE}"
         )
-    loads_experts = storage.symmetric if storage.is_integer else storage.block == ROW
-    if model_type in known.MIXTURES and not loads_experts:
-        option = "--symmetric" if storage.is_integer else "--block row"
-        option = "--format int4 --symmetric" if storage.is_microscaled else option
+    _check_values(config, place, model_type)
+    _check_values(config.get("text_config") or {}, f"{place}'s text_config", model_type)
+
+
+def _check_values(config: Config, place: str, model_type: str) -> None:
+    needed = (*_SIZES, *(_EXPERTS_SIZES if model_type in known.MIXTURES else ()))
+    for key, value in config.items():
+        if value is None and key not in needed:
+            continue
+        kind, wanted = _OPTIONAL_KINDS.get(key, (object, ""))
+        is_right = isinstance(value, kind)
+        if key in (*_SIZES, *_OPTIONAL_SIZES, *_EXPERTS_SIZES):
+            is_right, wanted = type(value) is int and value >= 0, "a whole number"
+        if not is_right:
+            raise CheckpointError(f"{place}: {key} must be {wanted}, not {reprlib.repr(value)}")
+
+
+def check_experts(model_type: str, storage: Storage) -> None:
+    """Refuses a format in which transformers would not restore the model's experts."""
+    loads = storage.symmetric if storage.is_integer else storage.block == ROW
+    if model_type in known.MIXTURES and not loads:
+        advice = "leave out --no-symmetric" if storage.is_integer else "pass --block row"
+        advice = "choose int4, int8 or float8" if storage.is_microscaled else advice
         raise CheckpointError(
-            f"transformers cannot load a {model_type} model's experts as {storage}; pass {option}"
+            f"transformers cannot load a {model_type} model's experts as {storage}; {advice}"
         )
 
 
@@ -103,14 +135,25 @@ def after_quantizing(
     quantized = _modules(step for step in steps if step.storage)
     kept = _modules(step for step in steps if not step.storage and len(step.tensor.shape) == 2)
     # By name and not by class: a loader may add Linear layers, such as a new head, of its own.
-    targets, ignore = (_patterns(modules, model_type) for modules in (quantized, kept))
-    if "lm_head" not in quantized:
+    ignore = [*_patterns(kept, quantized, model_type), *_parts_in_floats(steps)]
+    if not any(module.endswith("lm_head") for module in quantized):
         ignore.append("lm_head")  # A tied head is in the model, but not in the file.
+    # The servers multiply float8 experts, and MXFP8, only by activations that they round alike.
+    is_mxfp8 = storage.is_microscaled and storage.format.name == FLOAT8
+    rounded = {"input_activations": weights | {"dynamic": True}} if is_mxfp8 else {}
+    experts = {m for m in quantized if ".experts." in m and storage.format.name == FLOAT8}
+    by_token = {"input_activations": weights | {"dynamic": True, "strategy": "token"}}
+    groups = [
+        {"targets": _patterns(modules, kept, model_type), "format": layout, "weights": weights}
+        | more
+        for modules, more in ((quantized - experts, rounded), (experts, by_token))
+        if modules
+    ]
     section: Config = {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": layout,
-        "config_groups": {"group_0": {"targets": targets, "format": layout, "weights": weights}},
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": ignore,
     }
     own_head = "lm_head" if config.get("tie_word_embeddings") is False else None
@@ -119,8 +162,9 @@ def after_quantizing(
     )
     # Left to the first call, MX and NVFP4 weights come back as bfloat16 in any model.
     is_other_type = storage.is_microscaled and "bfloat16" not in map(config.get, _DTYPE_KEYS)
-    if not is_linear or model_type in known.RUN_IN_PARTS or is_sentence_model or is_other_type:
-        section["dequantize"] = True
+    is_run_in_parts = model_type in known.RUN_IN_PARTS or is_sentence_model
+    if not is_linear or is_run_in_parts or is_other_type or is_mxfp8:
+        section["dequantize"] = True  # transformers then rounds no activations, either.
     notes = _server_notes(storage, quantized, kept) if is_linear else [_RESTORED_NOTE]
     return config | {"quantization_config": section}, list(notes)
 
@@ -128,6 +172,23 @@ def after_quantizing(
 def _modules(steps: Iterable[Step]) -> set[str]:
     names = (step.tensor.name for step in steps)
     return {name.removesuffix(".weight") for name in names if name.endswith(".weight")}
+
+
+def _parts_in_floats(steps: Sequence[Step]) -> list[str]:
+    """Patterns for whole parts, in which the servers have their own names for layers.
+
+    SGLang rejects a config that neither targets nor ignores one of its layers.
+    """
+
+    def parts(steps: Iterable[Step]) -> Iterator[str]:
+        for tensor in (step.tensor for step in steps):
+            if match := known.BESIDE_THE_LANGUAGE_MODEL.search(tensor.name):
+                yield match[2]
+            elif known.EXPERTS.search(tensor.name):
+                yield "experts"
+
+    kept = set(parts(steps)) - set(parts(step for step in steps if step.storage))
+    return [rf"re:(.*\.)?{part}(\..*)?$" for part in sorted(kept)]
 
 
 def _fused_groups(modules: Iterable[str]) -> dict[str, set[str]]:
@@ -146,53 +207,57 @@ def joined_with(weight: str) -> list[str]:
     return sorted({f"{module}.weight" for group in groups for module in group} - {weight})
 
 
-def _servers_names(modules: set[str]) -> Iterator[tuple[str, str]]:
+def _servers_names(modules: set[str], others: set[str]) -> Iterator[tuple[str, str]]:
     """A module, and another name by which vLLM or SGLang asks for it."""
     for joint, members in _fused_groups(modules).items():
-        if members <= modules:
-            yield min(members), joint
+        if members.isdisjoint(others):  # Some of Gemma 4's blocks have no v_proj.
+            yield min(members & modules), joint
     for module in modules:
         parent, _, leaf = module.rpartition(".")
         if ".experts." in parent and leaf in known.EXPERTS_IN_SERVERS:
             yield module, f"{parent}.{known.EXPERTS_IN_SERVERS[leaf]}"
 
 
-def _patterns(modules: set[str], model_type: str) -> list[str]:
+def _patterns(modules: set[str], others: set[str], model_type: str) -> list[str]:
     """One for each layer of a block. They match with or without the prefix that a head adds.
 
     A server's name shares its layer's pattern, since transformers warns of one with no match.
     """
+    is_nested = model_type in known.MULTIMODAL
+    prefix = r"((language_)?model\.)*" if is_nested else r"(\w+\.)?"
 
     def split(name: str) -> tuple[tuple[str, str], str]:
         first, _, rest = name.partition(".")
         bare = rest if rest and first in (*known.BASE_PREFIXES, model_type) else name
+        bare = re.sub(f"^{prefix}", "", name) if is_nested else bare
         before, *numbered = re.split(r"(?<=\.)(\d+)(?=\.)", bare, maxsplit=1)
         number, after = numbered or ("", "")
         return (before, after), number
 
     layers: dict[tuple[str, str], dict[tuple[str, str], list[str]]] = {}
-    for module, name in (*zip(modules, modules, strict=True), *_servers_names(modules)):
+    for module, name in (*zip(modules, modules, strict=True), *_servers_names(modules, others)):
         spelling, number = split(name)
         layers.setdefault(split(module)[0], {}).setdefault(spelling, []).append(number)
-    return ["re:" + "|".join(map(_regex, layers[layer].items())) for layer in sorted(layers)]
+    spellings = (sorted(layers[layer].items()) for layer in sorted(layers))
+    return ["re:" + "|".join(prefix + _regex(one) for one in some) for some in spellings]
 
 
 def _regex(numbered: tuple[tuple[str, str], list[str]]) -> str:
     (before, after), numbers = numbered
-    any_number = f"({'|'.join(sorted(numbers, key=int))})" if all(numbers) else ""
-    return rf"(\w+\.)?{re.escape(before)}{any_number}{re.escape(after)}$"
+    any_number = f"({'|'.join(sorted(numbers, key=lambda n: (len(n), n)))})" if all(numbers) else ""
+    return f"{re.escape(before)}{any_number}{re.escape(after)}$"
 
 
 def _server_notes(storage: Storage, quantized: set[str], kept: set[str]) -> Iterator[str]:
     """The choices that vLLM and SGLang reject, by a reading of their sources."""
     start = "transformers loads this checkpoint, but vLLM and SGLang"
     if storage.format.name == "int8" and storage.has_zero_points:
-        yield f"{start} reject int8 with zero points in their usual kernels; pass --symmetric."
+        yield f"{start} reject int8 with zero points in their usual kernels."
     if storage.is_integer and storage.block not in _SERVERS_BLOCKS:
         yield f"{start} take only --block 32, 64, 128 or row in their usual kernels."
     if not (storage.is_integer or storage.is_microscaled) and storage.block != ROW:
         yield f"{start} reject float8 in groups; pass --block row."
-    if not storage.is_integer and any(".experts." in module for module in quantized):
-        yield f"{start} reject float8 experts without quantized activations; choose int4 or int8."
+    if storage.format.bits == 6:
+        yield "transformers and vLLM load this checkpoint, but SGLang has no MXFP6."
     if split := sorted(joint for joint, own in _fused_groups(quantized).items() if own & kept):
         yield f"{start} reject a joined layer that is only partly quantized: {some_of(split)}."

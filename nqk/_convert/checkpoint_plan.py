@@ -8,6 +8,7 @@ from pathlib import Path
 from nqk._architectures import checkpoints as known
 from nqk._architectures.checkpoints import is_block_layer
 from nqk._convert import checkpoint_config as configs
+from nqk._convert.checkpoint_tensors import as_loaders_name_them
 from nqk._convert.completeness import check_checkpoint
 from nqk._convert.plan import EXCLUDED, Plan, Request, Step, check_some_quantized, targets_of
 from nqk._errors import whole_number
@@ -46,9 +47,15 @@ def plan_checkpoint(model: Checkpoint, request: Request) -> Plan:
     storage = _choose_storage(request)
     to_folder = _is_folder(request.destination, storage)
     old = _read_configs(model, storage, to_folder=to_folder)  # before any header is fetched
-    if not model.tensors:
+    if not (stored := model.tensors):
         raise CheckpointError(f"{request.source} holds no tensors")
-    request.check_patterns([tensor.name for tensor in model.tensors])
+    if not storage.is_cast:
+        model_type = old[""]["model_type"]
+        if request.symmetric is None and storage.is_integer and model_type in known.MIXTURES:
+            storage = replace(storage, symmetric=True)
+        configs.check_experts(model_type, storage)
+        model = as_loaders_name_them(model, model_type, request.exclude)
+    request.check_patterns([tensor.name for tensor in (*stored, *model.tensors)])
     steps, new, notes = [], {}, list(model.notes)
     for part, chosen in model.parts.items():
         tensors, config = model.tensors_of(part), old.get(part)
@@ -85,6 +92,8 @@ def _choose_storage(request: Request) -> Storage:
         )
     except ValueError as error:
         raise OptionError(str(error)) from None
+    if symmetric and request.symmetric is False:
+        raise OptionError(f"--no-symmetric contradicts the format {request.format}")
     name = name.removeprefix("u")  # The loader's integers are signed, on the same grid.
     if not (
         (name, scales) in COMPRESSED_MINIFLOATS if scales else name in (*CASTS, *_DEFAULT_BLOCKS)
@@ -109,7 +118,8 @@ def _choose_storage(request: Request) -> Storage:
     block = _DEFAULT_BLOCKS[name] if block is None else whole_number(block, "block")
     if block < 1 and block != ROW:
         raise OptionError(f"block must be positive, or {ROW} for whole rows, not {block}")
-    symmetric = bool(symmetric) and name != FLOAT8
+    # The servers' kernels take zero points only with 4 bits.
+    symmetric = name != FLOAT8 and (symmetric or (name == "int8" and request.symmetric is None))
     return Storage(FORMATS[name], block, symmetric, searches=bool(request.search_scales))
 
 
@@ -145,7 +155,7 @@ def _read_configs(model: Checkpoint, storage: Storage, *, to_folder: bool) -> di
         config.pop("transformers_weights", None)  # The output's have the usual name.
         configs.check_unquantized(config, folder.describe(part + CONFIG))
     if not storage.is_cast:
-        configs.check_loadable(found.get(""), folder.describe(CONFIG), storage)
+        configs.check_loadable(found.get(""), folder.describe(CONFIG))
     if found and (shard := NUMBERED.match(model.named or "")) and int(shard["count"]) > 1:
         raise CheckpointError(
             f"{model.path} is one shard of {int(shard['count'])}, not a whole model;"
@@ -190,7 +200,8 @@ def _quantized_steps(
 ) -> Iterator[Step]:
     by_name = {tensor.name: tensor for tensor in tensors}
     for tensor in tensors:
-        if config["model_type"] in known.FLOAT_EXPERTS and len(tensor.shape) > 2:
+        is_stack = len(tensor.shape) > 2 and known.EXPERTS.search(tensor.name)
+        if config["model_type"] in known.FLOAT_EXPERTS and is_stack:
             yield Step(tensor, None, _FLOAT_EXPERTS, allows_infinity=True)
         elif reason := tensor.reason_to_leave or _reason_not_to_quantize(tensor, storage, request):
             yield Step(tensor, None, reason, allows_infinity=True)
@@ -212,11 +223,7 @@ def _reason_not_to_quantize(tensor: StoredTensor, storage: Storage, request: Req
         return "a router, which transformers does not load as a linear layer"
     if len(shape) > 2 or not name.endswith(".weight"):
         return "not a linear layer's weight, so no loader would restore it"
-    if not is_block_layer(name) and not matches(name, request.include):
-        kind = (
-            "the output head" if known.HEAD.search(name) else "a matrix outside the model's blocks"
-        )
-        kind = "an embedding" if known.EMBEDDING.search(name) else kind
+    if not matches(name, request.include) and (kind := _kind_to_keep(name)):
         return f"{kind}, kept unless --include names it"
     if shape[1] > LONGEST_ROW:
         return f"rows are over {LONGEST_ROW:,} long"
@@ -226,10 +233,23 @@ def _reason_not_to_quantize(tensor: StoredTensor, storage: Storage, request: Req
     return None
 
 
+def _kind_to_keep(name: str) -> str | None:
+    kinds = (
+        (known.BESIDE_THE_LANGUAGE_MODEL, "not of the language model"),
+        (known.DELTA_GATE, "a gate with too few rows for the servers' kernels"),
+        (known.EMBEDDING, "an embedding"),
+    )
+    if kind := next((kind for pattern, kind in kinds if pattern.search(name)), None):
+        return kind
+    if is_block_layer(name):
+        return None
+    return "the output head" if known.HEAD.search(name) else "a matrix outside the model's blocks"
+
+
 def _check_loadable(steps: Sequence[Step]) -> None:
     check_some_quantized(steps)
-    kept = (step for step in steps if step.reason not in (None, _FLOAT_EXPERTS))
-    for step in (step for step in kept if ".experts." in step.tensor.name):
+    kept = (step for step in steps if step.reason and len(step.tensor.shape) < 3)
+    for step in (s for s in kept if ".experts." in s.tensor.name and is_block_layer(s.tensor.name)):
         raise CheckpointError(
             "transformers loads a quantized model only if all its experts are quantized, and"
             f" {step.tensor.name} would not be: {step.reason}"

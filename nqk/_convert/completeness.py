@@ -67,7 +67,7 @@ def check_checkpoint(place: str, names: Sequence[str], config: Mapping[str, Any]
     model_type, classes = str(config.get("model_type")), str(config.get("architectures") or "")
     stacks = _stacks(names, IN_A_BLOCK)
     has_own_code = config.get("auto_map") or (classes and not _USUAL_CLASS.search(classes))
-    if model_type not in checkpoints.MODEL_TYPES or has_own_code:
+    if model_type not in checkpoints.MODEL_TYPES - checkpoints.MULTIMODAL or has_own_code:
         _refuse_names(place, [name for name in names if name.startswith("base_model.model.")])
         _refuse_missing(place, list(_absent_from_any_model(stacks, config)))
         return

@@ -10,7 +10,13 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import nqk
-from nqk._architectures.checkpoints import MIXTURES, MODEL_TYPES, NOT_LINEAR, RUN_IN_PARTS
+from nqk._architectures.checkpoints import (
+    MIXTURES,
+    MODEL_TYPES,
+    MULTIMODAL,
+    NOT_LINEAR,
+    RUN_IN_PARTS,
+)
 from tests.hosts.tiny_models import (
     add_tokenizer,
     as_users_run_it,
@@ -56,7 +62,7 @@ def test_16_bit_models(source, tmp_path, model_type, dtype, format):
     check_loads(save_tiny(source, model_type, dtype), source, tmp_path, format)
 
 
-@pytest.mark.parametrize("model_type", sorted(MODEL_TYPES))
+@pytest.mark.parametrize("model_type", sorted(MODEL_TYPES - MULTIMODAL))
 def test_every_model_type(source, tmp_path_factory, model_type):
     auto = save_tiny(source, model_type, **SETTINGS.get(model_type, {}))
     usual, everything = tmp_path_factory.mktemp("usual"), tmp_path_factory.mktemp("everything")
@@ -70,6 +76,7 @@ def test_every_model_type(source, tmp_path_factory, model_type):
 def test_experts_by_rows(source, tmp_path, format):
     auto = save_tiny(source, "mixtral", **SETTINGS["mixtral"])
     check_loads(auto, source, tmp_path, format, block=-1, symmetric=True)
+    assert torch.equal(*(as_users_run_it(auto, tmp_path / n) for n in ("quantized", "restored")))
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ _FORMATS = {
     **{("float", 4): "float4_e2m1fn", ("float", 6): "float6_e2m3fn", ("float", 8): FLOAT8},
 }
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group")
-_OTHER_CHANGES = ("input_activations", "output_activations", "kv_cache_scheme", "transform_config")
+_OTHER_CHANGES = ("output_activations", "kv_cache_scheme", "transform_config")
 # As compressed-tensors names them, and then block float8, GPTQ and AWQ checkpoints.
 _CODES = ("weight_packed", "weight", "qweight")
 _SCALES = ("weight_scale", "weight_global_scale", "weight_scale_2", "weight_scale_inv", "scales")
@@ -148,15 +148,20 @@ def _shape_of(pieces: Mapping[str, StoredTensor], format: str) -> tuple[int, ...
 
 
 def _format_of(settings: Any) -> str | None:
+    """None unless transformers runs the model with one format of weights, and exact activations."""
     try:
-        (group,) = settings["config_groups"].values()
-        weights = group["weights"]
-        others = [*map(settings.get, _OTHER_CHANGES), *map(group.get, _OTHER_CHANGES)]
+        groups = list(settings["config_groups"].values())
+        weights, others = groups[0]["weights"], [*map(settings.get, _OTHER_CHANGES)]
+        for group in groups:
+            others += [group["weights"] != weights, *map(group.get, _OTHER_CHANGES)]
+            if inputs := group.get("input_activations"):
+                is_experts = all(r"\.experts\." in target for target in group["targets"])
+                others.append(not (inputs["dynamic"] and (is_experts or settings["dequantize"])))
         is_plain = weights["strategy"] in _STRATEGIES and not any(others)
         if settings["quant_method"] != "compressed-tensors" or not is_plain:
             return None
         return _FORMATS[weights["type"], weights["num_bits"]]
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except (LookupError, TypeError, ValueError, AttributeError):
         return None
 
 
