@@ -10,7 +10,7 @@ BENCH_FOLDER = build/bench
 COMMIT =
 # For bench-compare: a public function to run at half speed, or "each", to see it fail.
 SLOW =
-# Where llama.cpp is, or is to be installed.
+# A llama.cpp checkout with its programs in build/bin. `make llama-cpp` builds the default one.
 LLAMA_CPP ?= build/llama.cpp
 export LLAMA_CPP
 
@@ -123,19 +123,10 @@ install-test install-lint: install-%: $(INSTALLED)-%
 install-hosts: $(INSTALLED)-test $(INSTALLED)-hosts $(HOST_EXTRAS)
 install-oldest install-newest: install-%: build/%/.installed
 
-llama-cpp: $(LLAMA_CPP)/bin/llama-quantize
-
-# `conda create --yes` would replace a folder that is there, so only a new one is used.
-$(LLAMA_CPP)/bin/llama-quantize:
-	@if [ -e "$(LLAMA_CPP)" ]; then \
-	echo "$(LLAMA_CPP) has no bin/llama-quantize: remove it, or set LLAMA_CPP to a new folder." >&2; \
-	exit 1; fi
-	@conda=$$(command -v micromamba || command -v mamba || command -v conda) || { \
-	echo "Installing llama.cpp needs micromamba, mamba or conda on PATH." \
-	"Install one, or set LLAMA_CPP to an install of llama.cpp b9222." >&2; exit 1; }; \
-	echo "Installing llama.cpp b9222 in $(LLAMA_CPP)"; \
-	"$$conda" create --yes --quiet --prefix "$(abspath $(LLAMA_CPP))" \
-	--override-channels --channel conda-forge "llama.cpp=9222=cpu*"
+llama-cpp:
+ifeq ($(LLAMA_CPP),build/llama.cpp)
+	@PYTHON=$(PYTHON) .ci/build_llama_cpp $(LLAMA_CPP)
+endif
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("nqk needs Python 3.11 or later; name one, as in `make PYTHON=python3.12`")'

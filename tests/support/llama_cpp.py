@@ -1,6 +1,6 @@
-"""The installed llama.cpp: its programs, and libggml-base on NumPy arrays.
+"""A native build of llama.cpp: its programs, and ggml's libraries on NumPy arrays.
 
-`make test-hosts` and `make bench` install it. LLAMA_CPP names another prefix.
+`make llama-cpp` builds it. LLAMA_CPP names another checkout, with its programs in build/bin.
 """
 
 import json
@@ -33,21 +33,30 @@ _ffi.cdef("""
         void (*to_float)(const void *data, float *values, int64_t count);
     };
     const struct traits *ggml_get_type_traits(int type);
+    struct cpu_traits {
+        void (*from_float)(const float *values, void *data, int64_t count);
+        void *dot_product;
+        int activations;
+    };
+    const struct cpu_traits *ggml_get_type_traits_cpu(int type);
+    void dequantize_row_q8_K(const void *data, float *values, int64_t count);
+    void dequantize_row_q8_0(const void *data, float *values, int64_t count);
 """)
 
 
-def _installed(relative):
+def in_checkout(relative):
+    """The path of a file of llama.cpp's, such as "convert_hf_to_gguf.py"."""
     path = Path(os.environ.get("LLAMA_CPP") or ROOT / "build" / "llama.cpp", relative).absolute()
     if not path.exists():
         raise FileNotFoundError(
-            f"{path} is missing: run `make llama-cpp`, or set LLAMA_CPP to an install of b9222"
+            f"{path} is missing: run `make llama-cpp`, or set LLAMA_CPP to a built checkout"
         )
     return path
 
 
 def program(name):
     """The path of a program such as "llama-quantize"."""
-    return _installed(f"bin/{name}")
+    return in_checkout(f"build/bin/{name}")
 
 
 def run(name, *arguments, last_words=""):
@@ -101,18 +110,18 @@ def last_output(model, text, *options):
 
 
 def version():
-    """Such as "b9222", from the record that conda keeps: its builds do not know their own."""
-    records = _installed("").glob("conda-meta/llama.cpp-*.json")
-    return next((f"b{record.name.split('-')[1]}" for record in records), "of unknown version")
+    """The commit that was built, such as "f5e6915"."""
+    source = in_checkout("build/common/build-info.cpp").read_text(encoding="utf-8")
+    return re.search(r'LLAMA_COMMIT = "(\w+)"', source)[1]
 
 
-def library_path():
-    return _installed(f"lib/libggml-base.{'dylib' if sys.platform == 'darwin' else 'so'}")
+def library_path(name="base"):
+    return in_checkout(f"build/bin/libggml-{name}.{'dylib' if sys.platform == 'darwin' else 'so'}")
 
 
 @cache
-def _library():
-    return _ffi.dlopen(str(library_path()))
+def _library(name="base"):
+    return _ffi.dlopen(str(library_path(name)))
 
 
 def _floats(array):
@@ -143,4 +152,22 @@ def ggml_dequantize(tensor):
     values = np.empty(tensor.shape, np.float32)
     traits = _library().ggml_get_type_traits(GGMLQuantizationType[tensor.format.upper()])
     traits.to_float(_ffi.from_buffer(tensor.data), _floats(values), values.size)
+    return values
+
+
+def _cpu_traits(format):
+    return _library("cpu").ggml_get_type_traits_cpu(GGMLQuantizationType[format.upper()])
+
+
+def ggml_activations(format):
+    """The type to which the CPU back end rounds the inputs of a matrix in this format."""
+    return GGMLQuantizationType(_cpu_traits(format).activations).name.lower()
+
+
+def ggml_rounded(x, activations):
+    """Activations as the CPU back end rounds them, restored to float32."""
+    data, values = empty_blocks(x.shape, activations), np.empty_like(x)
+    _cpu_traits(activations).from_float(_floats(x), _ffi.from_buffer(data), x.size)
+    restore = getattr(_library(), f"dequantize_row_{activations.replace('k', 'K')}")
+    restore(_ffi.from_buffer(data), _floats(values), x.size)
     return values
