@@ -1,6 +1,5 @@
 """Gives each tensor the type that llama-quantize would, or under a budget lists its options."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,7 +7,14 @@ from pathlib import Path
 from nqk._architectures.gguf import reason_for_floats
 from nqk._convert.plan import EXCLUDED, Request, Step
 from nqk._convert.presets import MIX, Position, find_preset
-from nqk._convert.roles import Architecture, Role, reason_to_keep, role_of
+from nqk._convert.roles import (
+    AT_8_BITS_IN_ARCHITECTURE,
+    Architecture,
+    Role,
+    is_listed,
+    reason_to_keep,
+    role_of,
+)
 from nqk._convert.type_rules import compiled, read_rules
 from nqk._files.errors import OptionError
 from nqk._files.gguf.imatrix import Imatrix
@@ -55,8 +61,10 @@ class Chooser:
             for name in (request.token_embedding_type, request.output_tensor_type)
         )
         self._is_mixed = not request.pure and self._base.is_quantized
-        """Whether the preset's rules and the patterns apply."""
+        """Whether the preset's rules apply."""
         self._model = architecture
+        blocks = model.setting("block_count") or 0
+        self._mtp = range(blocks - (model.setting("nextn_predict_layers") or 0), blocks)
         self._totals = Counter(role_of(tensor.name) for tensor in model.tensors)
         self._seen: Counter[Role] = Counter()
         self._chosen: list[str] = []
@@ -65,7 +73,7 @@ class Chooser:
         if self.preset.base is None:
             return Step(tensor, None, "the preset is COPY")
         is_included = matches(tensor.name, self._request.include)
-        reason = reason_to_keep(tensor, is_included=is_included)
+        reason = reason_to_keep(tensor, is_included=is_included, architecture=self._model.name)
         if not (reason or is_included):
             reason = reason_for_floats(self._model.name, tensor.name, len(tensor.shape))
         if self._request.leave_output_tensor and role_of(tensor.name) is Role.HEAD:
@@ -76,6 +84,9 @@ class Chooser:
         if matches(tensor.name, self._request.exclude):
             return Step(tensor, None, EXCLUDED)
         self._chosen.append(tensor.name)
+        needy = NEED_IMPORTANCE | ({"q2_k"} if self.preset.name == "Q2_K_S" else set())
+        if kind and kind.name in needy and self._is_unreached(tensor):
+            kind, reason = TYPES["q4_k"], "a layer for multi-token prediction, with no importance"
         if kind is None:
             kind, reason = self._under_budget(tensor)
         elif tensor.shape[-1] % kind.block_size:
@@ -84,13 +95,18 @@ class Chooser:
             return Step(tensor, None, reason or f"already {kind.name}")
         return Step(tensor, storage_of(kind), reason)
 
+    def _is_unreached(self, tensor: StoredTensor) -> bool:
+        """Neither llama-imatrix nor calibration runs the layers for multi-token prediction."""
+        return layer_of(tensor.name) in self._mtp and tensor.name not in self._guided
+
     def _under_budget(self, tensor: StoredTensor) -> tuple[StoredType, str | None]:
         request, own = self._request, tensor.type
         # llama-imatrix leaves these out, so llama-quantize could not follow a plan that did not.
         is_table = role_of(tensor.name) in (Role.HEAD, Role.EMBEDDING)
         is_guided = not is_table and (request.calibration or tensor.name in self._guided)
+        is_guided = is_guided and not self._is_unreached(tensor)
         kinds = [kind for kind in self._allowed if is_guided or kind.name not in NEED_IMPORTANCE]
-        if not (kinds or is_table):
+        if not (kinds or is_table or self._is_unreached(tensor)):
             raise OptionError(f"--types: for {tensor.name}, they all need --imatrix or --calibrate")
         reason = None if kinds else "the types that were listed need importance"
         kinds = kinds or [TYPES["q2_k"]]
@@ -108,10 +124,9 @@ class Chooser:
     def idle_options(self) -> Iterator[str]:
         """A line for each option that changed nothing, which llama-quantize passes over."""
         roles = set(map(role_of, self._chosen))
-        if self._patterns and not self._is_mixed:
-            cause = "--pure" if self._request.pure else self.preset.name
-            yield f"--tensor-type has no effect with {cause}, as in llama-quantize."
-        for pattern, _ in self._patterns if self._is_mixed else ():
+        if self._patterns and not self._base.is_quantized:
+            yield f"--tensor-type has no effect with {self.preset.name}, as in llama-quantize."
+        for pattern, _ in self._patterns if self._base.is_quantized else ():
             if not any(map(pattern.search, self._chosen)):
                 yield f"--tensor-type {pattern.pattern} matches no tensor that may be quantized."
         if self._embedding_type and Role.EMBEDDING not in roles:
@@ -126,18 +141,26 @@ class Chooser:
         """None if the budget is to decide."""
         role = role_of(tensor.name)
         named = {Role.EMBEDDING: self._embedding_type, Role.HEAD: self._head_type}.get(role)
-        if named or not self._is_mixed:
-            return named or self._base
-        for pattern, kind in self._patterns:
-            if pattern.search(tensor.name):
-                return kind
+        matching = next((k for pattern, k in self._patterns if pattern.search(tensor.name)), None)
+        if named and not (matching and tensor.name == "per_layer_token_embd.weight"):
+            return named
+        if matching and self._base.is_quantized:
+            return matching
+        if not self._is_mixed:
+            return self._base
+        if is_listed(AT_8_BITS_IN_ARCHITECTURE, self._model.name, tensor.name):
+            return TYPES["q8_0"]
         is_head = role is Role.HEAD or (role is Role.EMBEDDING and not self._totals[Role.HEAD])
         if self.preset is MIX:
             return self._head_type if is_head else None
         if is_head:
             return self._head_type or TYPES[self._for_head(tensor)]
         if self._base.name == "mxfp4":
-            return self._base if math.prod(tensor.shape[-3:-2]) > 1 else TYPES["q8_0"]
+            return (
+                self._base
+                if "_exps." in tensor.name or "_chexps." in tensor.name
+                else TYPES["q8_0"]
+            )
         return TYPES[self._by_rules(role, self._next_position(tensor, role))]
 
     def _for_head(self, tensor: StoredTensor) -> str:

@@ -1,4 +1,4 @@
-"""llama-quantize's presets, as of llama.cpp b9222: a type, and where to depart from it."""
+"""llama-quantize's presets, as of llama.cpp f5e6915c2: a type, and where to depart from it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

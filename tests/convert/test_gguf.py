@@ -197,7 +197,6 @@ def test_tensors_that_hold_no_weights_are_copied(quantize):
     ("options", "note"),
     [
         ({"tensor_types": {"attn_x": "q8_0"}}, "attn_x matches no tensor"),
-        ({"tensor_types": {"ffn": "q8_0"}, "pure": True}, "no effect with --pure"),
         ({"output_tensor_type": "q8_0"}, "--output-tensor-type had no tensor"),
         ({"token_embedding_type": "q8_0"}, "--token-embedding-type had no tensor"),
     ],

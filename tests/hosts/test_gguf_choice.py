@@ -116,7 +116,7 @@ def test_head_counts_for_each_layer(tmp_path):
 
 def test_names_and_shapes_that_are_kept(tmp_path):
     parts = [part for parts in KEPT_PARTS.values() for part in parts]
-    names = [f"v{part}" if part.endswith("weight") else f"v{part}x.weight" for part in parts]
+    names = [part if part.endswith("weight") else f"{part}x.weight" for part in parts]
     names += ["position_embd.weight", "token_types.weight", "blk.0.ffn_up.bias", "normal.weight"]
     odd = dict.fromkeys(names, (4, 256)) | {
         "one_row.weight": (1, 256),

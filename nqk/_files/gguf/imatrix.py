@@ -1,7 +1,7 @@
 """llama-imatrix's files, in GGUF or the older .dat form. Entries are read when they are needed."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,10 +69,10 @@ class Imatrix:
     chunks: int
 
     def provenance(self) -> Metadata:
-        """What llama-quantize records of the matrix in the model."""
-        values = {"file": value_of(_shortened(str(self.path)))}
+        """What llama-quantize records of the matrix in the model: names, without their folders."""
+        values = {"file": value_of(_shortened(self.path.name))}
         if self.dataset is not None:
-            values["dataset"] = value_of(_shortened(self.dataset))
+            values["dataset"] = value_of(_shortened(PureWindowsPath(self.dataset).name))
         values["entries_count"] = value_of(len(self.entries))
         if 0 < self.chunks < 1 << 31:
             values["chunks_count"] = value_of(self.chunks)
