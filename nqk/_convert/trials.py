@@ -22,14 +22,14 @@ def _drawn(chances: Floats, count: int) -> NDArray[np.intp]:
 
 
 def _read_rows(tensor: StoredTensor, rows: NDArray[np.intp]) -> Floats:
-    columns, parts = tensor.shape[-1], []
-    for first, slab in tensor.slabs(columns):
-        lines = slab.reshape(-1, tensor.type.nbytes(columns))
-        wanted = rows[(rows >= first // columns) & (rows < first // columns + len(lines))]
-        parts.append(lines[wanted - first // columns])
-    return nqk.cast(tensor.type.decode(np.concatenate(parts).ravel()), "float32").reshape(
-        -1, columns
-    )
+    """Reads only these rows. Each run of neighbours takes one read."""
+    columns, (distinct, places) = tensor.shape[-1], np.unique(rows, return_inverse=True)
+    data = np.empty((len(distinct), tensor.type.nbytes(columns)), np.uint8)
+    starts = np.flatnonzero(np.diff(distinct, prepend=-2) != 1).tolist()
+    with tensor.reader() as read:
+        for start, stop in zip(starts, [*starts[1:], len(distinct)], strict=True):
+            read(int(distinct[start]) * columns, data[start:stop].reshape(-1))
+    return nqk.cast(tensor.type.decode(data[places].ravel()), "float32").reshape(-1, columns)
 
 
 class Sample:

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,10 @@ import pytest
 import nqk
 from nqk._convert.knapsack import pick
 from nqk._convert.measurements import Measurements
+from nqk._convert.priors import guessed_sensitivity
+from nqk._convert.trials import Sample
 from nqk._files.gguf.model import GgufModel
+from nqk._files.tensors import StoredTensor
 from tests.cli.support import run_here, run_process
 from tests.support import gguf_models as models
 
@@ -214,3 +218,19 @@ def test_report_lists_each_presets_size(model, out, capsys):
     assert by_name["Q4_K_M"]["file_bytes"] == nqk.quantize_file(model, out, "Q4_K_M").file_bytes
     assert (by_name["IQ3_XS"]["needs_importance"], by_name["IQ3_S"]["needs_importance"]) == (1, 0)
     assert "IQ2_M*" in run_here(capsys, "report", model, "--format=q8_0").out
+
+
+def test_a_sample_reads_only_its_rows(model):
+    tensor = next(t for t in GgufModel(model).tensors if t.name == "blk.0.ffn_up.weight")
+    counted = []
+
+    class Counting(StoredTensor):
+        @contextmanager
+        def reader(self):
+            with tensor.reader() as read:
+                yield lambda first, slab: counted.append(slab.nbytes) or read(first, slab)
+
+    sample = Sample(Counting(**vars(tensor)), guessed_sensitivity(tensor, None), weights=1)
+    rows = tensor.read()[(2 * np.arange(8) + 1) * tensor.shape[0] // 16 - 1]
+    assert sum(counted) == rows.nbytes
+    assert sample.mean_square() == pytest.approx(np.square(rows.astype(float)).mean())
