@@ -13,7 +13,7 @@ from nqk._files.opening import open_model
 from nqk._inference.chats import prepared
 from nqk._inference.model import StreamedModel, borrowed_torch, check_runnable
 from nqk._inference.sampling import sample_batches
-from nqk._inference.text import read_passages
+from nqk._inference.text import read_text
 from nqk._inference.tokens import leading_chunks
 
 _TOKENS_IN_A_BATCH = 1024
@@ -46,7 +46,7 @@ def compare(
     revision: str | None = None,
 ) -> list[Comparison]:
     """With no `text`, the original writes one. `revision` is the original's, on the hub."""
-    passages = None if text is None else read_passages(text)
+    given = None if text is None else read_text(text, chunks and (chunks + 1) * context)
     opened = [open_model(original, revision), *map(open_model, quantized)]
     for remote in (model for model in opened if model.is_remote):
         check_runnable(remote, context)
@@ -62,9 +62,9 @@ def compare(
         for model in (first, *others):
             model.check_context(context)
         tokenizer = first.source.tokenizer()
-        if text and passages:
-            content, tokenizer = prepared(passages, tokenizer, text)
-            tokens = leading_chunks(content, text, tokenizer, chunks, context)
+        if given:
+            content, tokenizer = prepared(given, tokenizer)
+            tokens = leading_chunks(content, given.path, tokenizer, chunks, context)
         else:
             # A calibration's seeds have two numbers, so none gives this text.
             seeds = [[0, number, 1] for number in range(chunks or _SAMPLED_CHUNKS)]
@@ -111,7 +111,7 @@ def _score(
 def _predictions(model: StreamedModel, batch: torch.Tensor) -> torch.Tensor:
     """Logits for the second half of each chunk, whose tokens have enough context."""
     kept = batch.shape[1] - batch.shape[1] // 2
-    with model.streaming():
+    with model.streaming(), model.rounding_activations():
         output = model.network(input_ids=batch, use_cache=False, logits_to_keep=kept)
     if not (logits := output.logits[:, -kept:-1]).isfinite().all():
         raise CheckpointError(f"{model.source.path} predicts NaN or infinity on this text")

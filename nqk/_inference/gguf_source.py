@@ -11,8 +11,8 @@ from nqk._architectures.rope import DIVISORS, TABLES
 from nqk._architectures.settings import SettingError
 from nqk._files.errors import CheckpointError
 from nqk._files.gguf.metadata import decoded
-from nqk._files.gguf.model import GgufModel
-from nqk._files.gguf.tensor_types import DECODABLE
+from nqk._files.gguf.model import GgufModel, layer_of
+from nqk._files.gguf.tensor_types import DECODABLE, activations_of
 from nqk._files.tensors import StoredTensor
 from nqk._inference.folder_source import transformers_config
 from nqk._inference.gguf_tokenizer import gguf_tokenizer
@@ -46,6 +46,10 @@ def gguf_source(model: GgufModel) -> Source:
         if name in tensors
     }
     required = tensors.keys() - {name for name, part in parts.items() if not part.is_used}
+    # Neither a reranker's head nor a block for multi-token prediction changes the next token.
+    blocks = model.setting("block_count") or 0
+    mtp = range(blocks - (model.setting("nextn_predict_layers") or 0), blocks)
+    required = {name for name in required if layer_of(name) not in mtp} - {"cls.output.weight"}
     is_scaled = DIVISORS in tables and "llama3" in family.ropes
     divisors = {"model.rotary_emb.inv_freq": tables[DIVISORS]} if is_scaled else {}
     tokenizer = partial(gguf_tokenizer, model.metadata, path)
@@ -78,4 +82,4 @@ def _weight(tensor: StoredTensor, part: Part, model: GgufModel) -> Weight:
         tensor.read_floats(values)
         part.change.undo(values)
 
-    return Weight(tensor.name, part.shape, read, part.change)
+    return Weight(tensor.name, part.shape, read, part.change, (), activations_of(tensor.type))

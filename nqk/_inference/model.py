@@ -9,12 +9,14 @@ import torch
 import transformers
 
 import nqk
+from nqk._api.activations import round_activations
 from nqk._api.values import largest_finite_magnitude
 from nqk._architectures.naming import usual_name
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.gguf.model import GgufModel
 from nqk._files.safetensors.model import Checkpoint
 from nqk._files.tensors import Model
+from nqk._inference.adapters import Lora
 from nqk._inference.folder_source import folder_source
 from nqk._inference.gguf_source import gguf_source
 from nqk._inference.source import Source, Weight, stacked_experts
@@ -42,6 +44,12 @@ class StreamedModel:
         placed = {name for w in self.weights.values() for name in (w.name, *w.pieces)}
         for name in sorted(source.required - placed):
             raise CheckpointError(f"{source.path}: its settings have no place for {name}")
+        self.loras: dict[str, Lora] = {}
+        if source.adapter:
+            kinds = torch.nn.Embedding | transformers.pytorch_utils.Conv1D
+            transposed = {f"{name}.weight" for m, name in self.names.items() if isinstance(m, kinds)}
+            tables = {self.head_name, self.embedding_name}
+            self.weights, self.loras = source.adapter.applied(self.weights, transposed, tables)
         self.has_experts = any(len(w.shape) > 2 and "expert" in n for n, w in self.weights.items())
         self._block_buffers: dict[tuple[int, tuple[int, ...]], torch.Tensor] = {}
         self._checked: set[str] = set()
@@ -151,6 +159,36 @@ class StreamedModel:
         with self.loaded(self.outer), forwards_replaced(runs):
             yield
         self._block_buffers.clear()
+
+    @contextmanager
+    def rounding_activations(self) -> Iterator[None]:
+        """Rounds each matrix's inputs, as the runtime of the model's file does."""
+        with ExitStack() as stack:
+            for name, weight in self.weights.items():
+                path, _, leaf = name.rpartition(".")
+                module = self.network.get_submodule(path)
+                is_matrix = len(weight.shape) > 1 and not isinstance(module, torch.nn.Embedding)
+                if not is_matrix or weight.activations == "float32":
+                    continue
+                if leaf == "down_proj":  # The experts' second matrix reads their gate's output.
+                    module._apply_gate = partial(_round_output, weight, module._apply_gate)
+                    stack.callback(delattr, module, "_apply_gate")
+                else:
+                    hook = module.register_forward_pre_hook(partial(_round_input, weight))
+                    stack.callback(hook.remove)
+            yield
+
+
+def _rounded(weight: Weight, inputs: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(round_activations(inputs.numpy(), weight.activations))
+
+
+def _round_input(weight: Weight, _module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return _rounded(weight, arguments[0]), *arguments[1:]
+
+
+def _round_output(weight: Weight, gate: Any, values: torch.Tensor) -> torch.Tensor:
+    return _rounded(weight, gate(values))
 
 
 def check_runnable(model: Model, context: int, *checks: Callable[[StreamedModel], None]) -> None:

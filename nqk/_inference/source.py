@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from nqk._architectures.naming import experts_apart
 from nqk._architectures.rearrangement import UNCHANGED, Rearrangement
 from nqk._inference.tokens import Tokenizer
+
+if TYPE_CHECKING:
+    from nqk._inference.adapters import Adapter
 
 Floats = NDArray[np.float32]
 
@@ -26,6 +29,8 @@ class Weight:
     """How the file has it."""
     pieces: tuple[str, ...] = ()
     """The file's names, if it keeps this weight as several tensors."""
+    activations: str = "float32"
+    """The type to which the file's runtime rounds this weight's inputs."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Source:
     divisors: Mapping[str, Floats] = field(default_factory=dict)
     """What to divide some of the model's computed buffers by."""
     notes: tuple[str, ...] = ()
+    adapter: "Adapter | None" = None
 
 
 def stacked_experts(
@@ -63,4 +69,5 @@ def stacked_experts(
             weight.read(piece := np.empty(needed, np.float32))
             place[...] = piece
 
-    return Weight(found[0].name, shape, read, pieces=tuple(weight.name for weight in found))
+    pieces = tuple(weight.name for weight in found)
+    return Weight(found[0].name, shape, read, pieces=pieces, activations=found[0].activations)

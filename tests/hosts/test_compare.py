@@ -1,5 +1,7 @@
 """`nqk compare` beside llama-perplexity and transformers."""
 
+from functools import partial
+
 import gguf
 import numpy as np
 import pytest
@@ -7,6 +9,9 @@ import torch
 import transformers
 
 import nqk
+from nqk._api.activations import round_activations
+from nqk._formats import BLOCK_FORMATS
+from nqk._runtime.target import HAS_AVX2
 from tests.cli.support import run_here
 from tests.hosts.calibration_support import (
     CHUNKS,
@@ -16,7 +21,9 @@ from tests.hosts.calibration_support import (
     save_checkpoint,
     save_variant,
 )
-from tests.support.gguf_models import llama_shapes, save_llama, weights
+from tests.support.block_cases import WIDTH, beside_ties, heavy_tailed
+from tests.support.gguf_models import describe_llama, llama_shapes, save, save_llama, weights
+from tests.support.llama_cpp import ggml_activations, ggml_rounded
 
 
 def in_each_block(**shapes):
@@ -58,6 +65,41 @@ def test_agrees_with_llama_perplexity(tmp_path, name):
     assert ours.quantized_perplexity == pytest.approx(theirs["quantized_perplexity"], rel=1e-2)
     assert ours.kl_divergence == pytest.approx(theirs["kl_divergence"], rel=0.03)
     assert ours.top_token_agreement == pytest.approx(theirs["top_token_agreement"], abs=0.04)
+
+
+@pytest.mark.parametrize(("preset", "experts"), [("Q8_0", 0), ("Q6_K", 0), ("Q8_0", 4)])
+def test_activations_are_rounded_as_in_llama_cpp(tmp_path, preset, experts):
+    """Each matrix's input has an outlier channel that it ignores, so only its rounding matters."""
+    shapes = llama_shapes(experts=experts)
+    tensors = {k: weights(v, np.float32, seed) for seed, (k, v) in enumerate(shapes.items())}
+    for name, values in tensors.items():
+        if "norm" in name:
+            values[::32] *= 40
+        elif "attn_output" not in name and name != "token_embd.weight":
+            values[..., ::32] = 0
+        if "ffn_up" in name:
+            values[..., ::32, :] *= 100
+    source = save(tmp_path / "model.gguf", tensors, partial(describe_llama, experts=experts))
+    nqk.quantize_file(source, quantized := tmp_path / "quantized.gguf", preset)
+    nqk.quantize_file(quantized, restored := tmp_path / "f32.gguf", "F32", allow_requantize=True)
+    theirs = judged(source, quantized)["kl_divergence"]
+    assert compared(source, quantized).kl_divergence == pytest.approx(theirs, rel=0.2)
+    assert compared(source, restored).kl_divergence < theirs / 4
+
+
+def test_each_format_names_the_activations_that_ggml_gives_it():
+    for row in (*BLOCK_FORMATS, nqk.FORMATS["bfloat16"]):
+        stored = {"bfloat16": "bf16"}
+        assert ggml_activations(stored.get(row.name, row.name)) == stored.get(
+            row.activations, row.activations
+        )
+
+
+@pytest.mark.skipif(not HAS_AVX2, reason="ggml rounds ties another way without AVX")
+@pytest.mark.parametrize("activations", ["q8_0", "q8_k"])
+def test_rounded_activations_are_ggmls(activations):
+    x = np.vstack([heavy_tailed((64, WIDTH)), beside_ties()])
+    assert np.array_equal(round_activations(x, activations), ggml_rounded(x, activations))
 
 
 @pytest.mark.parametrize(

@@ -57,3 +57,10 @@ def storage_of(kind: StoredType) -> Storage:
 def type_of(storage: Storage) -> StoredType:
     """The inverse of `storage_of`."""
     return TYPES[FLOAT_ALIASES.get(storage.format.name, storage.format.name)]
+
+
+def activations_of(kind: StoredType) -> str:
+    """The type to which llama.cpp rounds the inputs of a matrix that nqk can decode."""
+    if kind in _ONLY_READ:
+        return "q8_0" if kind.is_quantized else "float32"
+    return storage_of(kind).format.activations
