@@ -22,7 +22,10 @@ _SIGNS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s+(?!\S)|\s+"
 GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|{_SPACES}"
 _CASES = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_ASCII_CASES = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"  # llama.cpp knows no other letter's case.
+# llama.cpp knows no other letter's case.
+_ASCII_CASES = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+# llama.cpp puts no space in a range of characters.
+_ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"
 _CODER = r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+"
 
 
@@ -50,25 +53,43 @@ def _cased_words(digits: int, *, with_endings: bool) -> Rule:
     return Rule((ours,), originals=(pattern(*_CASES, f"{_ANY_CASE_ENDING}?"),))
 
 
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}",
+)
+_DEEPSEEK_SIGNS = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002]+"
+_CLAUSE = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+_TEKKEN, _GPT4O = _cased_words(1, with_endings=False), _cased_words(3, with_endings=True)
+
 # nqk writes the first name of each.
 _NAMED_RULES = {
     "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 mpt olmo jais trillion granite-docling": Rule(
         (GPT2,)
     ),
-    "smollm starcoder refact command-r codeshell exaone minerva-7b": Rule((r"\p{N}", GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 pixtral": _words(3)._replace(
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Rule((r"\p{N}", GPT2)),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": _words(3)._replace(
         whole_words=True, adds_bos=True
     ),
-    "dbrx smaug-bpe": _words(3),
-    "qwen2 deepseek-r1-qwen kormo megrez stablelm2 hunyuan": _words(1),
+    "dbrx smaug-bpe chatglm-bpe": _words(3),
+    "glm4 glm5": _words(3)._replace(whole_words=True),
+    "qwen2 deepseek-r1-qwen kormo megrez stablelm2 hunyuan f2llmv2 solar-open grok-2": _words(1),
     "qwen35": _words(1, r"[\p{L}\p{M}]", r" ?[^\s\p{L}\p{M}\p{N}]+"),
-    "tekken": _cased_words(1, with_endings=False)._replace(whole_words=True, adds_bos=True),
-    "gpt-4o llama4": _cased_words(3, with_endings=True),
-    # llama.cpp puts no space in a range of characters.
+    "tekken pixtral": _TEKKEN._replace(whole_words=True, adds_bos=True),
+    "gpt-4o llama4 kanana2 talkie minimax-m2": _GPT4O,
+    "granite-embed-multi-97m inkling2": _GPT4O._replace(whole_words=True),
     "deepseek-coder": Rule(
-        (*_CODER, "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+", r"\p{N}"),
+        (*_CODER, _ASIAN, r"\p{N}"),
         originals=(*_CODER, "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", r"\p{N}"),
     ),
+    "deepseek-llm": Rule(
+        (r"[\r\n]", r"\s?[\p{Lu}\p{Ll}\p{Lt}]+", _DEEPSEEK_SIGNS, r"\s+\z", _ASIAN, r"\p{N}+")
+    ),
+    "deepseek-v3 hunyuan-dense joyai-llm hy_v4": Rule(_DEEPSEEK_V3),
+    "bloom poro-chat gpt3-finnish": Rule((_CLAUSE,)),
+    "viking": Rule((_CLAUSE, r"\p{N}")),
+    "falcon": Rule((r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}")),
     "default": Rule((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}")),
 }
 RULES = {name: rule for names, rule in _NAMED_RULES.items() for name in names.split()}
@@ -76,7 +97,8 @@ RULES = {name: rule for names, rule in _NAMED_RULES.items() for name in names.sp
 
 END_MARKS = (
     *("</s>", "<EOT>", "<end_of_turn>", "<|end|>", "<|end_of_text|>", "<|endoftext|>"),
-    *("<|eom_id|>", "<|eot_id|>", "<|im_end|>"),
+    *("<|eom_id|>", "<|eot_id|>", "<|im_end|>", "<|return|>", "<|call|>", "<eos>", "<turn|>"),
+    *("<|tool_response>", "<end_of_utterance>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
 )
 """llama.cpp ends a turn at these, and takes them for control tokens whatever the file says."""
 

@@ -44,6 +44,8 @@ def _tokenizer(metadata: Metadata, model: str, path: Path) -> Tokenizer:
     ids = _ids(tokens)
     for mark in ids.keys() & END_MARKS:
         kinds[ids[mark]] = _CONTROL
+    if ids.keys() >= {"</s>", "<|tool_response>"}:  # In Gemma 4 it is a tag of HTML.
+        kinds[ids["</s>"]] = _NORMAL
     notes: tuple[str, ...] = ()
     if model == "llama":
         scores = _array(metadata, "scores", float | int, [0.0] * len(tokens))
@@ -80,7 +82,11 @@ def _tokenizer(metadata: Metadata, model: str, path: Path) -> Tokenizer:
     named = {f"{name}_token": _scalar(metadata, f"{name}_token_id", -1) for name in ("bos", "eos")}
     marks = {name: tokens[id] if 0 <= id < len(tokens) else "" for name, id in named.items()}
     template = first_string(metadata, "tokenizer.chat_template")
-    return Tokenizer(encode, first, frozenset(special), notes, template, spellings, marks)
+    for_tools = first_string(metadata, "tokenizer.chat_template.tool_use")
+    if 0 <= (unknown := _scalar(metadata, "unknown_token_id", -1)) < len(tokens):
+        marks["unk_token"] = tokens[unknown]
+    barred = frozenset(special)
+    return Tokenizer(encode, first, barred, notes, template, spellings, marks, for_tools)
 
 
 def _ids(tokens: list[str]) -> dict[str, int]:

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import nqk
-from benchmarks.generate_checkpoint import generate
+from benchmarks.generate_checkpoint import generate, write_tokenizer
 from tests.cli.support import run_process
 from tests.convert.support import EMBEDDING, HEAD, UP
 
@@ -139,7 +139,7 @@ def test_a_bad_tensor_is_named(quantize, source, out, change, cause):
     ("name", "content", "cause"),
     [
         ("tokenizer.json", None, "has no tokenizer.json"),
-        ("tokenizer.json", "{}", "damaged tokenizer"),
+        ("tokenizer.json", "{}", "tokenizer.json is damaged: model is missing"),
         ("tokenizer.json", '{"model": ', "tokenizer.json"),
         ("tokenizer_config.json", "[]", "does not hold a JSON object"),
         ("tokenizer_config.json", "{}", "no token to end a text"),
@@ -228,8 +228,9 @@ def test_suppressed_tokens_stay_suppressed(source, out):
 def test_spaces_that_llama_cpp_would_strip_are_noted(source, out):
     flags = {"<unk>": False, "<s>": False, "</s>": True, "<|user|>": True, "<tool>": False}
     added = {
-        n: {"content": t, "special": True, "rstrip": flags[t]} for n, t in enumerate(flags, 300)
+        n: {"content": t, "special": True, "rstrip": flags[t]} for n, t in enumerate(flags, 500)
     }
+    write_tokenizer(source, 500)
     change_json(source / "tokenizer_config.json", added_tokens_decoder=added)
     keys, notes = keys_of(source, out)
     assert "Phi-3" in keys["general.name"]

@@ -15,7 +15,7 @@ from nqk._files.errors import CheckpointError
 from nqk._files.gguf.model import GgufModel
 from nqk._inference.gguf_tokenizer import gguf_tokenizer
 from tests.support.gguf_models import describe_llama, save
-from tests.support.llama_cpp import program
+from tests.support.llama_cpp import in_checkout, program
 
 Kind = gguf.TokenType
 SAMPLE = """\
@@ -116,6 +116,22 @@ def assert_same_ids(path):
 @pytest.mark.parametrize("pre", [*RULES, None])
 def test_each_splitting_rule(tmp_path, pre):
     assert_same_ids(write(tmp_path, byte_pairs(pre=pre)))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("command-r", "deepseek-coder", "deepseek-llm", "falcon", "gemma-4", "gpt-2", "llama-bpe"),
+        *("llama-spm", "mpt", "phi-3", "qwen2", "qwen35", "refact", "starcoder"),
+    ],
+)
+def test_the_cases_that_llama_cpp_tests_itself_on(name):
+    path = in_checkout(f"models/ggml-vocab-{name}.gguf")
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = path.with_suffix(".gguf.out").read_text(encoding="utf-8").splitlines()
+    tokenizer = load(path)
+    assert [*map(tokenizer.encode, texts[:-1])] == [[*map(int, line.split())] for line in lines]
+    assert tokenizer.notes == ()
 
 
 def test_the_text_tells_the_rules_apart(tmp_path):

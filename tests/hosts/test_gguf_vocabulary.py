@@ -22,8 +22,9 @@ from tests.hosts.tiny_tokenizers import (
     sentencepiece_model,
     split_by,
     tokens_by_its_file,
+    word_pieces,
 )
-from tests.support.llama_cpp import program, tokens_of
+from tests.support.llama_cpp import in_checkout, program, run, tokens_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:::(torch|transformers)")
 
@@ -49,7 +50,60 @@ def test_every_class_of_character_beside_every_other(folder, kind):
     with_tokenizer(folder, TOKENIZERS[kind]())
     # llama.cpp knows only ASCII's cases, which the summary says.
     text = corpus().encode("ascii", "ignore").decode() if kind in ("tekken", "gpt-4o") else corpus()
-    assert tokens_of(converted(folder), text) == tokens_by_its_file(folder, text)
+    # A model that generates gets no end token after its prompt.
+    expected = tokens_by_its_file(folder, text)[: -1 if kind == "unigram" else None]
+    assert tokens_of(converted(folder), text) == expected
+
+
+@pytest.mark.parametrize("options", [(False, None), (False, True), (True, False)], ids=str)
+def test_word_pieces_that_keep_case_or_accents(folder, options):
+    with_tokenizer(folder, word_pieces(*options))
+    assert tokens_of(converted(folder), corpus()) == tokens_by_its_file(folder, corpus())
+
+
+def test_a_tokenizer_saved_for_training_generates(folder):
+    (tokenizer := TOKENIZERS["llama"]()).add_eos_token = True
+    with_tokenizer(folder, tokenizer)
+    *prompt, end = tokens_by_its_file(folder, "the miller")
+    assert end == tokenizer.eos_token_id
+    assert tokens_of(file := converted(folder), "the miller") == prompt
+    options = "-p", "the miller", "-n", 8, "--ignore-eos", "--no-display-prompt", "--temp", 0
+    assert run("llama-completion", "-m", file, *options, "-t", 1).strip()
+
+
+def tokens_of_a_chat(file):
+    """Those that llama-completion gives the model for one message."""
+    options = "--jinja", "--single-turn", "-p", "hi", "-n", "1", "-t", "1", "--verbose-prompt"
+    command = [program("llama-completion"), "-m", file, *options]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
+    return [*map(int, re.findall(r" (\d+) -> '", done.stderr))]
+
+
+@pytest.mark.parametrize("has_bos", [True, False])
+def test_the_bos_of_deepseek_r1_distill(folder, has_bos):
+    """Its tokenizer.json adds none, and its config.json names the end token as the BOS."""
+    start, end, *roles = (
+        f"<\uff5c{name}\uff5c>".replace(" ", "\u2581")
+        for name in ("begin of sentence", "end of sentence", "User", "Assistant")
+    )
+    (tokenizer := TOKENIZERS["qwen2"]()).add_tokens([end, start], special_tokens=True)
+    tokenizer.add_tokens(roles)
+    save_case(folder, "qwen2", bos_token_id=tokenizer.convert_tokens_to_ids(end))
+    tokenizer.save_pretrained(folder)
+    template = in_checkout("models/templates/deepseek-ai-DeepSeek-R1-Distill-Llama-8B.jinja")
+    settings = {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": has_bos}
+    settings |= {"bos_token": {"__type": "AddedToken", "content": start} if has_bos else None}
+    settings |= {"eos_token": end, "pad_token": end, "unk_token": None}
+    settings |= {"chat_template": template.read_text(encoding="utf-8")}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    # transformers 4 reads this setting from the file, and 5 only from its caller.
+    loaded = transformers.AutoTokenizer.from_pretrained(folder, add_bos_token=has_bos)
+    assert tokens_of(file := converted(folder), AWKWARD) == loaded.encode(AWKWARD)
+    chat = loaded.apply_chat_template(
+        [{"role": "user", "content": "hi"}], add_generation_prompt=True
+    )
+    assert chat["input_ids"].count(loaded.convert_tokens_to_ids(start)) == has_bos
+    assert tokens_of_a_chat(file) == chat["input_ids"]
 
 
 @pytest.mark.parametrize("kind", ["llama-bpe", "qwen2", "smollm", "gemma", "llama", "bert"])
@@ -107,10 +161,6 @@ def _normalized(normalizer):
     return tokenizer
 
 
-def _cased():
-    return transformers.BertTokenizer(TOKENIZERS["bert"]().get_vocab(), do_lower_case=False)
-
-
 def _overgrown():
     (tokenizer := TOKENIZERS["qwen2"]()).add_tokens([f"word{n}" for n in range(100)])
     return tokenizer
@@ -123,7 +173,6 @@ def _overgrown():
         (lambda: byte_level(pre_tokenizers.Punctuation(), use_regex=True), "Punctuation"),
         (byte_level, "patterns none"),
         (lambda: _normalized(normalizers.Lowercase()), "Lowercase"),
-        (_cased, "lowercase turned off"),
         (_overgrown, "none for the tokenizer's 'word"),
     ],
 )

@@ -97,16 +97,19 @@ def _of_class(name):
     return lambda: getattr(transformers, name)(**_byte_pairs(), **marks)
 
 
-def _word_pieces():
-    trainee = tokenizers.BertWordPieceTokenizer()
+def word_pieces(lowercase=True, strip_accents=None):
+    trainee = tokenizers.BertWordPieceTokenizer(lowercase=lowercase, strip_accents=strip_accents)
     trainee.train_from_iterator([corpus().replace("🙂", "")], 500, show_progress=False)
-    return transformers.BertTokenizer(vocab=trainee.get_vocab())
+    ids = trainee.get_vocab()
+    ids |= {f"[unused{id}]": id for id in range(len(ids), SIZE - 40)}
+    return transformers.BertTokenizer(ids, do_lower_case=lowercase, strip_accents=strip_accents)
 
 
 def _unigram():
     model = sentencepiece_model("unigram", byte_fallback=False)
     model = sentencepiece.SentencePieceProcessor(model_proto=model)
     vocab = [(model.IdToPiece(id), model.GetScore(id)) for id in range(model.GetPieceSize())]
+    vocab += [(f"<spare{id}>", -99.0) for id in range(len(vocab), SIZE - 40)]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram(vocab, unk_id=0))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
     ends = [("<s>", 1), ("</s>", 2)]
@@ -126,7 +129,7 @@ TOKENIZERS = {
     "gpt-4o": lambda: split_by(O200K),
     "llama": lambda: transformers.LlamaTokenizer(**_pieces(), add_bos_token=True, legacy=True),
     "gemma": lambda: transformers.GemmaTokenizer(**_pieces(), **_GEMMA_MARKS),
-    "bert": _word_pieces,
+    "bert": word_pieces,
     "unigram": _unigram,
 }
 

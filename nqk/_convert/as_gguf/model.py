@@ -80,7 +80,7 @@ class CheckpointAsGguf(GgufModel):
     def _describe(self, keys: dict[str, Any]) -> dict[str, Any]:
         files, weights = self._side_files, sum(tensor.size for tensor in self.tensors)
         configs = [files.json("generation_config.json"), self._config, self._inner or {}]
-        vocabulary = Vocabulary(files, self._settings, configs)
+        vocabulary = Vocabulary(files, self._settings, configs, pools="pooling_type" in keys)
         self._notes += vocabulary.notes
         if types := getattr(self._settings, "type_vocab_size", None):
             vocabulary.keys["tokenizer.ggml.token_type_count"] = types

@@ -1,14 +1,13 @@
 """Reads a checkpoint's tokens and merges, and finds the tokenizer in llama.cpp that matches."""
 
 import base64
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from typing import Any
 
 from nqk._architectures.vocabularies import GPT2, RULES, rules_for
-from nqk._convert.as_gguf.side_files import SideFiles
+from nqk._convert.as_gguf.side_files import SideFiles, Values, check_shape
 from nqk._files.errors import CheckpointError
 
 SPACE = "\u2581"
@@ -20,11 +19,35 @@ Json = dict[str, Any]
 
 _TO_SPACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _ONE_SPACE = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
-_TOKENS_SAMPLED = 2000
+_TOKENS_SAMPLED, _LONGEST_SAMPLED = 2000, 64
+_DEEPEST_STEPS = 16
+
+FLAGS = dict.fromkeys(("special?", "normalized?", "lstrip?", "rstrip?", "single_word?"), bool)
+_FILE = {
+    "added_tokens?": [{"id": int, "content": str, **FLAGS}],
+    "model": {
+        "vocab": (Values(int), [list]),
+        "merges?": list,
+        "unk_id?": int,
+        **dict.fromkeys(("type?", "unk_token?", "end_of_word_suffix?"), str),
+        "continuing_subword_prefix?": str,
+        **dict.fromkeys(("byte_fallback?", "ignore_merges?"), bool),
+    },
+}
+_STEP = {
+    "type": str,
+    "pattern?": Values(str),
+    "single?": [Values({"id": str})],
+    "special_tokens?": Values({"ids": [int]}),
+    **dict.fromkeys(("behavior?", "prepend_scheme?", "replacement?"), str),
+    **dict.fromkeys(("add_prefix_space?", "individual_digits?", "invert?", "split?"), bool),
+    **dict.fromkeys(("use_regex?", "lowercase?", "strip_accents?", "clean_text?"), bool),
+    "handle_chinese_chars?": bool,
+}
 
 
 class UnmatchedError(Exception):
-    """No tokenizer of llama.cpp does this. The message follows "its tokenizer"."""
+    """No tokenizer of llama.cpp does this. The message follows the file's name."""
 
 
 @dataclass
@@ -42,27 +65,40 @@ class TokenList:
     notes: list[str] = field(default_factory=list)
 
 
-def read_tokens(files: SideFiles, config: Json, sentence_pieces: str) -> TokenList:
-    """From the file that transformers would take. `config` is tokenizer_config.json."""
-    if files.has("tokenizer.json"):
-        return _from_json(files.json("tokenizer.json"), sentence_pieces)
-    if files.has("tokenizer.model"):
-        return _from_sentencepiece(files.data("tokenizer.model"), config)
+def vocabulary_file(files: SideFiles, config: Json) -> str:
+    """The file that transformers would take. `config` is tokenizer_config.json."""
     kind = str(config.get("tokenizer_class")).removesuffix("Fast")
-    if files.has("vocab.txt") and kind in ("BertTokenizer", "None"):
-        return _from_word_list(files.text("vocab.txt"), config)
-    if kind in ("GPT2Tokenizer", "Qwen2Tokenizer") and files.has("vocab.json"):
-        lines = files.text("merges.txt").split("\n")
-        merges = [line for line in lines if line and not line.startswith("#version")]
-        keys = {"model": "gpt2", "pre": "qwen2" if "Qwen" in kind else "gpt-2", "merges": merges}
-        if config.get("add_prefix_space"):
-            raise UnmatchedError("puts a space before the text")
-        return TokenList(files.json("vocab.json"), keys)
+    names = ["tokenizer.json", "tokenizer.model"]
+    names += ["vocab.txt"] * (kind in ("BertTokenizer", "None"))
+    names += ["vocab.json"] * (kind in ("GPT2Tokenizer", "Qwen2Tokenizer"))
+    for name in filter(files.has, names):
+        return name
     offline = files.folder.offline_cause
     raise CheckpointError(
         f"{files.folder.describe()} has no tokenizer.json, and a GGUF file holds its tokenizer; "
         + (f"{offline}, so run this again online" if offline else "save the model's own there")
     )
+
+
+def read_tokens(files: SideFiles, name: str, config: Json, sentence_pieces: str) -> TokenList:
+    """Raises ValueError or LookupError if the file is damaged."""
+    if name == "tokenizer.json":
+        return _from_json(files.json(name, _FILE), sentence_pieces)
+    if name == "tokenizer.model":
+        return _from_sentencepiece(files.data(name), config)
+    if name == "vocab.txt":
+        return _from_word_list(files.text(name), config)
+    if config.get("add_prefix_space"):
+        raise UnmatchedError("puts a space before the text")
+    lines = files.text("merges.txt").split("\n")
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    model = {"vocab": files.json(name, Values(int)), "merges": merges}
+    try:
+        _check_merges(model, most_unmerged=0.01)
+    except ValueError as error:
+        raise files.error("merges.txt", f"is cut off, or is not {name}'s: {error}") from None
+    rule = "qwen2" if "Qwen" in config["tokenizer_class"] else "gpt-2"
+    return TokenList(model["vocab"], {"model": "gpt2", "pre": rule, "merges": merges})
 
 
 def _from_sentencepiece(data: bytes, config: Json) -> TokenList:
@@ -72,12 +108,16 @@ def _from_sentencepiece(data: bytes, config: Json) -> TokenList:
     try:
         model = ModelProto.FromString(data)
     except DecodeError:
-        raise UnmatchedError("is a tokenizer.model that SentencePiece cannot read") from None
+        raise ValueError("SentencePiece cannot read it") from None
+    if not (model.HasField("trainer_spec") and model.HasField("normalizer_spec")):
+        raise ValueError("it ends before its settings")
     spec, cleaning, kinds = model.trainer_spec, model.normalizer_spec, ModelProto.SentencePiece
     changes_text = cleaning.precompiled_charsmap or cleaning.remove_extra_whitespaces
     if spec.model_type != spec.BPE or changes_text:
-        raise UnmatchedError("is only a tokenizer.model, and not one of plain BPE")
+        raise UnmatchedError("is not plain BPE, and has no tokenizer.json beside it")
     _check_bytes(ids := {entry.piece: id for id, entry in enumerate(model.pieces)})
+    if len(ids) < len(model.pieces):
+        raise ValueError("it lists a token twice")
     has_prefix = cleaning.add_dummy_prefix and config.get("add_prefix_space", True)
     scores = {entry.piece: entry.score for entry in model.pieces}
     found = TokenList(ids, {"model": "llama", "add_space_prefix": bool(has_prefix)}, scores)
@@ -104,21 +144,35 @@ def _from_word_list(text: str, config: Json) -> TokenList:
     return found
 
 
-def _steps(step: Json | None) -> Iterator[Json]:
-    if step and step["type"] == "Sequence":
-        for inner in next(value for value in step.values() if isinstance(value, list)):
-            yield from _steps(inner)
-    elif step:
-        yield step
+def _steps(step: Any, place: str, depth: int = 0) -> Iterator[Json]:
+    if depth > _DEEPEST_STEPS:
+        raise ValueError(f"its steps nest deeper than the limit of {_DEEPEST_STEPS}")
+    if step is None and not depth:
+        return
+    check_shape(step, _STEP, place)
+    if step["type"] != "Sequence":
+        yield {name: value for name, value in step.items() if value is not None}
+        return
+    lists = {"nor": "normalizers", "pre": "pretokenizers", "pos": "processors"}
+    check_shape(step, {(name := lists[place[:3]]): list}, place)
+    for number, inner in enumerate(step[name]):
+        yield from _steps(inner, f"{place}.{name}[{number}]", depth + 1)
 
 
 def _from_json(content: Json, sentence_pieces: str) -> TokenList:
     model = content["model"]
-    normalizers, splitters = ([*_steps(content.get(n))] for n in ("normalizer", "pre_tokenizer"))
+    normalizers, splitters, processors = (
+        [*_steps(content.get(name), name)]
+        for name in ("normalizer", "pre_tokenizer", "post_processor")
+    )
     # Old files do not name the model's type.
     kind = "BPE" if "merges" in model else "Unigram" if "unk_id" in model else "WordPiece"
-    if model.get("type", kind) != kind:
-        raise UnmatchedError(f"is a {model['type']} model")
+    if (named := model.get("type") or kind) not in ("BPE", "Unigram", "WordPiece"):
+        raise UnmatchedError(f"is a {named!r:.80} model")
+    shapes = {"BPE": {"vocab": dict, "merges": list}, "Unigram": {"vocab": list, "unk_id": int}}
+    check_shape(model, shapes.get(kind := named, {"vocab": dict}), "model")
+    if kind == "BPE":
+        _check_merges(model, most_unmerged=0.5)  # Some vocabularies were extended without merges.
     if kind == "WordPiece":
         found = _word_pieces(model, normalizers, splitters)
     elif kind == "Unigram":
@@ -131,7 +185,7 @@ def _from_json(content: Json, sentence_pieces: str) -> TokenList:
         found = _sentence_pieces(model, normalizers, splitters, sentence_pieces)
     found.added = content.get("added_tokens") or []
     found.unknown = found.unknown or model.get("unk_token")
-    for step in _steps(content.get("post_processor")):
+    for step in processors:
         if step["type"] == "TemplateProcessing":
             side = found.before
             for item in step["single"]:
@@ -141,6 +195,7 @@ def _from_json(content: Json, sentence_pieces: str) -> TokenList:
                     side += step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
         elif step["type"] != "ByteLevel":
             found.before, found.after = [step["cls"][1]], [step["sep"][1]]
+    check_shape(found.before + found.after, [int], "post_processor's ids")
     return found
 
 
@@ -153,6 +208,21 @@ def _pairs(model: Json) -> Iterator[tuple[str, str]]:
     for merge in model["merges"]:
         left, right = merge.split(" ") if isinstance(merge, str) else merge
         yield left, right
+
+
+def _check_merges(model: Json, most_unmerged: float) -> None:
+    """`most_unmerged` is the share of the tokens that may be of no merge."""
+    ids, made = model["vocab"], set(BYTES)
+    for merge in model["merges"]:
+        match merge.split(" ") if isinstance(merge, str) else merge:
+            case [str(left), str(right)] if left in ids and right in ids and left + right in ids:
+                made.add(left + right)
+            case _:
+                raise ValueError(f"the merge {merge!r:.80} does not join two tokens into a third")
+    # Special tokens are of no merge, and begin with a bracket.
+    unmerged = sum(token[1:] != "" and token[0] not in "<[" for token in ids.keys() - made)
+    if unmerged > most_unmerged * len(ids):
+        raise ValueError(f"no merge gives {unmerged:,} of the {len(ids):,} tokens")
 
 
 def _merges(model: Json) -> list[str]:
@@ -199,7 +269,7 @@ def _byte_pairs(model: Json, normalizers: list[Json], splitters: list[Json]) -> 
 def _unreached_word(model: Json) -> str | None:
     """A token that is the end of a merge, but that merging its own letters does not give."""
     ranks = {pair: rank for rank, pair in reversed([*enumerate(_pairs(model))])}
-    for word in (word for word in model["vocab"] if word.isalpha()):
+    for word in (word for word in model["vocab"] if word.isalpha() and not word[_LONGEST_SAMPLED:]):
         pieces = list(word)
         while options := [(ranks[p], n) for n, p in enumerate(pairwise(pieces)) if p in ranks]:
             _, n = min(options)
@@ -254,7 +324,7 @@ def _sentence_pieces(
 
 
 def _has_unlisted_pairs(model: Json, words: set[str]) -> bool:
-    ids = model["vocab"]
+    ids, words = model["vocab"], {word for word in words if not word[_LONGEST_SAMPLED:]}
     possible = sum(w[:n] in ids and w[n:] in ids for w in words for n in range(1, len(w)))
     return possible > sum(left + right in words for left, right in _pairs(model))
 
@@ -263,29 +333,34 @@ def _word_pieces(model: Json, normalizers: list[Json], splitters: list[Json]) ->
     steps = [*normalizers, *splitters]
     if [step["type"] for step in steps] != ["BertNormalizer", "BertPreTokenizer"]:
         raise UnmatchedError(f"is WordPiece with the steps {[step['type'] for step in steps]}")
-    for name in ("lowercase", "strip_accents", "handle_chinese_chars", "clean_text"):
+    for name in ("handle_chinese_chars", "clean_text"):
         if steps[0].get(name) is False:
             raise UnmatchedError(f"is WordPiece with {name} turned off")
     if (prefix := model.get("continuing_subword_prefix", "##")) != "##":
         raise UnmatchedError(f"marks parts of words with {prefix!r}")
-    return TokenList(model["vocab"], {"model": "bert"})
+    lowers, strips = steps[0].get("lowercase", True), steps[0].get("strip_accents")
+    keys = {"model": "bert", "normalizer.lowercase": lowers}
+    keys["normalizer.strip_accents"] = lowers if strips is None else strips
+    return TokenList(model["vocab"], keys)
 
 
 def _unigrams(model: Json, normalizers: list[Json], splitters: list[Json]) -> TokenList:
     keys: Json = {"model": "t5", "remove_extra_whitespaces": False}
     for step in (*normalizers, *splitters):
         if step["type"] == "Precompiled":
-            keys["precompiled_charsmap"] = base64.b64decode(step["precompiled_charsmap"])
+            keys["precompiled_charsmap"] = table = base64.b64decode(step["precompiled_charsmap"])
+            if int.from_bytes(table[:4], "little") + 4 >= len(table):
+                raise ValueError("its precompiled_charsmap is cut off")
         elif step["type"] in ("WhitespaceSplit", "Strip") or step == _ONE_SPACE:
             keys["remove_extra_whitespaces"] = True
         elif step["type"] == "Metaspace" and step["replacement"] == SPACE:
             keys["add_space_prefix"] = _metaspace_prefix(step)
         else:
             _refuse_steps([step])
+    check_shape([piece for piece, _ in model["vocab"]], [str], "model.vocab's tokens")
+    check_shape([score for _, score in model["vocab"]], [(float, int)], "model.vocab's scores")
     scores = {piece: float(score) for piece, score in model["vocab"]}
     if "add_space_prefix" not in keys or model.get("byte_fallback"):
         raise UnmatchedError("is a unigram model that falls back to bytes, or marks no spaces")
-    if not all(map(math.isfinite, scores.values())):
-        raise ValueError("a score is not finite")
     ids = {piece: id for id, (piece, _) in enumerate(model["vocab"])}
     return TokenList(ids, keys, scores, unknown=model["vocab"][model["unk_id"]][0])

@@ -1,22 +1,25 @@
-"""The tokenizer's keys: every token with its type, the special ones, and the chat templates."""
+"""The tokenizer's keys: every token with its type, and the special ones."""
 
+import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from gguf import Keys, TokenType
 
 from nqk._architectures.parts import Settings
 from nqk._architectures.vocabularies import END_MARKS
-from nqk._convert.as_gguf.side_files import SideFiles
+from nqk._convert.as_gguf.chat_templates import template_keys
+from nqk._convert.as_gguf.side_files import SideFiles, Values
 from nqk._convert.as_gguf.token_lists import (
     BYTES,
+    FLAGS,
     SPACE,
     UNMERGED,
     Json,
     TokenList,
     UnmatchedError,
     read_tokens,
+    vocabulary_file,
 )
 from nqk._files.errors import CheckpointError, some_of
 
@@ -33,7 +36,20 @@ _ROLES = {
     "mask_token": Keys.Tokenizer.MASK_ID,
 }
 _FURTHER_ENDS = Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID
-_TEMPLATES = "additional_chat_templates/"
+LONGEST_TOKEN = 10_000
+_CONFIG, _OLDER_LIST = "tokenizer_config.json", "added_tokens.json"
+_TOKEN = str, {"content": str, **FLAGS}
+_SETTINGS = {
+    **{f"{role}?": _TOKEN for role in (*_ROLES, "cls_token")},
+    "additional_special_tokens?": [_TOKEN],
+    "added_tokens_decoder?": Values(_TOKEN[1]),
+    "tokenizer_class?": str,
+    **dict.fromkeys(("add_bos_token?", "add_eos_token?", "add_prefix_space?"), bool),
+    **dict.fromkeys(("do_lower_case?", "strip_accents?", "tokenize_chinese_chars?"), bool),
+}
+_UNWRITABLE = re.compile("[\0\ud800-\udfff]")  # llama.cpp ends a token at a NUL.
+_LAST_DEFAULT_ID = 2
+"""transformers' configs have ids up to this by default, which say nothing of the tokenizer."""
 # llama.cpp's chat parser reads these from the output, in which control tokens do not show.
 _SHOWN = {'<|"|>'} | {
     mark
@@ -46,37 +62,42 @@ _NEEDED_TO_STRIP = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 class Vocabulary:
     """`keys` are GGUF's. `strips` says that llama.cpp should drop spaces after special tokens."""
 
-    def __init__(self, files: SideFiles, s: Settings, model_configs: list[Json]) -> None:
-        """`model_configs` may each give the ids of special tokens."""
+    def __init__(
+        self, files: SideFiles, s: Settings, model_configs: list[Json], *, pools: bool
+    ) -> None:
+        """`model_configs` may each give the ids of special tokens. A model that `pools` embeds."""
         self._files, self._model_configs, self._size = files, model_configs, s.vocab_size
         self._is_decoder = s.family.constants.get("attention.causal", True)
-        place, config = files.folder.describe(), files.json("tokenizer_config.json")
-        self._config = files.json("special_tokens_map.json") | {
-            name: value for name, value in config.items() if value is not None
-        }
+        self._generates = self._is_decoder and not pools
+        older, config = (
+            {name: value for name, value in files.json(n, _SETTINGS).items() if value is not None}
+            for n in ("special_tokens_map.json", _CONFIG)
+        )
+        # The order is transformers'.
+        self._config = older | config if "added_tokens_decoder" in config else config | older
+        self._file = vocabulary_file(files, self._config)
+        self._templates = template_keys(files)
         try:
-            self._list = read_tokens(files, self._config, s.family.sentence_pieces)
+            self._list = read_tokens(files, self._file, self._config, s.family.sentence_pieces)
             self.notes, self.strips = self._list.notes, False
             self.keys = self._describe(self._list)
-            for text in (self.keys[key] for key in self.keys if "template" in key):
-                "".join(text).encode()
         except UnmatchedError as error:
-            raise CheckpointError(
-                f"{place}: its tokenizer {error}, and nqk knows none in llama.cpp that does the"
-                f" same; {WAY_ROUND}"
-            ) from None
+            cause = f"{error}, and nqk knows no tokenizer in llama.cpp that does the same"
+            raise files.error(self._file, f"{cause}; {WAY_ROUND}") from None
         except CheckpointError:
             raise
-        except (LookupError, TypeError, AttributeError, ValueError, StopIteration) as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise CheckpointError(f"{place} has a damaged tokenizer ({cause:.200})") from None
+        except (LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+            raise files.error(self._file, f"is damaged: {cause:.300}") from None
         del self._list
 
     def _describe(self, found: TokenList) -> Json:
-        added = self._added()
         texts = {id: text for text, id in found.ids.items()}
         if len(texts) < len(found.ids):
             raise ValueError("two tokens have one id")
+        if not all(abs(score) < 1e38 for score in (found.scores or {}).values()):
+            raise ValueError("a score is not finite")
+        added = self._added(texts)
         texts |= {id: token["content"] for id, token in added.items()}
         self._ids = {text: id for id, text in texts.items() if 0 <= id < self._size}
         self._check_fit(texts, added)
@@ -105,37 +126,83 @@ class Vocabulary:
             last = {token: id for id, token in enumerate(tokens)}
             id, token = next((id, token) for id, token in enumerate(tokens) if last[token] != id)
             raise UnmatchedError(f"has {token!r} as both {id} and {last[token]}")
-        "".join(tokens).encode()  # Raises for half of a surrogate pair.
         self._note_stripping([token for id, token in added.items() if id < self._size])
         keys |= {Keys.Tokenizer.LIST: tokens, Keys.Tokenizer.TOKEN_TYPE: list(map(int, kinds))}
-        return keys | roles | dict(self._templates())
+        return keys | roles | self._templates
 
-    def _added(self) -> dict[int, Json]:
-        """Trainers list new tokens in any of three files."""
-        older = self._files.json("added_tokens.json")
-        named = [*map(self._config.get, _ROLES), *self._config.get("additional_special_tokens", ())]
-        special = {*map(_text_of, named)}
-        added = {id: {"content": text, "special": text in special} for text, id in older.items()}
-        listed = {int(id): t for id, t in self._config.get("added_tokens_decoder", {}).items()}
+    def _added(self, texts: dict[int, str]) -> dict[int, Json]:
+        """Trainers list new tokens in any of three files. `texts` has the other tokens."""
+        decoder = self._config.get("added_tokens_decoder", {})
+        if not all(re.fullmatch("[0-9]{1,10}", id) for id in decoder):
+            raise self._files.error(_CONFIG, "is damaged: an added token's id is not a number")
+        listed = {int(id): token for id, token in decoder.items()}
         own = {token["id"]: token for token in self._list.added}
-        # A tokenizer.model tells less of its tokens than the settings do.
-        return added | (listed | own if self._files.has("tokenizer.json") else own | listed)
+        # A tokenizer.model tells less of its tokens than the settings do, and they may rename one.
+        added = own | listed if self._file == "tokenizer.model" else listed | own
+        for id, token in added.items():
+            name = self._file if token is own.get(id) else _CONFIG
+            self._check_token(name, id, text := token["content"])
+            if self._file != "tokenizer.model" and texts.get(id, text) != text:
+                cause = f"adds {text!r:.80} as token {id}, which is {texts[id]!r:.80}"
+                raise self._files.error(name, f"{cause} in the vocabulary of {self._file}")
+        for id, text in texts.items():
+            self._check_token(self._file, id, text)
+        if "added_tokens_decoder" in self._config:  # Then transformers reads no older list.
+            return added
+        named = [*map(self._config.get, _ROLES), *self._config.get("additional_special_tokens", ())]
+        special, stray = {*map(_text_of, named)}, []
+        known = texts | {id: token["content"] for id, token in added.items()}
+        taken = {*known.values()}
+        for text, id in self._files.json(_OLDER_LIST, Values(int)).items():
+            self._check_token(_OLDER_LIST, abs(id), text)
+            is_free = 0 <= id < self._size and id not in known and text not in taken
+            if is_free or known.get(id) == text:
+                added.setdefault(id, {"content": text, "special": text in special})
+            else:
+                stray.append(repr(text))
+        if stray:
+            self.notes.append(
+                f"Left out of {_OLDER_LIST}, as the model has no such tokens: {some_of(stray)}."
+            )
+        return added
+
+    def _check_token(self, name: str, id: int, text: str) -> None:
+        if id < 0:
+            raise self._files.error(name, f"is damaged: {text!r:.80} has the id {id}")
+        if len(text) > LONGEST_TOKEN:
+            cause = f"is over the limit of {LONGEST_TOKEN:,} characters"
+            raise self._files.error(name, f"has a token, {id}, that {cause}")
+        if odd := _UNWRITABLE.search(text):
+            what = "a NUL" if odd[0] == "\0" else "half of a surrogate pair"
+            cause = f"has {what} in token {id}, {text!r:.80}, which llama.cpp cannot read"
+            raise self._files.error(name, cause)
 
     def _check_fit(self, texts: dict[int, str], added: dict[int, Json]) -> None:
-        beyond = {id: text for id, text in texts.items() if not 0 <= id < self._size}
+        """Refuses what looks like another model's tokenizer."""
+        rows = f"the embedding has {self._size:,} rows"
+        beyond = {id: text for id, text in texts.items() if id >= self._size}
         if plain := [repr(t) for id, t in beyond.items() if not added.get(id, {}).get("special")]:
-            raise CheckpointError(
-                f"{self._files.folder.describe()}: the embedding has {self._size:,} rows, and none"
-                f" for the tokenizer's {some_of(plain)}; resize it, or use the right tokenizer"
-            )
+            cause = f"{rows}, and none for the tokenizer's {some_of(plain)}"
+            raise self._foreign(cause, "resize the embedding")
+        # Padding takes up to 3% of real models' rows.
+        if self._size - len(texts) > max(self._size // 10, 256):
+            cause = f"it has only {len(texts):,} tokens, and {rows}"
+            raise self._foreign(cause, "add a token for each row")
         if (end := _text_of(self._config.get("eos_token"))) and end not in texts.values():
-            raise CheckpointError(
-                f"{self._files.folder.describe()}: its eos_token {end!r} is not in its vocabulary;"
-                " load the tokenizer in transformers, which adds it, and save it again"
-            )
+            cause = f"the eos_token of {_CONFIG}, {end!r:.80}, is not in its vocabulary"
+            raise self._foreign(cause, "load it in transformers, which adds that, and save it")
+        ends = [id for id in self._configured("eos_token") if id in texts]
+        is_marked = {*ends} & {*added, *self._named().values()}
+        if self._generates and end and ends and min(ends) > _LAST_DEFAULT_ID and not is_marked:
+            cause = f"the model's eos_token_id, {ends[0]}, is its ordinary token {texts[ends[0]]!r}"
+            raise self._foreign(cause, f"set eos_token_id to {self._ids.get(end)}")
         if beyond:
             listed = some_of([*beyond.values()])
             self.notes.append(f"Left out, as special tokens that have no embedding: {listed}.")
+
+    def _foreign(self, cause: str, remedy: str) -> CheckpointError:
+        advice = f"use the model's own tokenizer, or {remedy}"
+        return self._files.error(self._file, f"does not fit the model: {cause}; {advice}")
 
     def _as_added(self, token: Json) -> tuple[str, TokenType]:
         text, scores = token["content"], self._list.scores
@@ -148,7 +215,8 @@ class Vocabulary:
             text = text.replace(SPACE, " ")
         if self._list.keys["model"] == "bert" and token.get("normalized"):
             # llama.cpp lowers the text only for ordinary words.
-            return text.lower(), TokenType.NORMAL if text.isalnum() else TokenType.USER_DEFINED
+            text = text.lower() if self._list.keys["normalizer.lowercase"] else text
+            return text, TokenType.NORMAL if text.isalnum() else TokenType.USER_DEFINED
         return text, TokenType.USER_DEFINED
 
     def _named(self) -> dict[str, int]:
@@ -169,12 +237,28 @@ class Vocabulary:
 
     def _roles(self) -> Json:
         before, after, named = self._list.before, self._list.after, self._named()
-        if self._config.get("add_bos_token") and not self._files.has("tokenizer.json"):
-            before = before or [named["bos_token"]]
-        if len(before) > 1 or len(after) > 1 or max([0, *before, *after]) >= self._size:
+        template = self._templates.get(Keys.Tokenizer.CHAT_TEMPLATE, "")
+        start = _text_of(self._config.get("bos_token"))
+        if not before and "bos_token" in named and self._asks_for_bos(template, start):
+            before = [named["bos_token"]]
+        ends = [named["eos_token"]] if "eos_token" in named else []
+        ends = ends + after[-1:] if self._generates else after + ends
+        if self._generates and after:  # After a prompt, it would make llama.cpp's tools abort.
+            after = []
+            self.notes.append(
+                "The tokenizer puts an end token after every text, as for training. The file adds"
+                " none, so that the model continues a prompt."
+            )
+        if len(before) > 1 or len(after) > 1:
             raise UnmatchedError(f"puts the ids {before} before a text and {after} after it")
-        ends = [*after, *([named["eos_token"]] if "eos_token" in named else [])]
+        if outside := [id for id in before + ends if not 0 <= id < self._size]:
+            cause = f"it puts the id {outside[0]} around a text, and the embedding has no such row"
+            raise self._foreign(cause, "mend its post_processor")
         ends = [*dict.fromkeys(ends + self._configured("eos_token") * self._is_decoder)]
+        if "bos_token" in template and not before and "bos_token" not in named:
+            # llama.cpp always gives the template a BOS token, even where transformers has none.
+            setting = f"{{% set bos_token = {json.dumps(start or '', ensure_ascii=False)} %}}"
+            self._templates[Keys.Tokenizer.CHAT_TEMPLATE] = setting + template
         if not ends or not (self._is_decoder or (before and after)):
             raise UnmatchedError("has no token to end a text with")
         # llama.cpp's defaults for these would make a comma, say, end the text.
@@ -192,6 +276,17 @@ class Vocabulary:
             )
         return keys | dict(zip(_FURTHER_ENDS, others, strict=False))
 
+    def _asks_for_bos(self, template: str, start: str) -> bool:
+        """Whether add_bos_token counts, where tokenizer.json itself adds no BOS.
+
+        DeepSeek-R1-Distill gets its BOS so from transformers 4, whose Llama and Gemma classes obey
+        the setting. llama.cpp adds it to chats too, so a chat template must write it as well.
+        """
+        obeys = self._config.get("tokenizer_class", "").startswith(("Llama", "CodeLlama", "Gemma"))
+        chats_agree = not template or "bos_token" in template or start in template
+        counts = self._file != "tokenizer.json" or (obeys and chats_agree)
+        return bool(self._config.get("add_bos_token") and counts)
+
     def _note_stripping(self, added: list[Json]) -> None:
         """llama.cpp can strip only as Phi-3 does: after every special token but three."""
         strips = any(token.get("rstrip") for token in added)
@@ -206,29 +301,6 @@ class Vocabulary:
         is_stripped = self.strips and token["content"] not in _NEEDED_TO_STRIP - {"</s>"}
         is_odd = token.get("lstrip") or token.get("single_word")
         return bool(is_odd or is_stripped != bool(token.get("rstrip")))
-
-    def _templates(self) -> Iterator[tuple[str, Any]]:
-        """As in transformers, templates in files of their own come before those in the settings."""
-        files, named = self._files, {}
-        if files.has("chat_template.jinja"):
-            named["default"] = files.text("chat_template.jinja")
-        for name in (
-            files.folder.entries(_TEMPLATES) if _TEMPLATES in files.folder.entries() else ()
-        ):
-            if match := re.fullmatch(rf"{_TEMPLATES}([^.].*)\.jinja", name):
-                named[match[1]] = files.text(name)
-        given = self._config.get("chat_template")
-        given = (
-            {} if named else given or files.json("chat_template.json").get("chat_template") or {}
-        )
-        if isinstance(given, list):
-            given = {entry["name"]: entry["template"] for entry in given}
-        named |= {"default": given} if isinstance(given, str) else given
-        if default := named.pop("default", None):
-            yield Keys.Tokenizer.CHAT_TEMPLATE, default
-        named = {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in sorted(named.items())}
-        yield from ((Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=n), t) for n, t in named.items())
-        yield from [(Keys.Tokenizer.CHAT_TEMPLATES, list(named))] if named else []
 
 
 def _text_of(token: Any) -> Any:
