@@ -17,6 +17,7 @@ from nqk._calibration.inputs import LayerInput
 from nqk._calibration.layers import Matrix
 from nqk._calibration.store import Fitted
 from nqk._formats import SOLVABLE, IntegerFormat
+from nqk._inference.adapters import Lora
 from nqk._storage import Quantized, Storage
 
 
@@ -35,17 +36,28 @@ def restored(tensor: Quantized) -> torch.Tensor:
 
 
 def fit_matrix(
-    matrix: Matrix, target: Storage, inputs: LayerInput
+    matrix: Matrix, target: Storage, inputs: LayerInput, lora: Lora | None = None
 ) -> tuple[torch.Tensor, Fitted | None]:
-    """The values that it has from now on, and what to store unless it is only rounded."""
+    """The values that it has from now on, and what to store unless it is only rounded.
+
+    With a `lora`, the model runs the merged matrix, and the file holds the base alone.
+    """
+
+    def as_run(base: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(lora.merged(base.numpy())[0]) if lora else base
+
     # Blocks are runs of the file's columns.
-    values, columns = matrix.values, matrix.change.columns
+    values = torch.from_numpy(lora.read_base()) if lora else matrix.values
+    columns = matrix.change.columns
     there, back = (slice(None),) * 2 if columns is None else (columns, np.argsort(columns))
     plain = plainly_rounded(values.T if matrix.is_transposed else values[:, there], target)
     plain = plain.T if matrix.is_transposed else plain[:, back]
     if not can_solve(target) or inputs.is_silent:
-        return plain, None
-    wanted, share = inputs.refitted(values)
+        return as_run(plain), None
+    wanted, share = inputs.refitted(matrix.values)
+    if lora:
+        gains = torch.from_numpy(lora.merged(values.numpy())[1])
+        wanted = values + ((wanted - matrix.values) / gains).nan_to_num(0, 0, 0)
     factoring = (
         inputs.factoring if columns is None else Factoring.of(inputs.damped[there][:, there])
     )
@@ -63,7 +75,7 @@ def fit_matrix(
     rounded = restored(result.tensor)[:, back]
     errors = _output_error(wanted, rounded, inputs), _output_error(values, plain, inputs)
     damping = inputs.damp + result.damp, inputs.was_raised or result.damp > 0
-    return rounded, Fitted(_as_in_file(result.tensor, matrix), *errors, *damping, share)
+    return as_run(rounded), Fitted(_as_in_file(result.tensor, matrix), *errors, *damping, share)
 
 
 def _output_error(values: torch.Tensor, rounded: torch.Tensor, inputs: LayerInput) -> float:

@@ -26,7 +26,7 @@ from nqk._files.tensors import Model
 from nqk._formats import SOLVABLE
 from nqk._inference.chats import prepared
 from nqk._inference.model import StreamedModel, borrowed_torch
-from nqk._inference.text import read_passages
+from nqk._inference.text import read_text
 from nqk._inference.tokens import spread_samples
 from nqk._storage import Storage
 
@@ -49,7 +49,8 @@ class Job:
     ) -> None:
         """The `aim` is whatever else will change the targets before `run`, such as a size."""
         self._targets, self._settings, self._given = targets, settings, None
-        passages = None if settings.text is None else read_passages(settings.text)
+        sizes = settings.samples, settings.context
+        given = settings.text and read_text(settings.text, math.prod(sizes), spread=True)
         with borrowed_torch():
             self._model = model = StreamedModel(source)
             check_calibratable(model)
@@ -64,10 +65,9 @@ class Job:
                     f" (int4, int8, {', '.join(SOLVABLE)})"
                 )
             self._tokenizer = model.source.tokenizer()
-            if settings.text and passages:
-                text, self._tokenizer = prepared(passages, self._tokenizer, settings.text)
-                sizes = settings.samples, settings.context
-                self._given = spread_samples(text, settings.text, self._tokenizer, *sizes)
+            if given:
+                text, self._tokenizer = prepared(given, self._tokenizer)
+                self._given = spread_samples(text, given.path, self._tokenizer, *sizes)
                 model.check_tokens(self._given)
             head_and_table = {*model.weights_of(model.head), *model.weights_of(model.embedding)}
             self._around_blocks = [name for name in model.outer if name not in head_and_table]
@@ -75,7 +75,9 @@ class Job:
                 self._wiring = find_wiring(model, model.embedding.embedding_dim)
         heard = None if self._given is None else hashlib.sha256(self._given.data).hexdigest()
         job = sorted(targets.items()), aim, replace(settings, text=None), heard
-        self.store = Store(destination, source.files, job)
+        keys = getattr(source, "metadata", None)  # as --override-kv has left them
+        adapter = model.source.adapter.files if model.source.adapter else []
+        self.store = Store(destination, [*source.files, *adapter], (job, keys))
         self._solved: dict[str, Solved] = {}
         self._parts: dict[str, list[Fitted | None]] = {}
         self._borrowers: list[str] = []
@@ -210,7 +212,7 @@ class Job:
         if (target := self._targets.get(matrix.name)) is None:
             return matrix.values
         try:
-            values, fitted = fit_matrix(matrix, target, inputs)
+            values, fitted = fit_matrix(matrix, target, inputs, self._model.loras.get(matrix.name))
         except nqk.QuantizationError as error:
             raise nqk.QuantizationError(f"tensor {matrix.name}: {error}") from None
         self._parts.setdefault(matrix.name, []).append(fitted)

@@ -17,7 +17,7 @@ StageProgress = Callable[[str, int, int], None]
 SAMPLES, CONTEXT = 64, 512
 SHORTEST_CONTEXT = 4
 _LARGEST_DAMP = 100
-_EXTRA = ("torch", "transformers", "greenlet", "filelock")
+_EXTRA = ("torch", "transformers", "greenlet", "filelock", "pyarrow")
 
 
 @dataclass(frozen=True)

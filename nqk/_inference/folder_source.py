@@ -11,12 +11,13 @@ import transformers
 from nqk._architectures import naming
 from nqk._architectures.checkpoints import is_block_layer
 from nqk._architectures.families import FAMILIES
-from nqk._architectures.settings import SettingError
+from nqk._architectures.settings import SettingError, check_sizes
 from nqk._files.errors import CheckpointError
 from nqk._files.safetensors.compressed import find_compressed
 from nqk._files.safetensors.float8 import with_float8_restored
 from nqk._files.safetensors.model import Checkpoint
-from nqk._files.safetensors.names import ADAPTER_CONFIG, CONFIG, is_vocabulary
+from nqk._files.safetensors.names import CONFIG, is_vocabulary
+from nqk._inference.adapters import find_adapter
 from nqk._inference.source import Source, Weight
 from nqk._inference.tokens import Tokenizer
 
@@ -42,12 +43,15 @@ def folder_source(model: Checkpoint) -> Source:
     # Old checkpoints also hold masks and rotary tables, which transformers computes for itself.
     required = {name for name in weights if name.endswith(".weight") and is_block_layer(name)}
     required -= _idle(required, inner or settings)
-    if settings.get("auto_map"):
-        notes.append(f"{folder} was run as transformers' {config.model_type}, not by its own code.")
-    if model.folder.has(ADAPTER_CONFIG):
-        notes.append(f"{folder} was run without its adapter.")
+    if code := naming.own_code(settings):
+        raise CheckpointError(
+            f"{folder}/{CONFIG} names the model's own code in auto_map ({code!r:.80}), which nqk"
+            f" never runs; if it computes what a stock {config.model_type} does, delete auto_map"
+        )
+    if adapter := find_adapter(model.folder, is_multimodal=bool(inner)):
+        notes.append(f"{folder} was run with its adapter, as transformers loads it.")
     tokenizer = partial(folder_tokenizer, model.folder.path, getattr(config, "vocab_size", 0))
-    return Source(Path(folder), config, weights, required, tokenizer, notes=tuple(notes))
+    return Source(Path(folder), config, weights, required, tokenizer, {}, tuple(notes), adapter)
 
 
 def _idle(names: set[str], settings: dict[str, Any]) -> set[str]:
@@ -75,7 +79,10 @@ def transformers_config(settings: dict[str, Any], place: str) -> Any:
         )
     kind = transformers.CONFIG_MAPPING[name]
     try:
+        check_sizes(settings)
         config = kind.from_dict({k: v for k, v in settings.items() if not _is_switch(k)})
+    except SettingError as error:
+        raise CheckpointError(f"{place} {error}") from None
     except Exception as error:  # Each config class has checks, and errors, of its own.
         raise CheckpointError(f"transformers refuses {place}: {error}") from None
     is_masked = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -91,8 +98,9 @@ def folder_tokenizer(folder: Path, embedding_rows: int = 0) -> Tokenizer:
     """Many models pad their embedding past the last token."""
     loaded = _load_tokenizer(folder)
 
-    def encode(text: str, marked: bool = False) -> list[int]:
-        return list(loaded.encode(text, add_special_tokens=marked, verbose=False))
+    def encode(text: str, marked: bool = False, split: bool = True) -> list[int]:
+        options = {"add_special_tokens": marked, "split_special_tokens": split}
+        return list(loaded.encode(text, verbose=False, **options))
 
     known, added = set(loaded.get_vocab().values()), loaded.added_tokens_decoder
     special = {*loaded.all_special_ids, *(id for id in added if added[id].special)}
@@ -102,11 +110,19 @@ def folder_tokenizer(folder: Path, embedding_rows: int = 0) -> Tokenizer:
     plain, marked = encode("a"), encode("a", marked=True)
     first = marked[0] if marked[: len(plain)] != plain else None
     unused = set(range(embedding_rows)) - known
-    template = loaded.chat_template
-    template = template.get("default") if isinstance(template, dict) else template
+    named = loaded.chat_template
+    named = named if isinstance(named, dict) else {"default": named}
     spellings = {added[id].content: id for id in special & added.keys()}
-    marks = loaded.special_tokens_map
-    return Tokenizer(encode, first, frozenset(special | unused), (), template, spellings, marks)
+    return Tokenizer(
+        encode,
+        first,
+        frozenset(special | unused),
+        template=named.get("default"),
+        spellings=spellings,
+        marks=loaded.special_tokens_map,
+        tool_template=named.get("tool_use"),
+        encode_special=partial(encode, split=False),
+    )
 
 
 def _no_tokenizer(folder: Path) -> CheckpointError:

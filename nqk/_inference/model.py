@@ -47,7 +47,9 @@ class StreamedModel:
         self.loras: dict[str, Lora] = {}
         if source.adapter:
             kinds = torch.nn.Embedding | transformers.pytorch_utils.Conv1D
-            transposed = {f"{name}.weight" for m, name in self.names.items() if isinstance(m, kinds)}
+            transposed = {
+                f"{name}.weight" for m, name in self.names.items() if isinstance(m, kinds)
+            }
             tables = {self.head_name, self.embedding_name}
             self.weights, self.loras = source.adapter.applied(self.weights, transposed, tables)
         self.has_experts = any(len(w.shape) > 2 and "expert" in n for n, w in self.weights.items())

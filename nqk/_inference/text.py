@@ -1,179 +1,334 @@
-"""Reads a text to calibrate or compare on: plain, or JSON records of text or of chats."""
+"""Reads a file to calibrate or compare on: plain text, JSON, CSV or Parquet, perhaps compressed."""
 
+import codecs
+import io
 import json
+import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
-_SIGNATURES = {
-    rb"\x1f\x8b": "is compressed with gzip; unpack it first",
-    rb"\x28\xb5\x2f\xfd": "is compressed with zstd; unpack it first",
-    rb"\xfd7zXZ": "is compressed with xz; unpack it first",
-    rb"BZh\d1AY&SY": "is compressed with bzip2; unpack it first",
-    rb"PK\x03\x04": "is a zip archive or an office document; unpack it, or save it as text",
-    rb"PAR1[\x00-\x08\x15]": "is a Parquet file; export its text as JSON Lines",
-    rb"ARROW1\0|\xff{4}": "is an Arrow file; export its text as JSON Lines",
-    rb"(?s).{4}\0{4}\{\"": "is a safetensors file, not text",
-    rb"GGUF[\0-\3]": "is a GGUF file, not text",
-    rb"%PDF-\d": "is a PDF file; save it as text",
-    rb"version https://git-lfs": "is a Git LFS pointer, not the data; run `git lfs pull`",
-}
-_HEAD_BYTES = 1 << 16
-_CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")  # Not those that terminals and DOS left.
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
+from nqk._files.reading import LARGEST_JSON
+from nqk._inference.records import (
+    FIELDS,
+    TOO_DEEP,
+    Passage,
+    TextError,
+    field_name,
+    passage_of,
+    without_layout,
+)
+from nqk._inference.tokens import MOST_CHARACTERS_IN_A_TOKEN
+
+LARGEST_RECORD = 4_000_000
+"""In characters, or in bytes for CSV and Parquet."""
+MOST_READ = 128_000_000
+"""Of a compressed file or a pipe, in bytes once unpacked. A larger plain file is read in parts."""
+_LEAST_COST = 500  # A shorter record takes as long to read as one of this size.
+_LEAST_KEPT = 2_000_000
+_PIECE, _BLOCK, _PARTS = 4096, 1 << 16, 256
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_ARRAY_START = re.compile(r'\s*\[\s*(\{\s*"[^"]*"\s*:|"[^\n]*",\s*")')
-_TEXT_FIELDS = {"text", "messages", "conversations", "completion", "instruction"}
-_ROLES = {"human": "user", "gpt": "assistant"}
-_RECORD_START = re.compile(r"[^\s\ufeff]")  # Files that were joined keep their marks.
+_TOO_LARGE = f"is over the limit of {LARGEST_RECORD:,} characters for a record"
+_NOT_SPACE = re.compile(r"[^\s\ufeff]|\Z")  # Files that were joined keep their marks.
 
-
-class TextError(ValueError):
-    """The file holds no text that nqk can read. The message names the file and the cause."""
+Record = tuple[str, Any, int]
+"""Its place in the file, its value and its size."""
 
 
 @dataclass(frozen=True)
-class Chat:
-    place: str
-    messages: list[dict[str, Any]]
-    """Each has a `role` and a `content`, which are strings."""
-
-    def __str__(self) -> str:
-        return "\n\n".join(filter(None, (message["content"] for message in self.messages)))
-
-
-def read_passages(path: Path) -> list[str | Chat]:
-    """One for each record, or one for a plain text. Line ends become \\n. `path` may be a pipe."""
-    text = _unix_lines(decoded_file(path).lstrip("\ufeff"))
-    passages = (records := _records(path, text)) or [text]
-    if not any(str(passage).strip() for passage in passages):
-        raise TextError(f"{path} has no text in its records" if records else f"{path} is empty")
-    return [passage for passage in passages if str(passage)]
+class Text:
+    path: Path
+    passages: list[Passage]
+    enough: int
+    """The characters that are sure to give the tokens that are needed."""
+    is_spread: bool
+    notes: tuple[str, ...] = ()
 
 
-def _unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+class _NotJson(TextError):
+    def __init__(self, message: str, is_in_record: bool = True) -> None:
+        super().__init__(message)
+        self.is_in_record = is_in_record
+        """Whether the fault is inside an object or an array."""
+
+
+class _ReadLimit(Exception):
+    """MOST_READ was reached."""
+
+
+def read_text(path: Path, tokens: int | None = None, *, spread: bool = False) -> Text:
+    """Passages for that many tokens, from the start or from all over. `path` may be a pipe."""
+    _check_file(path)
+    enough = max((tokens or MOST_READ) * MOST_CHARACTERS_IN_A_TOKEN, _LEAST_KEPT)
+    kept: list[tuple[float, Passage]] = []
+    draw, share, size, notes = random.Random(0).random, 1.0, 0, []
+    try:
+        with ExitStack() as stack:
+            for passage in _passages(path, stack, spread):
+                if (lot := draw()) < share and passage.size:
+                    kept.append((lot, passage))
+                    size += passage.size
+                if size > 2 * enough and not spread:
+                    break
+                if size > 2 * enough + 2 * LARGEST_RECORD * bool(passage.messages):
+                    share *= 0.75
+                    kept = [pair for pair in kept if pair[0] < share]
+                    size = sum(passage.size for _, passage in kept)
+    except _ReadLimit:
+        notes.append(f"Only the start of {path} was read. All of a plain file would be sampled.")
+    if not any(passage.messages or passage.text.strip() for _, passage in kept):
+        raise TextError(f"{path} has no text")
+    return Text(path, [passage for _, passage in kept], enough, spread, tuple(notes))
 
 
 def decoded_file(path: Path) -> str:
+    """A small file of text, whole."""
+    _check_file(path)
+    with path.open("rb") as file:
+        if len(content := file.read(LARGEST_JSON + 1)) > LARGEST_JSON:
+            raise TextError(f"{path} is over the limit of {LARGEST_JSON:,} bytes")
+    return "".join(_decoded(path, [content], json.detect_encoding(content)))
+
+
+def _check_file(path: Path) -> None:
     if path.is_dir() or not path.exists():
         raise TextError(f"{path} is a folder" if path.exists() else f"{path}: no such file")
-    with path.open("rb") as file:
-        head = file.read(_HEAD_BYTES)  # Enough to refuse a model without reading it all.
-        for signature, cause in _SIGNATURES.items():
-            if re.match(signature, head):
-                raise TextError(f"{path} {cause}")
-        try:
-            text = (head + file.read()).decode(json.detect_encoding(head))
-        except UnicodeDecodeError as error:
-            raise TextError(
-                f"{path} is not {error.encoding.upper()} at byte {error.start:,} ({error.reason});"
-                " if it is text, save it as UTF-8"
-            ) from None
-    if len(_CONTROL.findall(start := text[:_HEAD_BYTES])) > len(start) / 100:
-        raise TextError(f"{path} is binary data, or UTF-16 with no mark; save text as UTF-8")
-    return text
 
 
-def _records(path: Path, text: str) -> list[str | Chat]:
-    """What each record holds, or nothing if this is plain text."""
-    is_named_so, is_array = path.suffix.lower() in _JSON_SUFFIXES, bool(_ARRAY_START.match(text))
-    certain = is_named_so or is_array or _is_mostly_objects(text)
+def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
+    """Line ends become \\n."""
+    decoder, end = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True), 0
     try:
-        found = list(_json_values(path, text))
-    except TextError:
-        if certain:
-            raise
-        return []
-    has_fields = any(isinstance(value, dict) and value.keys() & _TEXT_FIELDS for _, value in found)
-    if certain or has_fields or text.lstrip().startswith("["):
-        return [
-            _passage(place, value, is_item=text.lstrip().startswith("[")) for place, value in found
-        ]
-    return []
+        for block in blocks:
+            end += len(block)
+            yield decoder.decode(block)
+        yield decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        raise TextError(
+            f"{path} is not {error.encoding.upper()} at byte"
+            f" {end - len(error.object) + error.start:,} ({error.reason}); save text as UTF-8,"
+            f" or name the file for its format: .parquet, {', '.join(_COMPRESSIONS)}"
+        ) from None
 
 
-def _is_mostly_objects(text: str) -> bool:
-    """Whether this is JSON Lines, even if some line is broken."""
-    if not re.match(r'\s*\{\s*"', text):
-        return False
-    lines = [line for line in map(str.strip, text.split("\n")) if line]
-    objects = [line for line in lines if re.match(r'\{\s*"[^"]*"\s*:', line)]
-    return len(objects) > len(lines) / 2 and any(line.endswith("}") for line in objects)
+def _passages(path: Path, stack: ExitStack, spread: bool) -> Iterator[Passage]:
+    import pyarrow
+
+    compression = _COMPRESSIONS.get(path.suffix.lower())
+    suffix = (path.with_suffix("") if compression else path).suffix.lower()
+    is_limited = bool(compression) or not path.is_file()
+
+    def opened() -> Any:
+        if not compression and not path.is_file():
+            return stack.enter_context(path.open("rb"))
+        return pyarrow.input_stream(path, compression)
+
+    try:
+        if suffix == ".parquet":
+            yield from _of_records(_parquet_rows(path, spread), is_limited=False)
+            return
+        head = (file := opened()).read(_BLOCK)
+        encoding = json.detect_encoding(head)
+        if "\0" in (start := next(_decoded(path, [head], encoding)))[:_PIECE]:
+            raise TextError(f"{path} is binary data, or UTF-16 with no mark; save text as UTF-8")
+        if suffix in (".csv", ".tsv"):
+            yield from _of_records(_csv_rows(path, opened(), start, encoding), is_limited)
+            return
+        texts, trial = tee(_decoded(path, _blocks(head, file, is_limited), encoding))
+        is_json = suffix in _JSON_SUFFIXES or _parses_as_records(_json_values(path, trial))
+        del trial
+        is_large = spread and not is_limited and path.stat().st_size > MOST_READ
+        unit = "line"
+        if is_large and encoding.startswith("utf-8") and (not is_json or _is_json_lines(path)):
+            texts, unit = _parts(path, whole_lines=is_json), "sampled line"
+        if is_json:
+            yield from _of_records(_json_values(path, texts, unit), is_limited)
+            return
+        for text in texts:
+            yield from _pieces(text, ends_record=False)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        cause = " ".join(str(error).split())
+        raise TextError(f"{path} cannot be read as its name says: {cause:.300}") from None
+
+
+def _blocks(head: bytes, file: Any, is_limited: bool) -> Iterator[bytes]:
+    yield head
+    for number, block in enumerate(iter(partial(file.read, _BLOCK), b""), 1):
+        if is_limited and number * _BLOCK > MOST_READ:
+            raise _ReadLimit
+        yield block
+
+
+def _is_json_lines(path: Path) -> bool:
+    with path.open("rb") as file, suppress(ValueError, RecursionError):
+        return isinstance(json.loads(file.readline(LARGEST_RECORD)), dict)
+    return False
+
+
+def _parts(path: Path, *, whole_lines: bool) -> Iterator[str]:
+    """Evenly spaced parts of a large UTF-8 file."""
+    with path.open("rb") as file:
+        for number in range(_PARTS):
+            start = (path.stat().st_size - _BLOCK) * number // (_PARTS - 1)
+            if start > file.tell():
+                file.seek(start)
+                file.readline(4 * LARGEST_RECORD * whole_lines)
+            part = file.read(_BLOCK) + file.readline(4 * LARGEST_RECORD * whole_lines)
+            # A part may start or end inside a character.
+            yield part.decode("utf-8-sig", "ignore").replace("\r\n", "\n")
+
+
+def _pieces(text: str, *, ends_record: bool) -> Iterator[Passage]:
+    """So that a sample of a long text comes from all over it."""
+    for start in range(0, len(text), _PIECE):
+        end = start + _PIECE
+        yield Passage(text=text[start:end], ends_record=ends_record and end >= len(text))
+
+
+def _of_records(records: Iterable[Record], is_limited: bool) -> Iterator[Passage]:
+    cost = 0
+    for place, record, size in records:
+        if size > LARGEST_RECORD:
+            raise TextError(f"{place} {_TOO_LARGE}")
+        if (cost := cost + max(size, _LEAST_COST)) > MOST_READ and is_limited:
+            raise _ReadLimit
+        passage = passage_of(place, record)
+        yield from [passage] if passage.messages else _pieces(passage.text, ends_record=True)
+
+
+def _parses_as_records(values: Iterator[Record]) -> bool:
+    """The first two values decide, so that a broken record further on is an error."""
+    found: list[Any] = []
+    try:
+        found.extend(value for _, value, _ in islice(values, 2))
+    except _NotJson as error:
+        # Prose may start by quoting a record.
+        is_record = bool(found) and isinstance(found[0], dict) and bool(found[0].keys() & FIELDS)
+        return is_record and error.is_in_record
+    if len(found) == 1 and isinstance(found[0], dict):
+        return bool(FIELDS & set(map(field_name, found[0])))
+    return bool(found) and all(isinstance(value, dict) for value in found)
 
 
 def _integer(digits: str) -> float:
     return int(digits) if len(digits) < 100 else float(digits)  # Python refuses very long ones.
 
 
-def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """Each value, or each item of an array, and its place. A value may span lines, as jq's do."""
-    decoder = json.JSONDecoder(parse_int=_integer)
-    line, start, end = 1, 0, 0
-    while following := _RECORD_START.search(text, end):
-        line += text.count("\n", start, following.start())
-        start, place = following.start(), f"{path}, line {line}"
+def _json_values(path: Path, texts: Iterator[str], unit: str = "line") -> Iterator[Record]:
+    """Each value, or each item of an array. A value may span lines, as jq's do."""
+    decode = json.JSONDecoder(parse_int=_integer).raw_decode
+    text, at, counted, line, has_more = "", 0, 0, 1, True
+
+    def following() -> str:
+        """Moves to the next character that is no space, with a whole record read beyond it."""
+        nonlocal text, at, counted, line, has_more
+        while True:
+            at = _NOT_SPACE.search(text, at).start()  # type: ignore[union-attr]
+            line, counted = line + text.count("\n", counted, at), at
+            if not has_more or len(text) - at > LARGEST_RECORD:
+                return text[at : at + 1]
+            more = list(islice(texts, 2 * LARGEST_RECORD // _BLOCK))
+            text, at, counted, has_more = "".join([text[at:], *more]), 0, 0, bool(more)
+
+    def value(item: int = 0) -> Record:
+        nonlocal at
+        start, place = at, f"{path}, {unit} {line}" + f", item {item}" * bool(item)
         try:
-            value, end = decoder.raw_decode(text, start)
+            found, at = decode(text, start)
         except json.JSONDecodeError as error:
-            raise TextError(f"{place} is not valid JSON: {error}") from None
+            is_cut = has_more and (error.pos > len(text) - 10 or "Unterminated" in error.msg)
+            cause = _TOO_LARGE if is_cut else f"is not valid JSON: {error.msg.removesuffix(' at')}"
+            raise _NotJson(f"{place} {cause}", bool(item) or text[start] == "{") from None
         except RecursionError:
-            raise TextError(f"{place} is nested too deeply") from None
-        if isinstance(value, list) and value:
-            yield from ((f"{place}, item {n}", item) for n, item in enumerate(value, 1))
-        else:
-            yield place, value
+            raise _NotJson(f"{place} {TOO_DEEP}") from None
+        return place, {"text": found} if item and isinstance(found, str) else found, at - start
+
+    while mark := following():
+        if mark != "[":
+            yield value()
+            continue
+        item = 0
+        while mark != "]":
+            at, item = at + 1, item + 1
+            if following() == "]":
+                break
+            yield value(item)
+            if (mark := following()) not in (",", "]"):
+                raise _NotJson(f"{path}, {unit} {line} is not valid JSON: Expecting ','")
+        at += 1
 
 
-def _passage(place: str, record: Any, *, is_item: bool) -> str | Chat:
-    if is_item and isinstance(record, str):
-        return _clean(place, record)
-    if not isinstance(record, dict):
-        raise TextError(f'{place} is not an object with a "text" field')
-    if isinstance(record.get("text"), str) and (record["text"] or not _messages(record)):
-        return _clean(place, record["text"])
-    if not (messages := _messages(record)):
-        fields = json.dumps(list(record), ensure_ascii=False)
-        raise TextError(
-            f'{place} has no "text" field that is a string, and no "messages", "prompt" with'
-            f' "completion", or "instruction" with "output"; its fields: {fields:.200}'
-        )
-    return Chat(place, [_message(place, message) for message in messages])
+def _csv_rows(path: Path, file: Any, start: str, encoding: str) -> Iterator[Record]:
+    """`start` holds the header, which shows the delimiter."""
+    from pyarrow import csv, py_buffer
 
-
-def _messages(record: dict[str, Any]) -> list[Any]:
-    def turn(role: str, said: Any) -> list[Any]:
-        return said if isinstance(said, list) else [{"role": role, "content": said}]
-
-    if isinstance(messages := record.get("messages") or record.get("conversations"), list):
-        return messages
-    system = turn("system", record["system"]) if record.get("system") else []
-    if record.keys() >= {"prompt", "completion"}:
-        return system + turn("user", record["prompt"]) + turn("assistant", record["completion"])
-    if record.keys() >= {"instruction", "output"}:
-        asked = "\n\n".join(str(record[key]) for key in ("instruction", "input") if record.get(key))
-        return system + turn("user", asked) + turn("assistant", record["output"])
-    return []
-
-
-def _message(place: str, message: Any) -> dict[str, Any]:
-    """A content may be a list of parts, or absent where a tool is called."""
-    fields = message if isinstance(message, dict) else {}
-    role, content = (
-        fields.get("role", fields.get("from")),
-        fields.get("content", fields.get("value")),
+    if not (header := next((line for line in start.split("\n") if line.strip(",;\t")), "")):
+        return
+    delimiter, skipped = max(",;\t", key=header.count), start.split("\n").index(header)
+    parsing = csv.ParseOptions(
+        delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
     )
-    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        content = "".join(str(part.get("text") or "") for part in content)
-    if not (isinstance(role, str) and (isinstance(content, str) or fields.get("tool_calls"))):
-        raise TextError(f'{place} has a message without a "role" and a "content" that are text')
-    _clean(place, json.dumps(fields, ensure_ascii=False))
-    return fields | {"role": _ROLES.get(role, role), "content": _unix_lines(str(content or ""))}
+    names = csv.read_csv(py_buffer(f"{header}\n".encode()), parse_options=parsing).column_names
+    reading = csv.ReadOptions(
+        block_size=LARGEST_RECORD, skip_rows=skipped, encoding=encoding.removesuffix("-sig")
+    )
+    types = dict.fromkeys(_columns(path, names), "string")
+    as_text = csv.ConvertOptions(column_types=types, include_columns=list(types))
+    yield from _rows(path, csv.open_csv(file, reading, parsing, as_text), skipped + 2)
 
 
-def _clean(place: str, text: str) -> str:
-    if half := _SURROGATE.search(text):
-        raise TextError(f"{place} has \\u{ord(half[0]):x}, which is half of a surrogate pair")
-    return _unix_lines(text)
+def _parquet_rows(path: Path, spread: bool) -> Iterator[Record]:
+    """Of a large file, some rows of row groups from all over it."""
+    from pyarrow import parquet
+
+    file = parquet.ParquetFile(path, buffer_size=_BLOCK, pre_buffer=False)
+    columns, count = _columns(path, file.schema_arrow.names), file.num_row_groups
+    first, step, is_cut = 1, -(-count // _PARTS) if spread else 1, False
+    for number in range(count):
+        group, cost = file.metadata.row_group(number), 0
+        if group.total_byte_size > max(group.num_rows, 1) * 4 * LARGEST_RECORD:
+            raise TextError(f"{path}, row {first} or one after it {_TOO_LARGE}")
+        share = MOST_READ * step // count
+        stride = min(max(group.total_byte_size, group.num_rows * _LEAST_COST) // share + 1, 8)
+        batches = file.iter_batches(16, [number], columns, use_threads=False)
+        rows = _rows(path, batches, first, stride if spread else 1)
+        for place, row, size in rows if number % step == 0 else ():
+            yield place, {name: _without_nulls(cell) for name, cell in row.items()}, size
+            if (cost := cost + max(size, _LEAST_COST)) > share * 1.5 and spread:
+                is_cut = True
+                break
+        first += group.num_rows
+    if is_cut and count < 8:
+        raise _ReadLimit
+
+
+def _columns(path: Path, names: list[str]) -> list[str]:
+    """Those that a record's layout may use."""
+    known = [name for name in names if field_name(name) in FIELDS]
+    if not known or len(set(map(field_name, known))) < len(known):
+        raise without_layout(str(path), names)
+    return known
+
+
+def _rows(path: Path, batches: Iterable[Any], first: int, stride: int = 1) -> Iterator[Record]:
+    """Those of every `stride`th batch."""
+    for index, batch in enumerate(batches):
+        starts = range(0, len(batch), 1024) if index % stride == 0 else ()
+        rows = (row for start in starts for row in batch.slice(start, 1024).to_pylist())
+        for number, row in enumerate(rows, first):
+            size = sum(len(cell if isinstance(cell, str) else str(cell)) for cell in row.values())
+            yield f"{path}, row {number}", row, size
+        first += len(batch)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object the fields of all the others in its column."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 Tokens = NDArray[np.int64]
 
-_MOST_CHARACTERS_IN_A_TOKEN = 32
+MOST_CHARACTERS_IN_A_TOKEN = 32
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,17 @@ class Tokenizer:
     """The special tokens, as the template writes them."""
     marks: Mapping[str, str] = field(default_factory=dict)
     """Those that the template knows by name, such as bos_token."""
+    tool_template: str | None = None
+    """The template for chats that have tools, if it is another."""
+    encode_special: Callable[[str], list[int]] | None = None
+    """Reads special tokens' spellings too. Without it, the text between them is encoded apart."""
 
 
 def spread_samples(
     text: str, path: Path, tokenizer: Tokenizer, samples: int, context: int
 ) -> Tokens:
     """Sequences from all over the text, so that every part of a mixed text is heard."""
-    needed, piece = samples * context, context * _MOST_CHARACTERS_IN_A_TOKEN
+    needed, piece = samples * context, context * MOST_CHARACTERS_IN_A_TOKEN
     tokens = []
     if len(text) > 2 * samples * piece:  # Tokenizing all of it would take time and memory.
         pieces = (text[start : start + piece] for start in _spread(len(text), piece, samples))
@@ -56,10 +60,11 @@ def leading_chunks(
     """The sequences that llama-perplexity would score."""
     # A chunk to spare keeps the cut, where tokens may differ, away from those that are scored.
     needed = len(text) if chunks is None else (chunks + 1) * context
-    tokens = tokenizer.encode(start := text[: needed * _MOST_CHARACTERS_IN_A_TOKEN])
+    tokens = tokenizer.encode(start := text[: needed * MOST_CHARACTERS_IN_A_TOKEN])
     if len(tokens) < needed and len(start) < len(text):
         tokens = tokenizer.encode(text)
-    tokens = tokens if tokenizer.first is None else [tokenizer.first, *tokens]
+    if tokenizer.first is not None and tokens[:1] != [tokenizer.first]:
+        tokens = [tokenizer.first, *tokens]
     if len(tokens) < context:
         raise ValueError(
             f"{path} has {len(tokens):,} tokens, and one chunk needs {context:,};"

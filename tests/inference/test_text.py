@@ -1,17 +1,22 @@
 """Every form of the same content reads as the same string, and what is not text is named."""
 
 import bz2
+import csv
 import gzip
+import io
 import json
-import lzma
 import random
 import subprocess
 import sys
 
 import numpy as np
+import pyarrow
 import pytest
+from pyarrow import parquet
 
-from nqk._inference.text import TextError, read_passages
+from nqk._inference import text as reader
+from nqk._inference.records import TextError
+from nqk._inference.text import read_text
 from tests import ROOT
 
 PARTS = ['  Café "one"\n\tsecond\u2028line\x85\x0c 🙂', "Привет, мир 你好 \n"]
@@ -22,7 +27,13 @@ RECORD = '{"text": "a"}\n'
 def read(folder, content, name="text.txt"):
     path = folder / name
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return "\n\n".join(map(str, read_passages(path)))
+    return joined(read_text(path))
+
+
+def joined(text):
+    return "".join(p.text + "\n\n" * p.ends_record for p in text.passages).removesuffix(
+        "\n\n" * text.passages[-1].ends_record
+    )
 
 
 def forms(end):
@@ -67,13 +78,14 @@ def test_wide_text_in_any_script(tmp_path, text, encoding):
         "{}\n",
         "[1] A footnote\n",
         "[" * 100_000,
+        '["Quoted"] in brackets',
         "1\n2\n3\n",
         '"Quoted."\n',
         "<!DOCTYPE html>\n<p>A page</p>",
         "GGUF is a format",
         "PAR1 is a receptor",
         "\x1b[1mbold\x1b[0m\x1a",
-        "A stray \0 in " + "a long text " * 20,
+        "A long text " * 400 + "with a stray \0",
         "\n\n  padded \n\n\n",
         "é" * 70_000 + "a" + "é" * 70_000,
     ],
@@ -87,12 +99,12 @@ def test_plain_text_is_unchanged(tmp_path, text):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ('{"text": "cut\n' + RECORD, "is not valid JSON: .* line 4 column 14"),
-        ('{"text": "cut', "is not valid JSON: Unterminated string .* line 4 column 10"),
-        ('{"text": "a"\n' + RECORD, "is not valid JSON: Expecting ',' .* line 5 column 1"),
+        ('{"text": "cut\n' + RECORD, "is not valid JSON: Invalid control character"),
+        ('{"text": "cut', "is not valid JSON: Unterminated string"),
+        ('{"text": "a"\n' + RECORD, "is not valid JSON: Expecting ','"),
         ("{'text': 'a'}", "is not valid JSON: Expecting property name"),
         ('{"prompt": "a", "é": 1}', 'has no "text" field .*"prompt", "é"'),
-        ('{"text": null}', 'has no "text" field that is a string'),
+        ('{"role": "user", "content": "a"}', 'has no "text" field'),
         ('{"text": ["a"]}', 'has no "text" field that is a string'),
         ('"a"', "is not an object"),
         ('{"text": "\\ud83d!"}', r"has \\ud83d, which is half of a surrogate pair"),
@@ -107,34 +119,45 @@ def test_a_bad_record_is_named(tmp_path, name, line, cause):
     ("name", "content", "cause"),
     [
         ("a.jsonl", "Prose.\n", "line 1 is not valid JSON"),
-        ("a.jsonl", "[" * 100_000, "line 1 is nested too deeply"),
-        ("a.jsonl", '{"text": " "}\n{"text": ""}', "has no text in its records"),
+        ("a.jsonl", "[" * 100_000, "line 1, item 1 is nested too deeply"),
+        ("a.jsonl", '{"text": " "}\n{"text": ""}', "has no text"),
         ("a.json", '[{"text": "a"}, {"body": "b"}]', 'item 2 has no "text" field .*"body"'),
-        ("chat", '{"messages": []}\n' * 2, 'line 1 has no "text" field .*"messages"'),
-        ("a.txt", '[{"id": 1}]', 'item 1 has no "text" field .*"id"'),
-        ("a.txt", "[1, 2]", "item 1 is not an object"),
+        ("chat", '{"messages": []}\n' * 2, "has no text"),
+        ("a.txt", '[{"id": 1}, {"id": 2}]', 'item 1 has no "text" field .*"id"'),
+        ("a.json", "[1, 2]", "item 1 is not an object"),
         ("a.txt", '[\n {"text": "a"},\n {"te', "is not valid JSON"),
         (
             "a.jsonl",
             '{"messages": [{"role": "user"}]}',
             'a message without a "role" and a "content"',
         ),
-        ("a.txt", "", "is empty"),
-        ("a.jsonl", "\ufeff \r\n", "is empty"),
-        ("a.txt", "a\r\ncafé x".encode("cp1252"), "is not UTF-8 at byte 6 .*save it as UTF-8"),
+        ("a.txt", "", "has no text"),
+        ("a.jsonl", "\ufeff \r\n", "has no text"),
+        ("a.txt", "a\r\ncafé x".encode("cp1252"), "is not UTF-8 at byte 6 .*save text as UTF-8"),
         ("a.txt", "café".encode()[:-1], "is not UTF-8 at byte 3 .unexpected end"),
         ("a.txt", "\ufeffa\nb".encode("utf-16-le")[:-1], "is not UTF-16-LE at byte 6"),
-        ("a.bin", random.Random(0).randbytes(100_000), "is not UTF-8 .* if it is text"),
+        (
+            "a.bin",
+            random.Random(0).randbytes(100_000),
+            "is not UTF-8 .* name the file for its format",
+        ),
         ("a.bin", bytes(1000), "is binary data"),
         ("a.bin", np.arange(5000, dtype=np.int32).tobytes(), "is not UTF-32"),
         ("a.txt", "Привет мир".encode("utf-16-le"), "UTF-16 with no mark; save text as UTF-8"),
-        ("a.jsonl.gz", gzip.compress(b"a", mtime=0), "gzip; unpack it"),
-        ("a.bz2", bz2.compress(b"a"), "bzip2; unpack it"),
-        ("a.xz", lzma.compress(b"a"), "xz; unpack it"),
-        ("a.parquet", b"PAR1\x15\x04PAR1", "is a Parquet file"),
-        ("a.safetensors", b'\x08\0\0\0\0\0\0\0{"a":1} ', "is a safetensors file"),
-        ("a.gguf", b"GGUF\3\0\0\0", "is a GGUF file"),
-        ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        ("a.jsonl", gzip.compress(b"a", mtime=0), r"is not UTF-8 .*\.gz"),
+        ("a.gz", b"plain text", "cannot be read as its name says"),
+        ("a.gz", gzip.compress(b"a" * 999, mtime=0)[:-9], "cannot be read .*Truncated"),
+        ("a.parquet", b"PAR1\x15\x04PAR1", "cannot be read as its name says"),
+        ("a.csv", "id,body\n1,a\n", 'has no "text" field .*"id", "body"'),
+        ("a.csv", "id,text\n1,a,b\n", "Expected 2 columns, got 3"),
+        ("a.csv", "messages\nHello\n", 'row 2 has a "messages" field that is not a JSON list'),
+        ("a.jsonl", '{"text": "' + "a" * 4_000_000 + '"}', "line 1 is over the limit of 4,000,000"),
+        ("a.jsonl", '{"text": "' + "a" * 9_000_000, "line 1 is over the limit of 4,000,000"),
+        ("a.json", '{"prompt": "a", "output": ' + '{"a":' * 70 + "1" + "}" * 71, "limit is 64"),
+        ("a.safetensors", b'\x08\0\0\0\0\0\0\0{"a":1} ', "is not UTF-32"),
+        ("a.txt", b"a" * 200_000 + b"\xe9 a", "is not UTF-8 at byte 200,000"),
+        ("a.gguf", b"GGUF\3\0\0\0", "is binary data"),
+        ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "line 1 is not valid JSON"),
     ],
     ids=lambda value: ascii(value[:20]),
 )
@@ -149,15 +172,16 @@ def test_an_array_of_strings_is_not_prose(tmp_path):
 
 def test_a_folder_and_a_missing_file(tmp_path):
     with pytest.raises(TextError, match="is a folder"):
-        read_passages(tmp_path)
+        read_text(tmp_path)
     with pytest.raises(TextError, match="absent: no such file"):
-        read_passages(tmp_path / "absent")
+        read_text(tmp_path / "absent")
 
 
 def test_a_pipe_is_read_to_its_end_without_torch():
     code = (
-        "import pathlib, sys; from nqk._inference.text import read_passages;"
-        "print(*read_passages(pathlib.Path('/dev/stdin')), sep='\\n\\n', end='');"
+        "import pathlib, sys; from nqk._inference.text import read_text;"
+        "found = read_text(pathlib.Path('/dev/stdin')).passages;"
+        "print(*(passage.text for passage in found), sep='\\n\\n', end='');"
         "sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     )
     data = (RECORD * 20_000).encode("utf-16")
@@ -166,7 +190,54 @@ def test_a_pipe_is_read_to_its_end_without_torch():
     assert result.stdout.decode() == "\n\n".join("a" * 20_000)
 
 
-def test_numbers_and_an_empty_text_beside_a_chat(tmp_path):
-    record = {"text": "", "instruction": "Double", "input": 12, "output": "24"}
-    (path := tmp_path / "chats.jsonl").write_text(json.dumps(record))
-    assert list(map(str, read_passages(path))) == ["Double\n\n12\n\n24"]
+def table(rows, delimiter=","):
+    csv.writer(written := io.StringIO(), delimiter=delimiter).writerows(rows)
+    return written.getvalue()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.CSV", ";"), ("a.tsv", "\t")])
+def test_a_table_gives_its_text_column(tmp_path, name, delimiter, encoding):
+    rows = [[], ["id", "Text"], *enumerate(PARTS), [], [2, "007"], [3, "NA"]]
+    assert read(tmp_path, table(rows, delimiter).encode(encoding), name) == TEXT + "\n\n007\n\nNA"
+
+
+@pytest.mark.parametrize(("suffix", "compress"), [(".gz", gzip.compress), (".bz2", bz2.compress)])
+def test_compressed_files(tmp_path, suffix, compress):
+    for inner, content in (*forms("\n"), (".csv", table(zip(["text", *PARTS])))):
+        assert read(tmp_path, compress(content.encode("utf-16")), f"a{inner}{suffix}") == TEXT
+
+
+def save_lines(path, lines):
+    if path.suffix == ".parquet":
+        parquet.write_table(pyarrow.table({"text": lines}), path, row_group_size=int(path.stem))
+        return
+    records = [json.dumps({"text": line}) for line in lines]
+    forms = {".txt": lines, ".csv": ["text", *lines], ".json": ["[", ",".join(records), "]"]}
+    path.write_text("\n".join(forms.get(path.suffix, records)))
+
+
+@pytest.mark.parametrize(
+    "name", ["a.txt", "a.jsonl", "a.json", "a.csv", "500.parquet", "9999.parquet"]
+)
+def test_a_large_file_is_sampled_from_all_over(tmp_path, monkeypatch, name):
+    for limit, size in {"MOST_READ": 10**6, "_LEAST_KEPT": 10**5, "_BLOCK": 4096}.items():
+        monkeypatch.setattr(reader, limit, size)
+    save_lines(path := tmp_path / name, [letter * 500 for letter in "abcd" for _ in range(1500)])
+    found = joined(text := read_text(path, 100, spread=True))
+    assert (10**5 < len(found) < 2.1 * 10**5, text.notes) == (True, ())
+    assert [found.count(c) / len(found) for c in "abcd"] == pytest.approx([0.25] * 4, abs=0.15)
+    assert set(joined(read_text(path, 100))) == {"a", "\n"}
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "line"),
+    [("a.gz", "", "a "), ("a.jsonl.gz", "", RECORD), ("a.csv.gz", "text\na\n", "\n")],
+)
+def test_a_gzip_bomb_is_not_read_to_its_end(tmp_path, monkeypatch, name, head, line):
+    monkeypatch.setattr(reader, "MOST_READ", 10**7)
+    block = gzip.compress(line.encode() * 10**6)
+    (path := tmp_path / name).write_bytes(gzip.compress(head.encode()) + block * 1000)
+    text = read_text(path, 100, spread=True)
+    assert len(joined(text)) < 5 * 10**6
+    assert text.notes[0].startswith(f"Only the start of {path} was read.")
