@@ -61,7 +61,10 @@ class Solved:
 
 
 class Store:
-    """A folder beside the destination, named by all that the work depends on."""
+    """A folder beside the destination, named by all that the work depends on.
+
+    Only its owner can read it, since it holds weights and traces of the text.
+    """
 
     def __init__(self, destination: Path, sources: Iterable[SourceFile], job: object) -> None:
         states = [(file.path.name, file.size, file.times[0]) for file in sources]
@@ -77,7 +80,7 @@ class Store:
 
         new_parents = [parent for parent in self.folder.parents if not parent.exists()]
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
             (lock := FileLock(self.folder / "lock")).acquire(timeout=0)
         except Timeout:
             raise CheckpointError(

@@ -14,6 +14,7 @@ from nqk._cli.text import aligned, counted, with_prefix
 from nqk._errors import printable
 from nqk._files.destination import check_destination
 from nqk._files.errors import OptionError
+from nqk._files.opening import paths_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,7 +34,7 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
     add, kinds = parser.add_argument, "a GGUF file, a safetensors folder or a Hugging Face name"
     add("original", metavar="ORIGINAL", help=kinds)
     add("quantized", nargs="+", metavar="QUANTIZED", help="the same model, quantized")
-    add("--text", metavar="FILE", help="plain text or JSON Lines (default: the original's own)")
+    add("--text", metavar="FILE", help="as for --calibrate (default: the original's own)")
     add(
         "--context",
         type=at_least(SHORTEST_CONTEXT),
@@ -55,14 +56,15 @@ def run(arguments: argparse.Namespace) -> None:
         (arguments.original, arguments.quantized),
         arguments.text and Path(arguments.text),
     )
-    sources = [Path(name) for name in (models[0], *models[1], text) if name]
+    prepare_process(arguments)
     if arguments.plot:
         check_plot(arguments.plot)
+        sources = [path for name in (models[0], *models[1]) for path in paths_of(name)]
+        sources += [text] if text else []
         check_destination(arguments.plot, sources, force=arguments.force)
     elif arguments.force:
         raise OptionError("--force applies only to --plot")
     require_extra("nqk compare")
-    prepare_process(arguments)
     from nqk._inference.compare import compare
 
     with staged_progress() as progress:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nqk._cli.plots import check_plot, save_plot, shortened
-from nqk._files.destination import check_destination
+from nqk._files.destination import check_apart, check_destination
 from nqk._files.errors import OptionError
 from nqk._files.gguf.header import is_gguf
 from nqk._files.gguf.model import layer_of
+from nqk._files.opening import paths_of
 from nqk._files.output import atomic_output
 from nqk._files.results import FileResult, TensorResult
 
@@ -22,36 +23,33 @@ _CELL_INCHES = 0.36
 _WIDEST_SHADED = 9
 
 
-def _others(arguments: argparse.Namespace) -> list[Path]:
-    names = "source", "destination", "imatrix", "calibrate", "measurements"
-    return [
-        Path(name) for name in map(vars(arguments).get, names) if name and isinstance(name, str)
-    ]
-
-
-def check_plan_files(arguments: argparse.Namespace) -> None:
-    """Before the run, which may take hours."""
-    if not (paths := [path for path in (arguments.save_plan, arguments.plot) if path]):
-        return
+def check_plan_files(arguments: argparse.Namespace) -> list[Path]:
+    """Before the run, which may take hours. Returns the paths that the files are made from."""
+    destination, rule_files = Path(arguments.destination), arguments.rule_files
+    paths = [path for path in (arguments.save_plan, arguments.plot) if path]
+    for rule_file in rule_files:
+        check_apart(destination, [rule_file])
+    if not paths:
+        return []
     if not (arguments.destination.lower().endswith(".gguf") or is_gguf(Path(arguments.source))):
         raise OptionError("--save-plan and --plot apply only to GGUF")
     if arguments.plot:
         check_plot(arguments.plot)
-    taken = [path.resolve() for path in _others(arguments)]
+    check_apart(destination, [*paths, *map(Path, filter(None, [arguments.measurements]))])
+    named = (name for name in (arguments.imatrix, arguments.calibrate) if isinstance(name, str))
+    sources = [*paths_of(arguments.source), *map(Path, filter(None, named)), *rule_files]
     for path in paths:
-        if path.resolve() in taken:
-            raise OptionError(f"{path} is named twice; give each file its own name")
-        check_destination(path, _others(arguments), force=arguments.force)
-        taken.append(path.resolve())
+        check_destination(path, sources, force=arguments.force)
+    return sources
 
 
-def save_plan_files(result: FileResult, arguments: argparse.Namespace) -> None:
-    others, force = _others(arguments), arguments.force
+def save_plan_files(result: FileResult, arguments: argparse.Namespace, sources: list[Path]) -> None:
+    force = arguments.force
     if arguments.save_plan:
-        with atomic_output(arguments.save_plan, others, force=force) as partial_file:
+        with atomic_output(arguments.save_plan, sources, force=force) as partial_file:
             partial_file.write_text(rules(result), encoding="ascii")
     if arguments.plot:
-        save_plot(partial(draw, result), arguments.plot, others, force=force)
+        save_plot(partial(draw, result), arguments.plot, sources, force=force)
 
 
 def matrices_of(result: FileResult) -> list[TensorResult]:

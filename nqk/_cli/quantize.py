@@ -67,7 +67,7 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
     _add_calibration_options(parser)
     _add_gguf_options(parser)
     _add_safetensors_options(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, rule_files=[])
 
 
 def _add_budget_options(parser: argparse.ArgumentParser) -> None:
@@ -97,7 +97,7 @@ def _add_calibration_options(parser: argparse.ArgumentParser) -> None:
         const=True,
         default=False,
         metavar="TEXT",
-        help="plain text, or JSON Lines of text or chats; with no file, the model writes its own",
+        help="text, JSON, CSV or Parquet, of texts or chats; with none, the model writes its own",
     )
     add("--samples", type=at_least(1), metavar="N", help=f"sequences (default: {SAMPLES})")
     add(
@@ -129,9 +129,8 @@ def _add_gguf_options(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--tensor-type-file",
-        action="extend",
-        dest="tensor_type",
-        type=_explaining(lambda name: read_rules(Path(name))),
+        action=_RuleFile,
+        type=_explaining(lambda name: (Path(name), read_rules(Path(name)))),
         metavar="FILE",
         help="a file of such rules",
     )
@@ -188,6 +187,15 @@ def _add_safetensors_options(parser: argparse.ArgumentParser) -> None:
     add("--search-scales", action="store_true", help="for integers: slower, with less error")
 
 
+class _RuleFile(argparse.Action):
+    """Puts a file's rules in their place among the others, and remembers that it was read."""
+
+    def __call__(self, _: object, arguments: argparse.Namespace, value: Any, *__: Any) -> None:  # type: ignore[override]
+        path, rules = value
+        arguments.tensor_type = [*arguments.tensor_type, *rules]
+        arguments.rule_files = [*arguments.rule_files, path]
+
+
 def _explaining(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     """argparse would replace the message of a ValueError with its own."""
 
@@ -217,9 +225,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.threads and arguments.scheduler is not None:
         raise OptionError("--threads does not reach a cluster; set NQK_NUM_THREADS on its workers")
     prepare_process(arguments)
-    check_plan_files(arguments)
+    sources = check_plan_files(arguments)
     result, (*ignored, last) = _quantize(arguments), arguments.format or [""]
-    save_plan_files(result, arguments)
+    save_plan_files(result, arguments, sources)
     if ignored := [format for format in ignored if format.lower() != last.lower()]:
         note = (
             f"Only the last --format counts, {last}; nothing was written as {', '.join(ignored)}."

@@ -13,7 +13,7 @@ from nqk._cli.text import counted
 from nqk._convert.report import downloaded, make_report
 from nqk._files.destination import check_destination
 from nqk._files.errors import CheckpointError, OptionError
-from nqk._files.opening import open_model
+from nqk._files.opening import open_model, paths_of
 from nqk._formats import full_name
 from nqk._storage import DEFAULT_BLOCK, FOR_WEIGHTS, Storage
 
@@ -97,9 +97,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise OptionError("--force applies only to --plot")
     prepare_process(arguments)
 
-    model = open_model(arguments.model, arguments.revision)
+    model = open_model(arguments.model, arguments.revision, weights_only=True)
     if arguments.plot:
-        sources = {tensor.file.path for tensor in model.tensors if tensor.file.location}
+        sources = paths_of(arguments.model, model)
         check_destination(arguments.plot, sources, force=arguments.force)
     model = downloaded(model, storages)
     with progress_bar("Quantizing") as progress:

@@ -11,8 +11,8 @@ from typing import Self
 import numpy as np
 
 from nqk._files.errors import CheckpointError
+from nqk._files.reading import LARGEST_JSON, SourceFile, check_json_size, read_bytes
 from nqk._files.tensors import StoredTensor
-from nqk._inference.text import decoded_file
 
 _KIND, _VERSION = "nqk measurements", 1
 _WEIGHTS_IN_A_FINGERPRINT = 4096
@@ -49,10 +49,11 @@ class Measurements:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls.parse(decoded_file(path), path)
+        check_json_size(content := read_bytes(SourceFile.at(path), LARGEST_JSON), path)
+        return cls.parse(content, path)
 
     @classmethod
-    def parse(cls, text: str, path: Path) -> Self:
+    def parse(cls, text: str | bytes, path: Path) -> Self:
         damaged = CheckpointError(f"{path} is not a file of nqk's measurements, or is damaged")
         try:
             found = json.loads(text)

@@ -18,6 +18,7 @@ from nqk._convert.presets import MIX
 from nqk._convert.sizes import parse_size
 from nqk._convert.write import write
 from nqk._errors import whole_number
+from nqk._files.destination import check_sources
 from nqk._files.errors import OptionError, some_of
 from nqk._files.gguf.model import GgufModel
 from nqk._files.opening import is_onnx, open_model
@@ -188,7 +189,9 @@ def _downloaded(model: Model, plan: Plan, request: Request) -> tuple[Model, Plan
         return model, plan
     if model.is_remote and request.compiles_ahead:
         compile_meanwhile(rehearsals(plan.steps))
-    here = model.downloaded(companions=plan.blueprint.names is not None)
+    for name in plan.blueprint.copies:
+        cast("Checkpoint", model).folder.fetch(name)
+    here = model.downloaded(companions=False)
     return here, plan if here is model else _make_plan(here, request)
 
 
@@ -211,6 +214,7 @@ def _calibration(plan: Plan, request: Request) -> Iterator["Job | None"]:
     job = Job(
         plan.model, _quantized_targets(plan), request.calibration, Path(request.destination), aim
     )
+    check_sources(job.store.folder, plan.sources(request))
     with nullcontext() if request.dry_run and not request.has_budget else job.store.held():
         yield job
 

@@ -12,9 +12,11 @@ from nqk._calibration.settings import Settings, StageProgress
 from nqk._calibration.store import Solved
 from nqk._convert.gguf_edits import Override
 from nqk._files.blueprint import Blueprint
-from nqk._files.destination import check_destination
+from nqk._files.destination import check_apart, check_destination
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.gguf.imatrix import GuessedImportance, Importance
+from nqk._files.opening import paths_of
+from nqk._files.safetensors.names import CONFIG, base_of
 from nqk._files.tensors import Model, StoredTensor, StoredType
 from nqk._patterns import unmatched
 from nqk._storage import Storage
@@ -96,11 +98,8 @@ class Request:
             raise OptionError(f"--bits must be above 0 and at most 64, not {self.bits!r}")
         if self.measurements == "":
             raise OptionError("--measurements: the file's name is empty")
-        if (
-            self.measurements
-            and Path(self.measurements).resolve() == Path(self.destination).resolve()
-        ):
-            raise OptionError(f"{self.destination} is named twice; give each file its own name")
+        if self.measurements and self.destination:
+            check_apart(Path(self.destination), [Path(self.measurements)])
         if self.has_budget and self.pure:
             raise OptionError("--pure needs a --format; with --size or --bits, use --types")
         if not self.has_budget and (self.types or self.measurements):
@@ -195,11 +194,20 @@ class Plan:
 
     def sources(self, request: Request) -> list[Path]:
         """Every file and folder here that the run reads."""
-        files = (*self.model.files, *self.blueprint.copies.values())
         text = request.calibration and request.calibration.text
-        others = request.source, request.imatrix, request.tensor_type_file, text
-        named = [Path(name) for name in others if name and Path(name).exists()]
-        return [*named, *(file.path for file in files if file.location)]
+        named = [Path(name) for name in (request.imatrix, request.tensor_type_file, text) if name]
+        copies = [file.path for file in self.blueprint.copies.values() if file.location]
+        return list(dict.fromkeys([*paths_of(request.source, self.model), *named, *copies]))
+
+    def origins(self, name: str) -> list[Path]:
+        """The paths whose permissions limit those of a file or a folder in the output."""
+        model, blueprint = self.model, self.blueprint
+        if blueprint.names is None:
+            return [model.path, *(file.path for file in model.files)]
+        twin = (model.path if model.path.is_dir() else model.path.parent) / name
+        if name not in blueprint.files or base_of(name) == CONFIG:
+            return [twin]
+        return [twin, *{step.tensor.file.path for step in self.steps}]
 
     def check_destination(self, request: Request) -> None:
         paths = Path(request.destination), self.sources(request)

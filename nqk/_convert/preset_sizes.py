@@ -1,13 +1,12 @@
 """The size of the file that each GGUF preset would give a model."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from nqk._convert.gguf_plan import as_gguf, plan_gguf
 from nqk._convert.importance import starved
 from nqk._convert.plan import Request
 from nqk._convert.presets import PRESETS
-from nqk._files.errors import CheckpointError, OptionError
+from nqk._files.errors import CheckpointError, HubUnreachableError, OptionError
 from nqk._files.opening import is_onnx
 from nqk._files.tensors import Model
 
@@ -33,7 +32,7 @@ def preset_sizes(model: Model) -> list[PresetSize]:
         allow_requantize=True,
         dry_run=True,
     )
-    with suppress(CheckpointError, OptionError):
+    try:
         gguf = as_gguf(model)
         weights = sum(tensor.size for tensor in gguf.tensors) or 1
         for name in (name for name, preset in PRESETS.items() if preset.base):
@@ -42,4 +41,8 @@ def preset_sizes(model: Model) -> list[PresetSize]:
             sizes.append(
                 PresetSize(name, plan.blueprint.nbytes, bits, bool(starved(plan.steps, name)))
             )
+    except HubUnreachableError:
+        raise
+    except (CheckpointError, OptionError):
+        pass
     return sorted(sizes, key=lambda size: size.file_bytes)

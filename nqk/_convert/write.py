@@ -33,7 +33,12 @@ def write(plan: Plan, request: Request) -> dict[str, Tally]:
     destination, sources = Path(request.destination), plan.sources(request)
     blueprint = plan.blueprint
     with atomic_output(
-        destination, sources, force=request.force, names=blueprint.names, shards=blueprint.shards
+        destination,
+        sources,
+        force=request.force,
+        names=blueprint.names,
+        shards=blueprint.shards,
+        origins=plan.origins,
     ) as root:
         blueprint.create(root)  # Workers create nothing, so a late one leaves nothing behind.
         if request.executor is not None:

@@ -2,20 +2,25 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from nqk._files.errors import CheckpointError
 from nqk._files.reading import SourceFile
 from nqk._files.safetensors.header import Shard, read_shard
+
+_HASH = re.compile(r"[0-9a-f]{30}")
+"""The hub's cache, git-annex and DVC name a file by its hash, and link to it."""
 
 
 class Folder:
     """Names are paths within it, with forward slashes."""
 
-    def __init__(self, path: Path, offline_cause: str | None = None) -> None:
+    notes: Sequence[str] = ()
+    """What the user should know of where its files came from."""
+
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.offline_cause = offline_cause
-        """Why the hub did not serve, if this holds only what earlier downloads asked for."""
 
     @property
     def model_name(self) -> str:
@@ -50,9 +55,28 @@ class Folder:
         """The file, wherever it is."""
         return SourceFile.at(self.path / name)
 
+    def stray_link(self, name: str, *, may_leave: bool = True) -> Path | None:
+        """Where the name leads, if that is a file of another kind, which may be private.
+
+        A file outside the folder must have the link's name in its own, and counts only `may_leave`.
+        """
+        top, real = (Path(os.path.realpath(path)) for path in (self.path, self.path / name))
+        if real == top / name or _HASH.search(real.name):
+            return None
+        is_hidden = any(part.startswith(".") for part in {*real.parts} - {*top.parts, ".cache"})
+        is_placed = real.is_relative_to(top) or (may_leave and Path(name).stem in real.name)
+        is_alike = real.suffix == Path(name).suffix or real.stem == Path(name).stem
+        return None if is_placed and is_alike and not is_hidden else real
+
     def fetch(self, name: str) -> SourceFile:
-        """The file, ready to be read."""
-        return self.file(name)
+        """The file, ready to be read. Its content may go into an output."""
+        source = self.file(name)
+        if real := self.stray_link(name):
+            raise CheckpointError(
+                f"{source.path} is a link to {real}, which may be private; if it is the model's"
+                " own, put a copy in the link's place"
+            )
+        return source
 
     def download(self, names: Iterable[str]) -> bool:
         """Fetches the files. Returns False if they were never anywhere but here."""

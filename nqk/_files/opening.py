@@ -1,24 +1,28 @@
 """From what the user typed to a model. Only settings and headers are read."""
 
 import re
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from nqk._files.errors import CheckpointError, HubUnreachableError, MissingExtraError, OptionError
+from nqk._files.errors import CheckpointError, MissingExtraError, OptionError
 from nqk._files.gguf.header import is_gguf
 from nqk._files.gguf.model import GgufModel
-from nqk._files.safetensors.names import PICKLE_SUFFIXES
+from nqk._files.safetensors.names import CONFIG, PICKLE_SUFFIXES, is_companion, is_index
 from nqk._files.tensors import Model
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".json", ".gguf", ".onnx", *PICKLE_SUFFIXES)
 
 
-def open_model(source: str, revision: str | None = None) -> Model:
+def open_model(source: str, revision: str | None = None, *, weights_only: bool = False) -> Model:
     """A GGUF or ONNX file, or a safetensors file, index, folder or hub name."""
     if is_hub_name(source):
-        return _open_on_hub(source, revision)
+        from nqk._files.hub import HubFolder  # The hub's client is slow to import.
+        from nqk._files.safetensors.model import Checkpoint
+
+        if revision == "":
+            raise OptionError("--revision: the name is empty")
+        return Checkpoint(HubFolder(source, revision, weights_only=weights_only))
     if not (source and Path(source).exists()):
         raise CheckpointError(
             f"{source}: no such file"
@@ -54,18 +58,22 @@ def is_hub_name(source: str) -> bool:
     return bool(is_spelled_so) and not Path(source).exists()
 
 
-def _open_on_hub(name: str, revision: str | None) -> Model:
-    from nqk._files.hub import HubFolder, cached_folder  # The hub's client is slow to import.
-    from nqk._files.safetensors.model import Checkpoint
+def paths_of(source: str, model: Model | None = None) -> list[Path]:
+    """Every file and folder here that belongs to the model, and that no output may touch."""
+    if is_hub_name(source):
+        from nqk._files.hub import cache_folder
 
-    if revision == "":
-        raise OptionError("--revision: the name is empty")
-    try:
-        return Checkpoint(HubFolder(name, revision))
-    except HubUnreachableError as error:
-        with suppress(OSError, CheckpointError):
-            if (cached := Checkpoint(cached_folder(name, revision, str(error)))).tensors:
-                return cached
-        raise HubUnreachableError(
-            f"{error}, and {name} is neither in its cache nor a path here"
-        ) from None
+        return [cache := cache_folder(source), *cache.glob("snapshots/*/*")]
+    path, files = Path(source), (model or open_model(source)).files
+    if path.is_dir():  # Its links may lead anywhere.
+        inside = (place for place in (*path.glob("*"), *path.glob("*/*")) if _is_read(place.name))
+        others = [place for place in inside if place.is_symlink() or place.parent.is_symlink()]
+    elif not (is_gguf(path) or is_onnx(path)) and path.with_name(CONFIG).exists():
+        others = [place for place in path.parent.glob("*") if _is_read(place.name)]
+    else:
+        others = []
+    return [path, *(file.path for file in files), *others]
+
+
+def _is_read(name: str) -> bool:
+    return is_companion(name) or is_index(name) or name.endswith(".jinja")

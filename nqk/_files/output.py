@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nqk._files.destination import check_destination
+from nqk._files.destination import check_destination, earlier_files
+from nqk._files.permissions import permitted, restrict
 
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _IS_WINDOWS = os.name == "nt"
@@ -25,10 +26,13 @@ def atomic_output(
     force: bool,
     names: Collection[str] | None = None,
     shards: Sequence[str] = (),
+    origins: Callable[[str], Iterable[Path]] | None = None,
 ) -> Iterator[Path]:
     """Yields an empty file or folder beside `destination`, and renames it if the block ends.
 
-    The arguments are those of `check_destination`.
+    `origins` gives the paths that limit the permissions of each name in the output. Without it,
+    only those who can read all the sources can read the output. The other arguments are those of
+    `check_destination`.
     """
     sources, folder = list(sources), names is not None or bool(shards)
     target = check_destination(destination, sources, force=force, names=names, shards=shards)
@@ -36,12 +40,8 @@ def atomic_output(
     partial, aside = target.with_name(f"{stem}.partial"), target.with_name(f"{stem}.replaced")
 
     def clean_up() -> None:
-        if aside.exists() and not target.exists():
-            _move(aside, target)
-        # While the new folder has not taken its place, the old one is still wanted.
-        if not partial.exists():
-            _remove(aside)
-        _remove(partial)
+        with _signals_deferred():
+            _remove(partial)
 
     with _before_termination(clean_up):
         try:
@@ -49,18 +49,32 @@ def atomic_output(
             if folder:
                 partial.mkdir()
             else:
-                partial.touch(exist_ok=False)
+                partial.touch(
+                    0o666 & permitted(origins("") if origins else sources), exist_ok=False
+                )
+            usual = partial.stat().st_mode
+            restrict(partial, origins("") if origins and not folder else sources)
             yield partial
-            for path in (*(partial.rglob("*") if folder else ()), partial):
-                _sync(path)
             # Something may have taken the name during a long run.
-            check_destination(target, sources, force=force, names=names, shards=shards)
+            check_destination(destination, sources, force=force, names=names, shards=shards)
+            old = (
+                earlier_files(destination, sources, is_split=bool(shards)) if names is None else []
+            )
+            for path in (*(partial.rglob("*") if folder else ()), *[partial] * (not shards)):
+                _sync(path)
+                name = "" if path == partial else path.relative_to(partial).as_posix()
+                limits = [*(origins(name) if origins else sources), *(old or [target / name])]
+                restrict(path, limits, exact=bool(origins), mode=None if name else usual)
             if shards:
-                _move_shards(partial, target.parent, shards)
+                # A model is opened by its first shard, so that is absent while the others arrive.
+                new = [(partial / name, target.with_name(name)) for name in reversed(shards)]
+            elif folder:
+                # No rename replaces a folder that holds files.
+                old, new = [target] * target.exists(), [(partial, target)]
             else:
-                if folder and target.exists():
-                    _move(target, aside)  # No rename replaces a folder that holds files.
-                _move(partial, target)
+                old, new = [path for path in old if path != destination], [(partial, target)]
+            with _signals_deferred():
+                _exchange(old, new, aside)
             _sync(target.parent)
         except OSError as error:
             if error.errno and (error.filename is None or stem in str(error.filename)):
@@ -70,11 +84,20 @@ def atomic_output(
             clean_up()
 
 
-def _move_shards(partial: Path, folder: Path, shards: Sequence[str]) -> None:
-    """A model is opened by its first shard, so that is absent while the others arrive."""
-    (folder / shards[0]).unlink(missing_ok=True)
-    for name in reversed(shards):
-        _move(partial / name, folder / name)
+def _exchange(old: Sequence[Path], new: Sequence[tuple[Path, Path]], aside: Path) -> None:
+    """Moves the `old` into the folder `aside`, and the `new` to their places. All, or none."""
+    moves = [*((path, aside / path.name) for path in old), *new]
+    try:
+        if old:
+            aside.mkdir(0o700)
+        for path, place in moves:
+            _move(path, place)
+    finally:
+        if new[-1][0].exists():
+            for path, place in reversed(moves):
+                if os.path.lexists(place) and not os.path.lexists(path):
+                    _move(place, path)
+        _remove(aside)  # If a move back fails, this is not reached, and the old files stay there.
 
 
 def _move(path: Path, place: Path) -> None:
@@ -109,6 +132,25 @@ def _sync_opened(path: Path, flags: int) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Ctrl-C and the signals that end a process take effect after the block."""
+    is_main = threading.current_thread() is threading.main_thread()
+    # A handler that Python did not install is None, and could not be put back.
+    numbers = [
+        n for n in (signal.SIGINT, *_ENDING_SIGNALS) if is_main and signal.getsignal(n) is not None
+    ]
+    caught: list[int] = []
+    handlers = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in caught[:1]:
+            signal.raise_signal(number)
 
 
 @contextmanager

@@ -12,6 +12,8 @@ from typing import Any, BinaryIO, Self
 from nqk._files.errors import CheckpointError
 
 LARGEST_JSON = 100_000_000  # the safetensors library's limit on a header
+MOST_JSON_VALUES = 5_000_000  # The largest tokenizers have about half as many.
+DEEPEST_JSON = 100
 LFS_POINTER = b"version https://git-lfs"
 PICKLE_ADVICE = "nqk does not load pickles, which can run code; convert to safetensors"
 
@@ -80,14 +82,38 @@ def refuse_lookalike(path: Path, head: bytes) -> None:
             raise CheckpointError(f"{path} {cause}")
 
 
+def read_bytes(source: SourceFile, limit: int) -> bytes:
+    """The whole file, which may have `limit` bytes."""
+    if source.size > limit:
+        raise CheckpointError(f"{source.path} is over the limit of {limit:,} bytes")
+    with source.open() as file:
+        return file.read()
+
+
 def read_json(source: SourceFile) -> Any:
     """The file's value. It may be UTF-8 or UTF-16, with or without a byte-order mark."""
-    if source.size > LARGEST_JSON:
-        raise CheckpointError(f"{source.path} is over the limit of {LARGEST_JSON:,} bytes")
-    with source.open() as file:
-        content = file.read()
+    return parse_json(read_bytes(source, LARGEST_JSON), source.path)
+
+
+def check_json_size(content: bytes, path: Path, limit: int = MOST_JSON_VALUES) -> None:
+    """Before it is parsed, since a value of two bytes takes dozens in memory."""
+    if sum(map(content.count, b",[{")) > limit:
+        raise CheckpointError(f"{path} has over {limit:,} JSON values, the limit")
+
+
+def parse_json(content: bytes, path: Path) -> Any:
+    check_json_size(content, path)
+    too_deep = CheckpointError(f"{path} nests its JSON over {DEEPEST_JSON} deep, the limit")
     try:
-        return json.loads(content)
-    except (ValueError, RecursionError) as error:
-        refuse_lookalike(source.path, content)
-        raise CheckpointError(f"{source.path} is not valid JSON: {error}") from None
+        level = [value := json.loads(content)]
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        refuse_lookalike(path, content)
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    for _ in range(DEEPEST_JSON + 1):
+        nested = [item for item in level if isinstance(item, (dict, list))]
+        if not nested:
+            return value
+        level = [x for item in nested for x in (item.values() if isinstance(item, dict) else item)]
+    raise too_deep

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import socket
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,7 +16,19 @@ from benchmarks.generate_checkpoint import generate
 from tests.cli.support import INDEX, SHARDS, matrix, run_process, save, save_sharded, write_index
 from tests.convert.support import add_files, contents, save_llama
 
-NAME, COMMIT = "owner/model", "a" * 40
+NAME, COMMIT, REFS = "owner/model", "a" * 40, ("main", "v1")
+# The real command. It notes each pause between requests in a file, and does not wait.
+HURRIED = """
+import os, sys, time
+from nqk._cli import main
+def sleep(seconds, real=time.sleep):
+    if seconds < 1:
+        return real(seconds)
+    with open(os.environ["PAUSES"], "a") as file:
+        print(seconds, file=file)
+time.sleep = sleep
+sys.exit(main())
+"""
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -25,14 +38,22 @@ class Hub(BaseHTTPRequestHandler):
         server, path = self.server, self.path.partition("?")[0]
         files, status, body, headers = contents(server.folder), 200, b"", {}
         revision, _, name = path.removeprefix(f"/{NAME}/resolve/").partition("/")
-        if server.refusal and path.startswith(server.refusal[0]):
+        request = "RANGE" if "Range" in self.headers else self.command, path.rpartition("/")[2]
+        if server.faults.get(request):
+            status, headers = server.faults[request].pop(0)
+            if status is None:
+                return  # The connection is dropped.
+        elif server.refusal and path.startswith(server.refusal[0]):
             _, status, headers = server.refusal
-        elif path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/v1"):
+        elif path in (f"/api/models/{NAME}", *(f"/api/models/{NAME}/revision/{r}" for r in REFS)):
             siblings = [{"rfilename": name, "size": len(files[name])} for name in files]
-            body = json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps({"id": NAME, "sha": server.commit, "siblings": siblings}).encode()
+        elif path.startswith(f"/api/models/{NAME}/tree/"):
+            tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": "0"} for n in files]
+            body = json.dumps(tree).encode()
         elif path.startswith(f"/api/models/{NAME}/revision/"):
             status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
-        elif revision == COMMIT and name in files:
+        elif revision == server.commit and name in files:
             body = files[name]
             if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
                 status, body = 206, body[int(span[1]) : int(span[2]) + 1]
@@ -45,7 +66,7 @@ class Hub(BaseHTTPRequestHandler):
         self.send_response(status)
         headers = headers | {
             "ETag": f'"{hashlib.sha256(body).hexdigest()}"',
-            "X-Repo-Commit": COMMIT,
+            "X-Repo-Commit": server.commit,
         }
         for key, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(key, value)
@@ -64,6 +85,7 @@ def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.asked = save_sharded(tmp_path / "hub"), set()
         server.peeked, server.refusal, server.hold = set(), None, lambda name: None
+        server.commit, server.faults = COMMIT, {}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -85,6 +107,8 @@ def report_from(tmp_path, monkeypatch):
     def run(listener, name=NAME, *more, command="report", format="int4", **environment):
         return run_process(
             *(command, name, *more, f"--format={format}", "--json"),
+            command=[sys.executable, "-c", HURRIED],
+            PAUSES=str(tmp_path / "pauses"),
             HF_ENDPOINT=f"http://127.0.0.1:{listener.getsockname()[1]}",
             HF_HOME=str(tmp_path / "home"),
             HF_HUB_CACHE=str(tmp_path / "cache"),
@@ -113,7 +137,7 @@ def test_quantize_fetches_all_but_other_copies_from_one_revision(
     result = report_from(hub.socket, *arguments, command="quantize").json()
     assert hub.asked == {INDEX, *SHARDS, "config.json", "tokenizer.json", "1_Pooling/config.json"}
     assert contents(tmp_path / "out").keys() == hub.asked
-    assert result["notes"][0].endswith("onnx/a.onnx, pytorch_model.bin.")
+    assert [note.split(": ")[1] for note in result["notes"][:2]] == ["onnx/.", "pytorch_model.bin."]
     assert (
         report_from(no_hub, *arguments, command="quantize").json()["tensors"] == result["tensors"]
     )
@@ -189,16 +213,86 @@ def test_weights_in_another_place(report_from, hub, tmp_path, names, cause):
     assert not hub.asked
 
 
-def test_offline_output_says_what_the_cache_lacked(report_from, hub, no_hub, tmp_path):
-    def notes(listener):
-        outcome = report_from(listener, NAME, tmp_path / "out", "--force", command="quantize")
-        return outcome.json()["notes"]
+def pauses(tmp_path):
+    return [float(line) for line in (tmp_path / "pauses").read_text().split()]
+
+
+def test_passing_faults_are_waited_out_and_the_new_commit_is_read(report_from, hub, tmp_path):
+    def convert():
+        arguments = NAME, tmp_path / "out", "--force"
+        return report_from(hub.socket, *arguments, command="quantize").json()
 
     save_llama(hub.folder)
-    assert notes(hub.socket) == []
-    assert notes(no_hub)[0].endswith("only those in its cache: config.json, tokenizer.json.")
-    next((tmp_path / "cache").rglob("tokenizer.json")).unlink()
-    assert "its cache: config.json. It has no tokenizer" in notes(no_hub)[0]
+    convert()
+    hub.commit, limit = "b" * 40, {"RateLimit": '"api";r=0;t=55'}
+    (hub.folder / "tokenizer.json").write_text("{}")
+    hub.faults = {
+        ("GET", "model"): [(503, {}), (None, {}), (429, {"Retry-After": "30"}), (429, limit)],
+        ("RANGE", SHARDS[0]): [(429, {})],
+        ("HEAD", "config.json"): [(502, {})],
+        ("GET", "tokenizer.json"): [(503, {})],
+    }
+    assert not any("cache" in note for note in convert()["notes"])
+    assert (tmp_path / "out/tokenizer.json").read_text() == "{}"
+    assert not any(hub.faults.values())
+    assert pauses(tmp_path)[:4] == [1, 2, 30, 55]
+
+
+def test_an_old_commit_does_not_stand_in_for_one_that_fails(report_from, hub, tmp_path):
+    save_llama(hub.folder)
+    report_from(hub.socket, NAME, tmp_path / "old", command="quantize").json()
+    hub.commit, hub.refusal = "b" * 40, (f"/{NAME}/resolve", 503, {})
+    outcome = report_from(hub.socket, NAME, tmp_path / "new", command="quantize")
+    assert "HTTP 503" in outcome.refusal(3)
+    assert pauses(tmp_path) == [1, 2, 4, 8, 8]
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "lost"),
+    [
+        ("out", "int4", "tokenizer.json"),
+        ("out.gguf", "Q4_0", "chat_template.jinja"),
+        ("out.gguf", "Q4_0", "README.md"),
+    ],
+)
+def test_the_cache_serves_only_if_it_has_all_that_the_output_needs(
+    report_from, hub, no_hub, tmp_path, name, format, lost
+):
+    def convert(listener):
+        arguments = NAME, tmp_path / name, "--force"
+        return report_from(listener, *arguments, command="quantize", format=format)
+
+    hub.folder = add_files(tmp_path / "model", "README.md")
+    (hub.folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    generate(hub.folder, width=64)
+    convert(hub.socket).json()
+    next((tmp_path / "cache").rglob(lost)).unlink()
+    assert f"its cache lacks {NAME}/{lost}" in convert(no_hub).refusal(3)
+
+
+def test_a_cache_that_another_program_filled(report_from, hub, no_hub, tmp_path):
+    save_llama(hub.folder)
+    endpoint = f"http://127.0.0.1:{hub.socket.getsockname()[1]}"
+    done = run_process(
+        command=[
+            sys.executable,
+            "-c",
+            f"import huggingface_hub as h; h.snapshot_download({NAME!r})",
+        ],
+        HF_ENDPOINT=endpoint,
+        HF_HOME=str(tmp_path / "home"),
+        HF_HUB_CACHE=str(tmp_path / "cache"),
+        HF_HUB_DISABLE_TELEMETRY="1",
+        no_proxy="127.0.0.1",
+    )
+    assert done.status == 0, done.err
+    arguments = no_hub, NAME, tmp_path / "out", "--force"
+    notes = report_from(*arguments, command="quantize", HF_HUB_OFFLINE="1").json()["notes"]
+    assert notes[0].startswith(f"Read from the cache, at commit {COMMIT[:12]}")
+    assert not (tmp_path / "pauses").exists()
+    next((tmp_path / "cache").rglob(f"{COMMIT}.json")).unlink()
+    assert "nothing shows that the cache" in report_from(*arguments, command="quantize").refusal(3)
+    assert report_from(no_hub).json()["matrices"] == 4
 
 
 def test_kernels_compile_while_the_download_waits(report_from, hub, tmp_path):

@@ -1,4 +1,4 @@
-"""All of a model's folder arrives, or is named in the summary."""
+"""What loaders and the card need arrives, and all else is named in the summary."""
 
 import json
 
@@ -7,20 +7,27 @@ import pytest
 
 import nqk
 from tests.cli.support import INDEX, matrix, save
-from tests.convert.support import add_files, contents, stored
+from tests.convert.support import CONFIG, add_files, config_of, contents, save_llama, stored
 
 ARRIVE = (
-    *("README.md", ".gitattributes", "modules.json", "1_Pooling/config.json", "code/a/b/helper.py"),
+    *("README.md", "LICENSE", "LICENSE-APACHE-2.0.txt", "MODEL_LICENSE.md", "NOTICE"),
+    *("modules.json", "1_Pooling/config.json", "sentence_bert_config.json", "tokenizer.model"),
     *("2_Dense/config.json", "2_Dense/model.safetensors", "3_Dense/pytorch_model.bin"),
-    *("adapter_config.json", "adapter_model.safetensors", "colbert_linear.pt", "onnx/config.json"),
-    *("model_head.pkl", "vision_model.safetensors", "speech.onnx", "metalearner/model.safetensors"),
-    *("lora/adapter_config.json", "lora/adapter_model.bin"),
+    *("adapter_config.json", "adapter_model.safetensors", "colbert_linear.pt", "model_head.pkl"),
+    *("lora/adapter_config.json", "lora/adapter_model.bin", "additional_chat_templates/a.jinja"),
+    *("generation_config.json", "chat_template.jinja", "vocab.txt", "preprocessor_config.json"),
 )
 LEFT = (
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "tf_model.h5", "model.fp16.safetensors"),
     *("consolidated.safetensors", "optimizer.pt", "q4.gguf", "adapter_model.bin", ".DS_Store"),
-    *("onnx/model.onnx", "original/consolidated.00.pth", "checkpoint-50/model.safetensors"),
-    *("2_Dense/pytorch_model.bin", "old/adapter_config.json", "openvino/openvino_model.xml"),
+    *("2_Dense/pytorch_model.bin", "old/adapter_config.json", "lora/train.jsonl", "1_Pooling/.env"),
+    *(".env", "train.jsonl", "train.py", "preprocessing_data.py", "training_args.bin", "loss.png"),
+    *("wandb_config.json", "trainer_state.json", "license_key.txt", "license.json", "vocab.csv"),
+    *("notice_to_staff.txt", "embeddings.pt", "ema.safetensors", "config_prod.json"),
+)
+LEFT_FOLDERS = (
+    *("onnx/model.onnx", "original/consolidated.00.pth", ".git/HEAD", "wandb/run/config.json"),
+    *("checkpoint-50/adapter_config.json", "checkpoint-50/adapter_model.bin", "data/config.json"),
 )
 
 
@@ -32,21 +39,83 @@ def named(result):
 @pytest.mark.parametrize("format", ["int4", "bfloat16"])
 def test_every_file_arrives_or_is_named(llama, out, format):
     before = contents(llama)
-    source = contents(add_files(llama, *ARRIVE, *LEFT, ".git/HEAD"))
+    source = contents(add_files(llama, *ARRIVE, *LEFT, *LEFT_FOLDERS))
     for force in (False, True):
         result = nqk.quantize_file(llama, out, format, force=force)
     written = contents(out)
     assert written.keys() == {*before, *ARRIVE}
     assert all(written[name] == source[name] for name in ARRIVE)
-    assert named(result) == {*LEFT, ".git/"}
+    assert named(result) == {*LEFT, *(name.split("/")[0] + "/" for name in LEFT_FOLDERS)}
     assert result.file_bytes == sum(map(len, written.values()))
 
 
-def test_linked_folders_are_followed_and_loops_are_not(llama, out, tmp_path):
-    (llama / "linked").symlink_to(add_files(tmp_path / "elsewhere", "config.json"))
-    (llama / "linked" / "back").symlink_to(llama)
-    assert named(nqk.quantize_file(llama, out, "int4")) == {"linked/back"}
-    assert "linked/config.json" in contents(out)
+def test_code_arrives_with_what_it_imports_and_reads(llama, out):
+    code = {
+        "net.py": "import os, helper\nfrom .layers.mlp import MLP\nfrom . import (rope, other)\n"
+        "WORDS = 'words.txt'\nif __name__ == '__main__':\n"
+        "    import train\n    open('data.json')",
+        "layers/mlp.py": "from ..shared import *",
+        "layers/__init__.py": "from .norm import Norm",
+        **dict.fromkeys(["helper.py", "rope.py", "layers/norm.py", "words.txt", "split.py"], ""),
+        **{"shared.py": "from .net import Net", "pool.py": ""},
+        "tokenizer_config.json": json.dumps({"auto_map": {"AutoTokenizer": ["split.Slow", None]}}),
+        "modules.json": json.dumps([{"path": "", "type": "pool.Pooling"}]),
+    }
+    private = {"train.py", "data.json", "layers/notes.py"}
+    save_llama(llama, CONFIG | {"auto_map": {"AutoModel": "owner/model--net.Net"}})
+    before = contents(llama)
+    add_files(llama, *private)
+    for name, text in code.items():
+        (llama / name).write_text(text)
+    assert named(nqk.quantize_file(llama, out, "float16")) == private
+    assert contents(out).keys() == {*before, *code}
+    (llama / "rope.py").write_text("def cut(")
+    with pytest.raises(nqk.CheckpointError, match=r"rope\.py is the model's code, and is not"):
+        nqk.quantize_file(llama, out, "float16", force=True)
+
+
+def test_only_the_pictures_that_the_card_shows_arrive(llama, out, tmp_path):
+    shown = {"a.png", "assets/b c.JPG", "assets/d.svg", "e.gif", "thumb.webp", "f (1).png"}
+    private = {"assets/unused.png", "comment.png", "example.png", "train.jsonl", "named.png"}
+    before = contents(llama)
+    add_files(tmp_path, "outside.png")
+    (add_files(llama, *shown, *private) / "README.md").write_text(
+        "---\nthumbnail: thumb.webp\n---\n![a [1]](./a.png 'title') ![](assets/b%20c.JPG?raw=true)\n"
+        '<img width="9" src="assets/d.svg"> ![e][e] ![f](<f (1).png>) and named.png\n\n[e]: e.gif\n'
+        "<!-- ![](comment.png) -->\n```\n![](example.png)\n```\n[data](train.jsonl)"
+        " ![](train.jsonl) ![](../outside.png) ![](https://example.org/named.png)"
+    )
+    assert named(nqk.quantize_file(llama, out, "int4")) == private
+    assert contents(out).keys() == {*before, *shown, "README.md"}
+
+
+def test_many_files_of_a_kind_are_counted(llama, out):
+    add_files(llama, ".env", *(f"sample-{n}.wav" for n in range(30)))
+    assert named(nqk.quantize_file(llama, out, "int4")) == {".env", "*.wav (30)"}
+
+
+def test_a_link_is_followed_only_to_a_file_of_its_kind(llama, out, tmp_path):
+    home = add_files(tmp_path / "home", "vocab.txt", "key", "README.md", ".docker/config.json")
+    (llama / "vocab.txt").symlink_to(home / "vocab.txt")
+    (llama / "1_Pooling").symlink_to(add_files(tmp_path / "elsewhere", "config.json"))
+    (llama / "1_Pooling" / "back").symlink_to(llama)
+    (llama / "LICENSE").symlink_to(home / "key")
+    (llama / "NOTICE").symlink_to(add_files(llama, ".env") / ".env")
+    (llama / "README.md").symlink_to(home / "README.md")
+    left = {"1_Pooling/back", "LICENSE", "NOTICE", ".env", "README.md"}
+    assert named(nqk.quantize_file(llama, out, "int4")) == left
+    assert contents(out).keys() > {"1_Pooling/config.json", "vocab.txt"}
+    for name, target in (("merges.txt", "key"), ("2_Dense", ".docker")):
+        (llama / name).symlink_to(home / target)
+        with pytest.raises(nqk.CheckpointError, match=f"{name}.* may be private"):
+            nqk.quantize_file(llama, out, "int4", force=True)
+        (llama / name).unlink()
+
+
+@pytest.mark.parametrize(("name", "kept"), [("/home/ann/run", None), ("owner/base", "owner/base")])
+def test_the_config_does_not_tell_where_the_model_lay(llama, out, name, kept):
+    nqk.quantize_file(save_llama(llama, CONFIG | {"_name_or_path": name}), out, "float16")
+    assert config_of(out).get("_name_or_path") == kept
 
 
 def test_a_named_file_takes_what_loaders_read_and_names_the_rest(llama):

@@ -1,6 +1,8 @@
 """The source and an earlier result outlive every way that a run can go wrong."""
 
+import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,8 +11,10 @@ from pathlib import Path
 import pytest
 
 import nqk
+from benchmarks.generate_checkpoint import generate
+from nqk._files.output import atomic_output
 from tests import ROOT
-from tests.cli.support import INDEX, SHARDS, run_process
+from tests.cli.support import INDEX, SHARDS, run_here, run_process
 from tests.convert.support import contents
 
 # The real command, held still once it has written a slab.
@@ -142,3 +146,110 @@ def test_force_replaces_a_folder_that_a_desktop_has_opened(llama, out, earlier):
     (out / ".DS_Store").touch()
     nqk.quantize_file(llama, out, "int4", force=True)
     assert contents(out) != earlier
+
+
+@pytest.fixture
+def model(tmp_path):
+    """A checkpoint that can become GGUF."""
+    (tmp_path / "model").mkdir()
+    generate(tmp_path / "model", width=64)
+    return tmp_path / "model"
+
+
+def split(model, out, size, **options):
+    nqk.quantize_file(model, out.with_suffix(".gguf"), "F16", split_max_size=size, **options)
+    return contents(out.parent)
+
+
+def sizes_of_shards(model, out):
+    """Limits that give several shards, and one file."""
+    whole = nqk.quantize_file(model, out.with_suffix(".gguf"), "F16", dry_run=True).file_bytes
+    return whole * 2 // 3, whole * 2
+
+
+def test_force_replaces_every_earlier_shard(model, out):
+    small, large = sizes_of_shards(model, out)
+    (out.parent / "out-2-00001-of-00002.gguf").write_bytes(b"another model")
+    assert len(many := split(model, out, small)) > 2
+    with pytest.raises(nqk.CheckpointError, match="--force"):
+        split(model, out, large)
+    assert split(model, out, large, force=True).keys() == {"out.gguf", "out-2-00001-of-00002.gguf"}
+    (out.parent / "out-00007-of-00009.gguf").write_bytes(b"of an earlier run")
+    assert split(model, out, small, force=True) == many
+
+
+def test_shards_that_are_the_source_stay(model, out):
+    shards = split(model, out, sizes_of_shards(model, out)[0])
+    joined = split(out.with_name(min(shards)), out, None, force=True)
+    assert joined.keys() == {*shards, "out.gguf"}
+
+
+@pytest.mark.parametrize("is_signal", [False, True])
+def test_an_interrupt_at_any_rename_leaves_one_whole_set(out, monkeypatch, is_signal):
+    def write(count):
+        names = [f"out-{n + 1:05}-of-{count:05}.gguf" for n in range(count)]
+        with atomic_output(out, [], force=True, shards=names) as partial:
+            for name in names:
+                (partial / name).write_text(str(next(numbers)))
+        return contents(out.parent)
+
+    def move(path, place, real=Path.replace):
+        real(path, place)
+        if next(countdown) == 0:
+            if not is_signal:
+                raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
+
+    numbers = itertools.count()
+    for moves in range(6):
+        old, countdown = write(3), itertools.count(-moves)
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "replace", move)
+            handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+            with pytest.raises(KeyboardInterrupt):
+                write(3)
+            signal.signal(signal.SIGINT, handler)
+        shift = 3 if is_signal or moves == 5 else 0
+        assert contents(out.parent) == {n: b"%d" % (int(old[n]) + shift) for n in old}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--save-plan=rules.txt --tensor-type-file=rules.txt",
+        "--save-plan=model/config.json",
+        "--save-plan=base/tokenizer.json",
+        "--save-plan=hard.txt",
+        "--plot=soft.png",
+        "--save-plan=a.png --plot=a.png",
+        "--save-plan=kept.json --measurements=kept.json",
+        "--save-plan=out-00001-of-00001.gguf --split-max-size=1GB",
+        "--measurements=out-00001-of-00001.gguf --split-max-size=1GB",
+        "--measurements=out.gguf.0123456789ab.calibration/kept.json",
+        "--save-plan=out.gguf/plan.txt",
+        "--tensor-type-file=out.gguf",
+    ],
+)
+def test_no_output_takes_another_files_place(quantize, model, tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    for name in ("rules.txt", *["out.gguf"] * options.endswith("=out.gguf")):
+        Path(name).write_text("attn_v=q8_0")
+    Path("base").mkdir()
+    (model / "tokenizer.json").symlink_to(
+        (model / "tokenizer.json").rename(tmp_path / "base/tokenizer.json")
+    )
+    os.link(model / "model.safetensors", "hard.txt")
+    Path("soft.png").symlink_to(model / "model.safetensors")
+    before = contents(tmp_path)
+    outcome = quantize(model, "out.gguf", "--bits=6", "--force", *options.split())
+    assert re.search("the source|named twice|may need", outcome.err)
+    assert (outcome.status > 0, contents(tmp_path)) == (True, before)
+
+
+def test_a_plot_spares_every_file_of_the_models(capsys, model, out):
+    shards = split(model, out, sizes_of_shards(model, out)[0])
+    (plot := out.with_name("plot.png")).symlink_to(max(shards))
+    first = out.with_name(min(shards))
+    for command in (("report", first), ("compare", model, first)):
+        assert "the source" in run_here(capsys, *command, "--plot", plot, "--force").refusal()
+    assert "the source" in run_here(capsys, "report", model, "--plot", model / "a.png").refusal()

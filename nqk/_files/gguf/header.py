@@ -93,6 +93,8 @@ def _read_entry(cursor: Cursor) -> tuple[str, tuple[int, ...], int, int]:
     if axes > _MOST_AXES:
         cursor.refuse(f"the tensor {name} has {axes:,} axes, and ggml allows {_MOST_AXES}")
     *lengths, number, offset = cursor.fields(f"{axes}QIQ", what)
+    if 0 in lengths and math.prod(filter(None, lengths)) >> 63:  # The file's size limits the rest.
+        cursor.refuse(f"the tensor {name} is too large for ggml")
     return name, tuple(reversed(lengths)), number, offset
 
 

@@ -8,6 +8,7 @@ from nqk._files.gguf.cursor import Cursor, to_bytes, to_text
 _UINT8, _UINT16, _UINT32, _INT32, _FLOAT32, _BOOL, _STRING, _ARRAY = 0, 2, 4, 5, 6, 7, 8, 9
 _SCALAR_CODES = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _ARRAY_HEAD = struct.Struct("<IQ")
+_LONGEST_ARRAY = 5_000_000
 _LENGTH = struct.Struct("<Q")
 
 
@@ -63,6 +64,9 @@ def read_value(cursor: Cursor, key: str) -> Value:
     (kind,) = cursor.fields("I", what)
     start = cursor.position
     element, count = cursor.fields("IQ", what) if kind == _ARRAY else (kind, 1)
+    if count > _LONGEST_ARRAY:
+        cursor.require(count, what)
+        cursor.refuse(f"{what} has {count:,} elements, and the limit is {_LONGEST_ARRAY:,}")
     if element == _STRING:
         cursor.skip_strings(count, what)
     elif element in _SCALAR_CODES:

@@ -1,6 +1,5 @@
 """Reads the header of one safetensors file."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,10 +10,17 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from nqk._files.errors import CheckpointError
-from nqk._files.reading import LARGEST_JSON, SourceFile, refuse_lookalike
+from nqk._files.reading import (
+    LARGEST_JSON,
+    SourceFile,
+    check_json_size,
+    parse_json,
+    refuse_lookalike,
+)
 from nqk._files.tensors import StoredTensor, StoredType
 
 LENGTH_BYTES = 8
+_MOST_TENSORS, _MOST_VALUES, _MOST_AXES = 200_000, 2_000_000, 32
 # Every type that has a NaN, and those of packed codes and their shapes.
 _NUMBERS: dict[str, Any] = {
     "F64": "<f8",
@@ -61,15 +67,16 @@ class Shard:
 def read_shard(source: SourceFile) -> Shard:
     with source.open() as file:
         head = file.read(64)
+        length = int.from_bytes(head[:LENGTH_BYTES], "little")
+        file.seek(LENGTH_BYTES)
+        text = file.read(length) if length <= LARGEST_JSON else b""
+        check_json_size(text, source.path, _MOST_VALUES)
         try:
             safe_open(source.path, "numpy")
         except SafetensorError as error:
             _explain(source, head, str(error))
-        # The library has checked every length and offset, but does not give the offsets out.
-        length = int.from_bytes(head[:LENGTH_BYTES], "little")
-        file.seek(LENGTH_BYTES)
-        text = file.read(length)
-    header = json.loads(text)
+    # The library has checked every length and offset, but does not give the offsets out.
+    header = parse_json(text, source.path)
     return shard_of(source, header, header.pop("__metadata__", None), LENGTH_BYTES + length)
 
 
@@ -77,9 +84,13 @@ def shard_of(
     file: SourceFile, entries: Mapping[str, Any], metadata: Mapping[str, str] | None, origin: int
 ) -> Shard:
     """From a parsed header, whose offsets count from `origin`."""
+    if len(entries) > _MOST_TENSORS:
+        raise CheckpointError(f"{file.path} has over {_MOST_TENSORS:,} tensors, the limit")
     tensors = []
     for name, entry in entries.items():
         (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
+        if len(shape) > _MOST_AXES:
+            raise CheckpointError(f"{file.path}: {name} has over {_MOST_AXES} axes, the limit")
         kind = _TYPES.get(entry["dtype"])
         kind = kind or StoredType.opaque(entry["dtype"], math.prod(shape), stop - start)
         tensors.append(StoredTensor(name, shape, kind, file, origin + start))

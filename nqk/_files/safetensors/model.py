@@ -41,7 +41,7 @@ class Checkpoint(Model):
     def __init__(self, folder: Folder, named: str | None = None) -> None:
         """`named` is the file or the index that the user chose, if any."""
         self.folder, self.named, self.path = folder, named, folder.path / (named or "")
-        self.notes: list[str] = []
+        self.notes: list[str] = [*folder.notes]
         self._configs: dict[str, tuple[SourceFile, Config]] = {}
         self.parts = {"": [named]} if named else self._find_parts()
 
@@ -122,10 +122,10 @@ class Checkpoint(Model):
             find_coded(self.tensors, lambda: (self.config() or {}).get("quantization_config"))
         )
 
-    def companions(self, destination: str | None = None) -> Companions:
+    def companions(self, destination: str | None = None, *, card: bool = True) -> Companions:
         """Its other files. A `destination` that lies among them is not one."""
         own = {name for part in self.parts for name in (*self.parts[part], *self.shards[part])}
-        found = find_companions(self.folder, own, self.parts, self.named, destination)
+        found = find_companions(self.folder, own, self.parts, self.named, destination, card=card)
         for name in (name for name in found.files if base_of(name) == _ADAPTER):
             for tensor in (t for t in self.folder.shard(name).tensors if _WRAPPERS.search(t.name)):
                 raise CheckpointError(
@@ -136,6 +136,7 @@ class Checkpoint(Model):
 
     def downloaded(self, *, companions: bool) -> "Checkpoint":
         weights = [name for part in self.shards.values() for name in part]
-        if not self.folder.download([*(self.companions().files if companions else ()), *weights]):
+        others = self.companions(card=False).files if companions else ()
+        if not self.folder.download([*others, *weights]):
             return self
         return Checkpoint(self.folder, self.named)

@@ -1,5 +1,6 @@
 """What a file's name says of its place in a model's folder."""
 
+import posixpath
 import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
@@ -7,6 +8,7 @@ from pathlib import PureWindowsPath
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 PIPELINE_INDEX, SENTENCE_MODULES = "model_index.json", "modules.json"
+CARD = "README.md"
 INDEX_SUFFIX = ".safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 ADAPTER_STEM = "adapter_model"
@@ -30,22 +32,50 @@ _WHOLE_MODEL = re.compile(
     rf"((diffusion_)?(pytorch|tf|flax|rust|openvino)_)?(model|consolidated){_SHARD}\..*"
     rf"|\w*model\w*\.({_EXPORTS})"
 )
-_TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state|.*_states)(_\d+)?\.(pth?|bin)")
+_TRAINING_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state|training_args|.*_states)(_\d+)?\.(pth?|bin)"
+)
 _FOLDER_OF_COPIES = re.compile(
     r"(.*/)?(onnx|openvino|coreml|metal|original|checkpoint-\d+|global_step\d+)/"
 )
 
-_COMPANIONS = (
-    *(CONFIG, "*_config.json", "config_*.json", "chat_template.*", "normalizer.json"),
-    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("vocab.*", "merges.txt", "bpe.codes", "*.model", "tokenizer.model.*", "*.spm", "*.tiktoken"),
-    *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
-    *("licen[cs]e*", "notice*", "use_policy*", SENTENCE_MODULES, f"{ADAPTER_STEM}.*"),
+_CONFIGS = (
+    "adapter|generation|tokenizer|audio_tokenizer|(video_)?preprocessor|processor|scheduler"
+    r"|sentence_[\w-]+|router|cnn|lstm|wordembedding|(phrase|whitespace)tokenizer|open_clip"
 )
+_FOR_LOADERS = re.compile(
+    rf"""(({_CONFIGS})_)?config\.json | config_(sentence_transformers|setfit)\.json
+    | (modules|model_index|modular_model_index|idf|alphabet)\.json | chat_template\.(json|jinja)
+    # Tokenizers
+    | (tokenizer(\.[\d.]+)?|tekken|special_tokens_map|added_tokens|normalizer|emoji|byte_maps)\.json
+    | ((entity|target)_)?vocab(-src|-tgt)?\.(json|txt|bpe) | word_(shape|pronunciation)\.json
+    | (merges|dict)\.txt | bpe\.codes | prophetnet\.tokenizer | tokenizer\.model\.v\w+
+    | [\w.-]*(token|piece|spm|bpe|vocab)[\w.-]*\.model | [\w.-]+\.(spm|tiktoken)
+    # The weights of modules, adapters and heads
+    | ({_STEMS}|(diffusion_)?pytorch_model|pytorch_lora_weights|learned_embeds|adapter\.[\w-]+)
+      (\.(fp16|bf16))?{_SHARD}\.(safetensors|bin)(\.index\.json)?
+    | (colbert|sparse)_linear\.pt | model_head\.pkl | (mm_projector|non_lora_trainables)\.bin
+    | value_head\.(safetensors|bin) | spk_dict\.pt""",
+    re.VERBOSE,
+)
+_IN_LOADERS_FOLDERS = re.compile(
+    r"additional_chat_templates/[^/.][^/]*\.jinja|custom_generate/requirements\.txt"
+    r"|language_model/(attrs\.json|unigrams\.txt|[^/]+\.(arpa|bin|binary))"
+)
+LOADERS_FOLDERS = ("additional_chat_templates/", "custom_generate/", "language_model/")
+"""transformers looks for these by name."""
+_LICENCE = re.compile(
+    r"(?i)(?!.*(key|token|secret|server))"
+    r"((\w+[-_ ]){0,4}licen[cs]es?([-_ .][\w-]+(\.\d+)?)?"
+    r"|(third.party.)?notices?|copying|use_policy)"
+    r"(\.(md|txt|rst|pdf))?"
+)
+_TEXT_SUFFIXES = ("", ".md", ".txt", ".rst", ".pdf", ".mit", ".apache", ".model", ".code", ".0")
 _VOCABULARIES = (
     *("tokenizer.json", "tekken.json", "vocab.*"),
     *("token*.model", "*piece*.model", "*.tiktoken"),
 )
+USUAL_CODE = re.compile(r"(configuration|modeling|tokenization|(image_|video_)?processing)_\w+\.py")
 _DESKTOP_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
@@ -96,9 +126,31 @@ def is_whole_model(name: str) -> bool:
     return is_weights(name) and bool(_WHOLE_MODEL.fullmatch(base_of(name)))
 
 
+def is_for_loaders(name: str) -> bool:
+    """Whether loaders are known to read a file of this name, in a folder that they open."""
+    is_usual = _FOR_LOADERS.fullmatch(posixpath.basename(name))
+    return bool(is_usual or _IN_LOADERS_FOLDERS.fullmatch(name))
+
+
+def is_for_card(name: str) -> bool:
+    """Whether it is the model's card, or a licence."""
+    is_text = posixpath.splitext(name)[1].lower() in _TEXT_SUFFIXES
+    return name.lower() == CARD.lower() or bool(
+        is_text and _LICENCE.fullmatch(posixpath.basename(name))
+    )
+
+
 def is_companion(name: str) -> bool:
-    """Whether loaders are known to read the file, or it is a licence."""
-    return any(fnmatchcase(name.lower(), pattern) for pattern in _COMPANIONS) and "/" not in name
+    """Whether it is one of the settings, tokenizer files or licences at a checkpoint's top."""
+    is_small = not is_weights(name) or name.startswith(ADAPTER_STEM)
+    is_known = is_for_loaders(name) or is_for_card(name) or USUAL_CODE.fullmatch(name)
+    return bool(is_known) and is_small and "/" not in name
+
+
+def may_be_part(name: str) -> bool:
+    """Whether it is a folder that is neither hidden nor a trainer's or an exporter's."""
+    is_copy = _FOLDER_OF_COPIES.match(name) or "checkpoint" in name
+    return name.endswith("/") and not (name.startswith(".") or is_copy)
 
 
 def is_vocabulary(name: str) -> bool:
@@ -113,5 +165,4 @@ def is_litter(name: str) -> bool:
 
 def is_pickled_model(name: str) -> bool:
     """A trainer leaves pickles of its own beside the folders that hold its checkpoints."""
-    is_trainers = _TRAINING_STATE.fullmatch(name) or name == "training_args.bin"
-    return name.endswith(PICKLE_SUFFIXES) and not is_trainers
+    return name.endswith(PICKLE_SUFFIXES) and not _TRAINING_STATE.fullmatch(name)

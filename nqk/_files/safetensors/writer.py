@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -52,11 +53,17 @@ def lay_out_folder(
             index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(places.items()))}
             blueprint.files[stem + INDEX_SUFFIX] = _json_file(index)
         if part in configs:
-            blueprint.files[part + CONFIG] = _json_file(configs[part])
+            blueprint.files[part + CONFIG] = _json_file(_without_local_path(configs[part]))
     blueprint.copies = {
         name: companions[name] for name in companions if name not in blueprint.files
     }
     return blueprint
+
+
+def _without_local_path(config: Config) -> Config:
+    """transformers once saved where it had loaded the model from. It sets that anew on loading."""
+    is_local = re.match(r"[/~.\\]|\w:", str(config.get("_name_or_path")))
+    return {k: value for k, value in config.items() if not (is_local and k == "_name_or_path")}
 
 
 def _json_file(content: object) -> tuple[bytes, int]:
