@@ -190,7 +190,7 @@ def _add_safetensors_options(parser: argparse.ArgumentParser) -> None:
 class _RuleFile(argparse.Action):
     """Puts a file's rules in their place among the others, and remembers that it was read."""
 
-    def __call__(self, _: object, arguments: argparse.Namespace, value: Any, *__: Any) -> None:  # type: ignore[override]
+    def __call__(self, _: object, arguments: argparse.Namespace, value: Any, *__: Any) -> None:
         path, rules = value
         arguments.tensor_type = [*arguments.tensor_type, *rules]
         arguments.rule_files = [*arguments.rule_files, path]

@@ -63,7 +63,7 @@ def paths_of(source: str, model: Model | None = None) -> list[Path]:
     if is_hub_name(source):
         from nqk._files.hub import cache_folder
 
-        return [cache := cache_folder(source), *cache.glob("snapshots/*/*")]
+        return [cache_folder(source), *cache_folder(source).glob("snapshots/*/*")]
     path, files = Path(source), (model or open_model(source)).files
     if path.is_dir():  # Its links may lead anywhere.
         inside = (place for place in (*path.glob("*"), *path.glob("*/*")) if _is_read(place.name))

@@ -80,7 +80,8 @@ def test_only_the_pictures_that_the_card_shows_arrive(llama, out, tmp_path):
     before = contents(llama)
     add_files(tmp_path, "outside.png")
     (add_files(llama, *shown, *private) / "README.md").write_text(
-        "---\nthumbnail: thumb.webp\n---\n![a [1]](./a.png 'title') ![](assets/b%20c.JPG?raw=true)\n"
+        "---\nthumbnail: thumb.webp\n---\n"
+        "![a [1]](./a.png 'title') ![](assets/b%20c.JPG?raw=true)\n"
         '<img width="9" src="assets/d.svg"> ![e][e] ![f](<f (1).png>) and named.png\n\n[e]: e.gif\n'
         "<!-- ![](comment.png) -->\n```\n![](example.png)\n```\n[data](train.jsonl)"
         " ![](train.jsonl) ![](../outside.png) ![](https://example.org/named.png)"
@@ -105,7 +106,7 @@ def test_a_link_is_followed_only_to_a_file_of_its_kind(llama, out, tmp_path):
     left = {"1_Pooling/back", "LICENSE", "NOTICE", ".env", "README.md"}
     assert named(nqk.quantize_file(llama, out, "int4")) == left
     assert contents(out).keys() > {"1_Pooling/config.json", "vocab.txt"}
-    for name, target in (("merges.txt", "key"), ("2_Dense", ".docker")):
+    for name, target in (("chat_template.jinja", "key"), ("2_Dense", ".docker")):
         (llama / name).symlink_to(home / target)
         with pytest.raises(nqk.CheckpointError, match=f"{name}.* may be private"):
             nqk.quantize_file(llama, out, "int4", force=True)

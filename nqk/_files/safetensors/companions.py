@@ -20,6 +20,8 @@ _UNNEEDED = "since no loader or model card needs them"
 _DEAD = "as dead links"
 _STRAY = "as links that lead out of the folder, or to a file of another kind"
 _ORPHAN = "since the source lacks the adapter's weights"
+_IN_TOKENIZER = ("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model")
+"""Beside a tokenizer.json, a model loads without these."""
 _MOST_ALIKE, _MOST_NAMED = 20, 200
 
 
@@ -86,8 +88,9 @@ def find_companions(
             return _SPARE
         if name not in wanted:
             return _UNNEEDED
-        if name not in for_loaders:
-            is_stray = folder.stray_link(name, may_leave=False)
+        is_repeated = base_of(name) in _IN_TOKENIZER and folder.has(f"{inner}tokenizer.json")
+        if is_repeated or name not in for_loaders:
+            is_stray = folder.stray_link(name, may_leave=is_repeated)
             return _DEAD if not folder.has(name) else _STRAY if is_stray else None
         if base_of(name) == names.ADAPTER_CONFIG:
             has_weights = any(base_of(n).startswith(names.ADAPTER_STEM) for n in neighbours)
