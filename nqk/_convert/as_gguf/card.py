@@ -11,6 +11,7 @@ import gguf
 import yaml
 
 from nqk._convert.as_gguf.side_files import SideFiles
+from nqk._files.errors import HubUnreachableError
 
 LONGEST_CARD = 200_000
 """Characters of a card's YAML, with its aliases written out and without its `model-index`."""
@@ -61,6 +62,8 @@ def general_keys(
         match = _FRONT_MATTER.match(files.text(_CARD)) if files.has(_CARD) else None
         card = yaml.load(_SCORES.sub("", match[1]), _Loader) if match else None
         keys = _from_card(card or {}, name, weights)
+    except HubUnreachableError:
+        raise
     except _OverLimitError as error:
         raise files.error(_CARD, str(error)) from None
     except (yaml.YAMLError, AttributeError, OverflowError, TypeError, ValueError) as error:

@@ -73,10 +73,9 @@ def vocabulary_file(files: SideFiles, config: Json) -> str:
     names += ["vocab.json"] * (kind in ("GPT2Tokenizer", "Qwen2Tokenizer"))
     for name in filter(files.has, names):
         return name
-    offline = files.folder.offline_cause
     raise CheckpointError(
         f"{files.folder.describe()} has no tokenizer.json, and a GGUF file holds its tokenizer; "
-        + (f"{offline}, so run this again online" if offline else "save the model's own there")
+        "save the model's own there"
     )
 
 
