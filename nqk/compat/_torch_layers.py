@@ -5,25 +5,31 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 import nqk
-from nqk._api.arrays import as_floats, as_tensor
+from nqk._api.arrays import as_array, as_floats, as_tensor
 from nqk._api.gptq import GPTQ_FORMATS
 from nqk._api.values import largest_finite_magnitude
 from nqk._patterns import matches, unmatched
 from nqk._storage import Storage
+from nqk.compat._torch_padding import Padding
 
 _HESSIAN_ENTRIES_AT_ONCE = 1 << 29  # Half of each is kept, so they take a gigabyte.
 _CALLER = 3
+_LARGE, _LARGE_SHARE = 1 << 16, 0.01  # A parameter is large with that many of the weights.
+_UNKNOWN = "left as they were, since they are computed or of an unknown layout"
+_SHARED = "left as they were, since they share memory with other parameters"
+_WITHIN = "given the values of another layer, in whose memory they lie"
 
 
 class _Layer(NamedTuple):
     name: str
     matrix: Any
     """The weight's own memory, with a row for each output."""
-    modules: list[Any]
-    """Those that multiply their input by it."""
+    modules: dict[str, Any]
+    """Those that multiply their input by it, by name."""
 
 
 def _matrices(module: Any) -> Iterator[tuple[str, Any]]:
@@ -42,25 +48,73 @@ def _matrices(module: Any) -> Iterator[tuple[str, Any]]:
             yield name, stack.flatten(0, 1) if is_known and stack.is_contiguous() else None
 
 
-def _layers(root: Any, exclude: Sequence[str]) -> tuple[list[_Layer], list[str]]:
-    """Without a head that is also the embedding. Then the names of those that are out of reach."""
-    tables = {m.weight.data_ptr() for m in root.modules() if isinstance(m, torch.nn.Embedding)}
-    layers: dict[int, _Layer] = {}
-    left_out, names, unreachable = set(tables), [], []
+def _view(tensor: Any) -> tuple[Any, ...]:
+    """Equal for two tensors only if they are the same elements in the same order."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _span(tensor: Any) -> tuple[int, int]:
+    """The addresses of its first byte, and of the one after its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def _lies_within(inner: Any, outer: Any) -> bool:
+    (start, end), (first, last) = _span(outer), _span(inner)
+    is_dense = end - start == outer.nbytes and inner.dtype == outer.dtype
+    return bool(is_dense and start <= first and last <= end)
+
+
+def _layers(root: Any, exclude: Sequence[str]) -> tuple[list[_Layer], dict[str, list[str]]]:
+    """Those to round. Then the names of the weights that the caller must hear of, by the cause."""
+    layers: dict[object, _Layer] = {}
+    names, unknown, others, meant_to_stay = [], [], [], set()
+    stored = (p for p in root.parameters() if not torch.nn.parameter.is_lazy(p))
+    large = min(_LARGE, _LARGE_SHARE * sum(parameter.numel() for parameter in stored))
     for path, module in root.named_modules():
-        for leaf, matrix in _matrices(module):
+        matrices, own = dict(_matrices(module)), dict(module.named_parameters(recurse=False))
+        is_table = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
+        for leaf, tensor in (own | matrices).items():
             names.append(name := f"{path}.{leaf}".lstrip("."))
-            if matches(name, exclude):
-                left_out |= set() if matrix is None else {matrix.data_ptr()}
-            elif matrix is None:
-                unreachable.append(name)
-            elif matrix.numel():
-                as_floats(matrix[:0], name)  # It refuses other devices and types.
-                layer = layers.setdefault(matrix.data_ptr(), _Layer(name, matrix.detach(), []))
-                layer.modules.extend([module] if leaf == "weight" else [])
+            stays = is_table or matches(name, exclude)
+            if tensor is None or torch.nn.parameter.is_lazy(tensor):
+                unknown += [] if stays else [name]
+                others += [own[leaf]] if tensor is None and leaf in own else []
+            elif stays or leaf not in matrices:
+                others.append(tensor)
+                meant_to_stay |= {_view(tensor)} if stays else set()
+                is_large = sum(size > 1 for size in tensor.shape) > 1 and tensor.numel() >= large
+                unknown += [name] if is_large and not stays else []
+            elif tensor.numel():
+                as_floats(tensor[:0], name)  # It refuses other devices and types.
+                layer = layers.setdefault(_view(tensor), _Layer(name, tensor.detach(), {}))
+                layer.modules.update({path: module} if leaf == "weight" else {})
     for pattern in unmatched(exclude, names):
-        raise ValueError(f"exclude={pattern!r} matches no linear layer's weight")
-    return [layer for key, layer in layers.items() if key not in left_out], unreachable
+        raise ValueError(f"exclude={pattern!r} matches no linear layer's weight or other parameter")
+    chosen = [layer for view, layer in layers.items() if view not in meant_to_stay]
+    shared, within = _overlapping(chosen, [t for t in others if t.is_cpu and t.numel()])
+    left = {*shared, *within}
+    causes = {_UNKNOWN: unknown, _SHARED: shared, _WITHIN: within}
+    return [layer for layer in chosen if layer.name not in left], causes
+
+
+def _overlapping(layers: Sequence[_Layer], others: Sequence[Any]) -> tuple[list[str], list[str]]:
+    """The layers whose rounding would spoil another tensor, and those inside a rounded layer."""
+    tensors = [*(layer.matrix for layer in layers), *others]
+    starts, ends = np.array([*map(_span, tensors)], np.uint64).reshape(-1, 2).T
+    shared: list[int] = []
+    within: set[int] = set()
+    for index in sorted(range(len(layers)), key=lambda index: -tensors[index].numel()):
+        if index in within:
+            continue
+        own, near = tensors[index], (starts < ends[index]) & (ends > starts[index])
+        met = [n for n in np.flatnonzero(near).tolist() if n != index]
+        met = [n for n in met if np.shares_memory(as_array(own), as_array(tensors[n]))]
+        if all(n < len(layers) and n not in shared and _lies_within(tensors[n], own) for n in met):
+            within.update(met)
+        else:
+            shared.append(index)
+    return [layers[n].name for n in shared], [layers[n].name for n in sorted(within)]
 
 
 def _in_groups(layers: Sequence[_Layer]) -> Iterator[list[_Layer]]:
@@ -77,17 +131,18 @@ def _in_groups(layers: Sequence[_Layer]) -> Iterator[list[_Layer]]:
 
 
 def _hessians(root: Any, layers: Sequence[_Layer], samples: Sequence[Any]) -> list[nqk.Hessian]:
-    def note(hessian: nqk.Hessian, _: Any, given: Any, named: Any) -> None:
+    def note(hessian: nqk.Hessian, path: str, _: Any, given: Any, named: Any) -> None:
         inputs = (*given, *named.values())[0]
-        for part in inputs.unbind() if inputs.is_nested else [inputs]:
+        for part in inputs.unbind() if inputs.is_nested else [padding.removed(path, inputs)]:
             hessian.add(part)
 
     hessians = [nqk.Hessian(layer.matrix.shape[1]) for layer in layers]
     modes = {module: module.training for module in root.modules()}
-    hooks = [
-        module.register_forward_pre_hook(partial(note, hessian), with_kwargs=True)
+    padding = Padding(root)
+    hooks = padding.watch() + [
+        module.register_forward_pre_hook(partial(note, hessian, path), with_kwargs=True)
         for layer, hessian in zip(layers, hessians, strict=True)
-        for module in layer.modules
+        for path, module in layer.modules.items()
     ]
     try:
         root.eval()
@@ -128,10 +183,11 @@ def round_layers(
         raise ValueError("samples must be a list of batches, with at least one")
     if batches and storage.format.name not in GPTQ_FORMATS:
         raise ValueError(f"GPTQ does not serve {storage}, so leave out samples")
-    (every, unreachable), results, unreached = _layers(root, exclude), {}, []
+    (every, causes), results, unreached = _layers(root, exclude), {}, []
     layers = [layer for layer in every if layer.matrix.shape[1] % storage.row_multiple == 0]
     if not layers:
-        raise ValueError(f"the module has no linear layer that {storage} fits")
+        more = "".join(f"; {what}: {names[0]}" for what, names in causes.items() if names)
+        raise ValueError(f"the module has no linear layer that {storage} fits{more}")
     with torch.no_grad():
         for group in _in_groups(layers):
             hessians: Any = _hessians(root, group, batches) if batches else [None] * len(group)
@@ -145,7 +201,7 @@ def round_layers(
     unfit = [layer.name for layer in every if layer.name not in results]
     for names, what in (
         (unfit, f"left as they were, since {storage} has blocks of {storage.row_multiple}"),
-        (unreachable, "left as they were, since they are computed or of an unknown layout"),
+        *((names, what) for what, names in causes.items()),
         (unreached, "rounded without GPTQ, since no sample was seen to reach them"),
     ):
         if names:

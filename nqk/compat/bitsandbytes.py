@@ -82,11 +82,26 @@ def quantize_4bit(
     return packed if out is None else out.copy_(packed), state
 
 
+def _unrepacked(data: _arrays.Array, rows: int, columns: int) -> _arrays.Array:
+    """The usual bytes, from the tiles of 32 rows that the host makes for its CPU kernel.
+
+    In a tile, the low halves of the bytes hold 16 rows of two columns, and the high halves 16 more.
+    """
+    tiles = data.reshape(rows // 32, 1, columns // 2, 16, 2)
+    codes = np.concatenate([tiles & 15, tiles >> 4], axis=1)
+    return np.ravel((codes[..., 0] << 4 | codes[..., 1]).transpose(0, 1, 3, 2))
+
+
 def _restored(packed: Any, state: Any, dtype: Any, out: Any = None) -> Any:
     peaks = state.absmax
     if state.nested:
         peaks = _host.dequantize_blockwise(peaks, state.state2) + state.offset
     data = _arrays.clean(_arrays.as_array(packed)).reshape(-1).view(np.uint8)
+    if getattr(state, "packing_format_for_cpu", False):
+        data = _unrepacked(data, *state.shape)
+    # The repack transposes the scales too, and the host leaves them so when it undoes the rest.
+    if peaks.dtype == _torch.bfloat16 and peaks.ndim == 2 and peaks.shape[1] == state.shape[0]:
+        peaks = peaks.T.flatten()
     scales, levels = _arrays.as_floats(peaks.float(), "absmax"), _levels(state.quant_type)[0]
     output = _Output(out, tuple(state.shape), _DTYPES[dtype], others=[data, scales])
     _blocks.dequantize(data, scales, int(state.blocksize), levels, output.buffer)
@@ -113,6 +128,8 @@ def dequantize_4bit(
     if state is None or not _is_served(A, state.dtype, state.blocksize, state.quant_type):
         options = absmax, out, blocksize, quant_type
         return inspect.unwrap(_host.dequantize_4bit)(A, quant_state, *options)
+    if getattr(state, "packing_format_for_cpu", False) and not A.is_contiguous():
+        return _restored(A.t(), state, state.dtype, out).t()
     values = _restored(A, state, state.dtype, out)
     return values.t() if A.shape[0] == 1 else values
 

@@ -180,8 +180,9 @@ def round_weights(
 
     `format` is spelled as for `nqk report`, so blocks are 32 long unless it or `block` says
     otherwise. With `samples`, layers are solved by GPTQ. Each is a batch for `module`: a tensor, a
-    tuple of arguments or a mapping of keywords. `exclude` holds patterns of names to leave alone.
-    Returns each weight's result by name. After an error, no weight has changed.
+    tuple of arguments or a mapping of keywords. Tokens that its attention mask marks as padding are
+    not counted. `exclude` holds patterns of names to leave alone. Returns each weight's result by
+    name, and warns of large parameters that it cannot round. After an error, no weight has changed.
 
     >>> layer = torch.nn.Linear(64, 8)
     >>> round_weights(layer, "int4:32", [torch.randn(100, 64)])

@@ -58,6 +58,19 @@ def test_bytes_and_state(quant_type, dtype, shape, options):
     assert_same_bits(ours.dequantize_4bit(theirs, their_state), restored_by_host(packed, state))
 
 
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("shape", [(96, 128), (32, 2048)])
+def test_weights_that_the_host_has_repacked(shape, nested):
+    x = weights(*shape) * torch.linspace(0.1, 2, shape[1])
+    packed, state = host.quantize_4bit(x, quant_type="nf4", compress_statistics=nested)
+    expected = host.dequantize_4bit(packed, state)
+    packed, state = host._convert_weight_packed_for_cpu(packed, state)
+    found = [ours.dequantize_4bit(packed, state), ours.dequantize_4bit(packed.t(), state).t()]
+    found.append(ours.dequantize_4bit(*host._convert_weight_packed_for_cpu_inverse(packed, state)))
+    for values in found:  # The repack rounds the scales to bfloat16.
+        assert (values - expected).norm() < 0.01 * expected.norm()
+
+
 def test_nqks_own_nf4_has_the_hosts_codes():
     q = nqk.quantize(x := weights(300, 512), "nf4", block=64)
     packed, state = host.quantize_4bit(x, quant_type="nf4")
