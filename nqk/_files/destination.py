@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from itertools import combinations
 from pathlib import Path
 
@@ -72,13 +73,15 @@ def check_apart(destination: Path, others: Sequence[Path]) -> None:
 def check_sources(destination: Path, sources: Iterable[Path]) -> None:
     """Refuses a path that is one of the sources, lies inside one or holds one."""
     target = Path(os.path.realpath(destination))
+    around = {_identity(place) for place in (target, *target.parents)} - {None}
+    holds = cache(lambda folder: _is_within(folder.resolve(), target))  # Sources share folders.
     for source in sources:
         real = Path(os.path.realpath(source))
-        if _is_within(target, real):
+        if _identity(real) in around:
             relation = "is" if _same(target, real) else "lies inside"
             raise CheckpointError(f"{destination} {relation} the source, {source}; write elsewhere")
         # A link to the source is as much a part of it as the file that it points to.
-        if _is_within(real, target) or _is_within(source.absolute().parent.resolve(), target):
+        if holds(real.parent) or holds(source.absolute().parent):
             raise CheckpointError(f"{destination} holds the source, {source}; write elsewhere")
 
 
@@ -108,15 +111,18 @@ def is_spelled_as_folder(name: str) -> bool:
     return name.endswith(("/", os.sep))
 
 
-def _same(one: Path, other: Path) -> bool:
-    """By identity, which sees through hard links, bind mounts and letter case."""
+def _identity(path: Path) -> object:
+    """It sees through hard links, bind mounts and letter case. None if there is no such file."""
     try:
-        first, second = one.stat(), other.stat()
+        status = path.stat()
     except OSError:
-        return False
-    if not first.st_ino:  # Some of Windows' network disks give every file this identity.
-        return one == other
-    return os.path.samestat(first, second)
+        return None
+    # Some of Windows' network disks give every file the number 0.
+    return (status.st_dev, status.st_ino) if status.st_ino else path
+
+
+def _same(one: Path, other: Path) -> bool:
+    return (identity := _identity(one)) is not None and identity == _identity(other)
 
 
 def _is_within(inner: Path, outer: Path) -> bool:

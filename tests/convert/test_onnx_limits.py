@@ -44,9 +44,7 @@ def test_a_file_for_each_tensor(tmp_path):
         tensor = model.graph.initializer.add(name=f"t{number}", dims=[1], data_type=7)
         tensor.data_location = TensorProto.EXTERNAL
         tensor.external_data.add(key="location", value=tensor.name)
-    done = run_capped(
-        "quantize", saved(tmp_path, model), tmp_path / "out.onnx", "--format=int4", "--dry-run"
-    )
+    done = run_capped("report", saved(tmp_path, model), "--format=int4")
     assert done.returncode == 0, done.stderr
 
 
