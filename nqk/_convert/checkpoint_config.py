@@ -72,15 +72,24 @@ def _check_values(config: Config, place: str, model_type: str) -> None:
             raise CheckpointError(f"{place}: {key} must be {wanted}, not {reprlib.repr(value)}")
 
 
-def check_experts(model_type: str, storage: Storage) -> None:
+def check_experts(config: Config, storage: Storage) -> None:
     """Refuses a format in which transformers would not restore the model's experts."""
-    loads = storage.symmetric if storage.is_integer else storage.block == ROW
-    if model_type in known.MIXTURES and not loads:
-        advice = "leave out --no-symmetric" if storage.is_integer else "pass --block row"
-        advice = "choose int4, int8 or float8" if storage.is_microscaled else advice
+    if storage.is_integer:
+        loads, advice = storage.symmetric, "leave out --no-symmetric"
+    elif storage.is_microscaled:
+        loads = storage.format.bits < 8 and not storage.has_global_scale and _is_bfloat16(config)
+        advice = "choose int4, int8 or float8, or for a bfloat16 model mxfp4 or mxfp6"
+    else:
+        loads, advice = storage.block == ROW, "pass --block row"
+    if (model_type := config["model_type"]) in known.MIXTURES and not loads:
         raise CheckpointError(
             f"transformers cannot load a {model_type} model's experts as {storage}; {advice}"
         )
+
+
+def _is_bfloat16(config: Config) -> bool:
+    named = (c.get(key) for c in (config, config.get("text_config") or {}) for key in _DTYPE_KEYS)
+    return next(filter(None, named), None) == "bfloat16"
 
 
 def scale_dtype(config: Config, tensor: StoredTensor) -> str:
@@ -161,7 +170,7 @@ def after_quantizing(
         known.is_block_layer(f"{module}.weight") or module == own_head for module in quantized
     )
     # Left to the first call, MX and NVFP4 weights come back as bfloat16 in any model.
-    is_other_type = storage.is_microscaled and "bfloat16" not in map(config.get, _DTYPE_KEYS)
+    is_other_type = storage.is_microscaled and not _is_bfloat16(config)
     is_run_in_parts = model_type in known.RUN_IN_PARTS or is_sentence_model
     if not is_linear or is_run_in_parts or is_other_type or is_mxfp8:
         section["dequantize"] = True  # transformers then rounds no activations, either.
@@ -207,10 +216,13 @@ def joined_with(weight: str) -> list[str]:
     return sorted({f"{module}.weight" for group in groups for module in group} - {weight})
 
 
-def _servers_names(modules: set[str], others: set[str]) -> Iterator[tuple[str, str]]:
-    """A module, and another name by which vLLM or SGLang asks for it."""
+def _servers_names(modules: set[str], others: set[str] | None) -> Iterator[tuple[str, str]]:
+    """A module, and another name by which vLLM or SGLang asks for it.
+
+    With the model's `others`, a joined layer may lack a member, as some of Gemma 4's lack v_proj.
+    """
     for joint, members in _fused_groups(modules).items():
-        if members.isdisjoint(others):  # Some of Gemma 4's blocks have no v_proj.
+        if members <= modules or (others is not None and members.isdisjoint(others)):
             yield min(members & modules), joint
     for module in modules:
         parent, _, leaf = module.rpartition(".")
@@ -230,29 +242,33 @@ def _patterns(modules: set[str], others: set[str], model_type: str) -> list[str]
         first, _, rest = name.partition(".")
         bare = rest if rest and first in (*known.BASE_PREFIXES, model_type) else name
         bare = re.sub(f"^{prefix}", "", name) if is_nested else bare
+        bare = re.sub(r"(?<=\.experts\.)\d+", "#", bare)  # A layer's experts are all alike.
         before, *numbered = re.split(r"(?<=\.)(\d+)(?=\.)", bare, maxsplit=1)
         number, after = numbered or ("", "")
         return (before, after), number
 
     layers: dict[tuple[str, str], dict[tuple[str, str], list[str]]] = {}
-    for module, name in (*zip(modules, modules, strict=True), *_servers_names(modules, others)):
+    aliases = _servers_names(modules, others if is_nested else None)
+    for module, name in (*zip(modules, modules, strict=True), *aliases):
         spelling, number = split(name)
         layers.setdefault(split(module)[0], {}).setdefault(spelling, []).append(number)
-    spellings = (sorted(layers[layer].items()) for layer in sorted(layers))
+    spellings = (layers[layer].items() for layer in sorted(layers))
     return ["re:" + "|".join(prefix + _regex(one) for one in some) for some in spellings]
 
 
 def _regex(numbered: tuple[tuple[str, str], list[str]]) -> str:
     (before, after), numbers = numbered
-    any_number = f"({'|'.join(sorted(numbers, key=lambda n: (len(n), n)))})" if all(numbers) else ""
-    return f"{re.escape(before)}{any_number}{re.escape(after)}$"
+    any_number = (
+        f"({'|'.join(sorted(set(numbers), key=lambda n: (len(n), n)))})" if all(numbers) else ""
+    )
+    return f"{re.escape(before)}{any_number}{re.escape(after)}$".replace(r"\#", r"\d+")
 
 
 def _server_notes(storage: Storage, quantized: set[str], kept: set[str]) -> Iterator[str]:
     """The choices that vLLM and SGLang reject, by a reading of their sources."""
     start = "transformers loads this checkpoint, but vLLM and SGLang"
     if storage.format.name == "int8" and storage.has_zero_points:
-        yield f"{start} reject int8 with zero points in their usual kernels."
+        yield f"{start} reject int8 with zero points in their usual kernels; pass --symmetric."
     if storage.is_integer and storage.block not in _SERVERS_BLOCKS:
         yield f"{start} take only --block 32, 64, 128 or row in their usual kernels."
     if not (storage.is_integer or storage.is_microscaled) and storage.block != ROW:

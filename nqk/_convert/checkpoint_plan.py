@@ -53,7 +53,7 @@ def plan_checkpoint(model: Checkpoint, request: Request) -> Plan:
         model_type = old[""]["model_type"]
         if request.symmetric is None and storage.is_integer and model_type in known.MIXTURES:
             storage = replace(storage, symmetric=True)
-        configs.check_experts(model_type, storage)
+        configs.check_experts(old[""], storage)
         model = as_loaders_name_them(model, model_type, request.exclude)
     request.check_patterns([tensor.name for tensor in (*stored, *model.tensors)])
     steps, new, notes = [], {}, list(model.notes)

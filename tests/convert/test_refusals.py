@@ -60,12 +60,17 @@ def test_output_that_cannot_be_made(refusal, llama, name, format, cause):
         ({"model_type": "unheard_of"}, "'unheard_of'"),
         ({"model_type": ["llama"]}, "no model_type"),
         ([], "JSON object"),
-        ({"model_type": "mixtral"}, "--symmetric"),
         (CONFIG | {"quantization_config": {"bits": 4}}, "quantized already"),
     ],
 )
 def test_what_no_loader_could_read(refusal, tmp_path, config, cause):
     assert cause in refusal(save_llama(tmp_path / "llama", config), "--format=int4")
+
+
+@pytest.mark.parametrize("options", [("--format=int4", "--no-symmetric"), ("--format=nvfp4",)])
+def test_experts_that_transformers_could_not_load(refusal, tmp_path, options):
+    source = save_llama(tmp_path / "mixtral", {"model_type": "mixtral"})
+    assert "cannot load a mixtral model's experts" in refusal(source, *options)
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,16 @@ def test_experts_by_rows(source, tmp_path, format):
     assert torch.equal(*(as_users_run_it(auto, tmp_path / n) for n in ("quantized", "restored")))
 
 
+@pytest.mark.parametrize(("format", "error"), [("mxfp4", 0.25), ("mxfp6", 0.06)])
+def test_microscaled_experts(source, tmp_path, format, error):
+    auto = save_tiny(source, "qwen3_moe", torch.bfloat16, **SETTINGS["qwen3_moe"])
+    nqk.quantize_file(source, out := tmp_path / "out", format)
+    before, after = (outputs(auto, folder).float() for folder in (source, out))
+    assert 0 < (after - before).norm() < error * before.norm()
+    model = auto.from_pretrained(out)
+    assert model.generate(torch.tensor([[2, 3]]), min_new_tokens=3, max_new_tokens=3).numel() == 5
+
+
 @pytest.mark.parametrize(
     "choices",
     [{"block": -1}, {"exclude": ["layers.1", "k_proj"]}, {"include": "lm_head"}],

@@ -31,7 +31,7 @@ CASES = {
     "COPY": ("gguf", "out.gguf", {}),
     "int4": ("folder", "out", {}),
     "int4 rows": ("folder", "out", {"block": -1, "symmetric": True, "include": "lm_head"}),
-    "int8": ("folder", "out", {"exclude": "down_proj"}),
+    "int8": ("folder", "out", {"exclude": "down_proj", "symmetric": False}),
     "float8": ("folder", "out", {"include": "embed_tokens"}),
     "float16": ("folder", "out", {}),
     "bfloat16 merged": ("folder", "out.safetensors", {}),
