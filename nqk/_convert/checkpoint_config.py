@@ -123,9 +123,12 @@ def _with_dtype(config: Config, dtype: str) -> Config:
 
 
 def after_quantizing(
-    config: Config, storage: Storage, steps: Sequence[Step], is_sentence_model: bool
+    config: Config, storage: Storage, steps: Sequence[Step], is_wrapped: bool
 ) -> tuple[Config, list[str]]:
-    """The config with its compressed-tensors section, and notes on it."""
+    """The config with its compressed-tensors section, and notes on it.
+
+    A model `is_wrapped` by sentence-transformers or by PEFT, which need its weights unpacked.
+    """
     model_type = config["model_type"]
     layout = "pack-quantized" if storage.is_integer else "naive-quantized"
     weights = {
@@ -171,7 +174,7 @@ def after_quantizing(
     )
     # Left to the first call, MX and NVFP4 weights come back as bfloat16 in any model.
     is_other_type = storage.is_microscaled and not _is_bfloat16(config)
-    is_run_in_parts = model_type in known.RUN_IN_PARTS or is_sentence_model
+    is_run_in_parts = model_type in known.RUN_IN_PARTS or is_wrapped
     if not is_linear or is_run_in_parts or is_other_type or is_mxfp8:
         section["dequantize"] = True  # transformers then rounds no activations, either.
     notes = _server_notes(storage, quantized, kept) if is_linear else [_RESTORED_NOTE]

@@ -16,6 +16,7 @@ from nqk._files.destination import is_spelled_as_folder
 from nqk._files.errors import CheckpointError, OptionError
 from nqk._files.safetensors.model import Checkpoint, Config
 from nqk._files.safetensors.names import (
+    ADAPTER_CONFIG,
     ADAPTER_STEM,
     CONFIG,
     NUMBERED,
@@ -69,8 +70,8 @@ def plan_checkpoint(model: Checkpoint, request: Request) -> Plan:
             notes += more
         elif config is not None:
             _check_loadable(some)
-            is_sentence_model = model.folder.has(SENTENCE_MODULES)
-            new[part], more = configs.after_quantizing(config, storage, some, is_sentence_model)
+            is_wrapped = any(map(model.folder.has, (SENTENCE_MODULES, ADAPTER_CONFIG)))
+            new[part], more = configs.after_quantizing(config, storage, some, is_wrapped)
             notes += more
     companions = model.companions(request.destination) if to_folder or not model.named else None
     if to_folder and companions:

@@ -133,7 +133,8 @@ def _messages(place: str, fields: dict[str, Any]) -> list[Message]:
             answer = None  # Such a column repeats the last turn, or rates it.
         found = found + turns("assistant", answer and fields["chosen"])
     elif fields.keys() & _ANSWER and fields.keys() & _QUESTION:
-        asked = [fields[name] for name in _QUESTION if fields.get(name) not in (None, "")]
+        asked = [fields[name] for name in _QUESTION if _first(fields, (name,)) is not None]
+        asked = [said for said in asked if str(said).strip()]
         if answer is None and (not asked or _first(fields, _TEXT)):
             return []
         # A column may hold the instruction again, inside some other model's template.

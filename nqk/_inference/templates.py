@@ -112,8 +112,8 @@ def _shows(render: Render, name: str, form: Callable[[Any], Any] = dict) -> bool
         "tool_calls": ([_USER, calling], {}),
         "reasoning_content": ([_USER, _ASSISTANT | {"reasoning_content": _MARK}], {}),
         "tool": ([_USER, called, turn | {"name": "f", "tool_call_id": call["id"]}], {}),
-        "system": ([turn, _USER], {}),
-        "developer": ([turn, _USER], {}),
+        "system": ([turn, *usual], {}),
+        "developer": ([turn, *usual], {}),
     }.get(name, ([*usual, turn], {}))
     if name == "tool" and not _shows(render, "tool_calls"):
         messages[1] = _ASSISTANT

@@ -29,7 +29,7 @@ LARGEST_RECORD = 4_000_000
 """In characters, or in bytes for CSV and Parquet."""
 MOST_READ = 128_000_000
 """Of a compressed file or a pipe, in bytes once unpacked. A larger plain file is read in parts."""
-_LEAST_COST = 500  # A shorter record takes as long to read as one of this size.
+_LEAST_COST = 1000  # A shorter record takes as long to read as one of this size.
 _LEAST_KEPT = 2_000_000
 _PIECE, _BLOCK, _PARTS = 4096, 1 << 16, 256
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
@@ -153,7 +153,8 @@ def _passages(path: Path, stack: ExitStack, spread: bool) -> Iterator[Passage]:
         for text in texts:
             yield from _pieces(text, ends_record=False)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        cause = " ".join(str(error).split())
+        if "straddling" in (cause := " ".join(str(error).split())):
+            raise TextError(f"{path} has an open quote, or a row that {_TOO_LARGE}") from None
         raise TextError(f"{path} cannot be read as its name says: {cause:.300}") from None
 
 
@@ -257,6 +258,7 @@ def _json_values(path: Path, texts: Iterator[str], unit: str = "line") -> Iterat
         while mark != "]":
             at, item = at + 1, item + 1
             if following() == "]":
+                yield str(path), {}, 2  # Empty arrays count towards MOST_READ too.
                 break
             yield value(item)
             if (mark := following()) not in (",", "]"):
@@ -319,6 +321,8 @@ def _columns(path: Path, names: list[str]) -> list[str]:
 def _rows(path: Path, batches: Iterable[Any], first: int, stride: int = 1) -> Iterator[Record]:
     """Those of every `stride`th batch."""
     for index, batch in enumerate(batches):
+        if batch.nbytes > len(batch) * 4 * LARGEST_RECORD + _BLOCK:
+            raise TextError(f"{path}, row {first} or one after it {_TOO_LARGE}")
         starts = range(0, len(batch), 1024) if index % stride == 0 else ()
         rows = (row for start in starts for row in batch.slice(start, 1024).to_pylist())
         for number, row in enumerate(rows, first):

@@ -35,11 +35,8 @@ def save_adapted(folder, model_type="llama", tied=False, **options):
 
 @torch.no_grad()
 def loaded_logits(folder, tokens=TOKENS):
-    """PEFT attaches nothing to packed weights, and transformers alone skips DoRA's magnitudes."""
-    options = {"dtype": torch.float32}
-    if "quantization_config" in (folder / "config.json").read_text():
-        options["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    """transformers skips DoRA's magnitudes, so PEFT loads those."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     if model.peft_config["default"].use_dora:
         weights = peft.load_peft_weights(str(folder))
         weights = {name.removeprefix("base_model.model."): w for name, w in weights.items()}
@@ -71,9 +68,13 @@ def test_compare_sees_the_adapter(tmp_path):
     assert compared(save_adapted(tmp_path / "tuned"), base).kl_divergence > 0.05
 
 
-@pytest.mark.parametrize("use_dora", [False, True])
-def test_a_calibrated_base_takes_its_adapter_once(tmp_path, use_dora):
-    source = save_adapted(tmp_path / "tuned", use_dora=use_dora)
+@pytest.mark.parametrize(
+    "options",
+    [{"use_dora": True}, {"target_modules": ["embed_tokens", "v_proj", "down_proj"], "tied": True}],
+    ids=str,
+)
+def test_a_calibrated_base_takes_its_adapter_once(tmp_path, options):
+    source = save_adapted(tmp_path / "tuned", **options)
     nqk.quantize_file(source, tmp_path / "plain", "int4")
     nqk.quantize_file(source, tmp_path / "fitted", "int4", calibrate=TEXT, **SMALL)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)

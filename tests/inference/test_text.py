@@ -149,6 +149,7 @@ def test_a_bad_record_is_named(tmp_path, name, line, cause):
         ("a.gz", gzip.compress(b"a" * 999, mtime=0)[:-9], "cannot be read .*Truncated"),
         ("a.parquet", b"PAR1\x15\x04PAR1", "cannot be read as its name says"),
         ("a.csv", "id,body\n1,a\n", 'has no "text" field .*"id", "body"'),
+        ("a.csv", 'text\n"' + "a" * 9_000_000, "a row that is over the limit of 4,000,000"),
         ("a.csv", "id,text\n1,a,b\n", "Expected 2 columns, got 3"),
         ("a.csv", "messages\nHello\n", 'row 2 has a "messages" field that is not a JSON list'),
         ("a.jsonl", '{"text": "' + "a" * 4_000_000 + '"}', "line 1 is over the limit of 4,000,000"),
@@ -232,7 +233,12 @@ def test_a_large_file_is_sampled_from_all_over(tmp_path, monkeypatch, name):
 
 @pytest.mark.parametrize(
     ("name", "head", "line"),
-    [("a.gz", "", "a "), ("a.jsonl.gz", "", RECORD), ("a.csv.gz", "text\na\n", "\n")],
+    [
+        ("a.gz", "", "a "),
+        ("a.json.gz", RECORD, "[]"),
+        ("a.jsonl.gz", "", RECORD),
+        ("a.csv.gz", "text\na\n", "\n"),
+    ],
 )
 def test_a_gzip_bomb_is_not_read_to_its_end(tmp_path, monkeypatch, name, head, line):
     monkeypatch.setattr(reader, "MOST_READ", 10**7)
