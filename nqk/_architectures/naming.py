@@ -25,6 +25,7 @@ _RENAMINGS = (
 _RENAMERS = [(re.compile(pattern).sub, replacement) for pattern, replacement in _RENAMINGS]
 _OF_LANGUAGE_MODEL = re.compile(
     r"(?!.*\.visual\.)(model\.)?((language|text)_model|mtp|lm_head|score|classifier|v_head)\."
+    r"|model\.(embed_tokens|layers|norm)\."
 )
 # transformers took in Phi-3's code as it was, and its configs still name their copy.
 _CODE_IN_TRANSFORMERS = re.compile(r"(.*--)?(configuration|modeling)_phi3\.Phi3(Config|For\w+)")

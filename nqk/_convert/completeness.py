@@ -10,7 +10,7 @@ from nqk._architectures.checkpoints import EMBEDDING, HEAD, IN_A_BLOCK
 from nqk._files.errors import CheckpointError, some_of
 from nqk._files.gguf.cursor import to_bytes
 from nqk._files.gguf.metadata import first_string
-from nqk._files.gguf.model import GgufModel
+from nqk._files.gguf.model import GgufModel, layer_of
 
 # By general.type or general.architecture. No preset would convert any of their tensors.
 _NOT_MODELS = {
@@ -44,12 +44,13 @@ def check_gguf(model: GgufModel) -> None:
         )
     if not (count := model.setting("block_count")):
         return
+    # Blocks that predict further tokens are counted, have other layers, and may be left out.
+    needed = count - (model.setting("nextn_predict_layers") or 0)
+    names = [name for name in names if not needed <= layer_of(name) < count]
     architecture, stacks = model.architecture, _stacks(names, _IN_A_GGUF_BLOCK)
     stem = "enc.blk." if architecture.startswith("t5") else "blk."
     is_known, missing = architecture in gguf.RUN_BY_LLAMA_CPP, []
     if architecture not in ("deci", "wavtokenizer-dec") and (is_known or stem in stacks):
-        # Blocks that predict further tokens are counted, and may be left out.
-        needed = count - (model.setting("nextn_predict_layers") or 0)
         missing += _absent_blocks(stem, stacks.get(stem, {}), needed)
     if is_known and architecture not in gguf.UNEVEN:
         missing += filter(gguf.CORE_LAYER.search, _absent_layers(stacks, of_any=False))

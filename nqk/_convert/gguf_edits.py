@@ -138,8 +138,8 @@ def with_overrides(model: GgufModel, overrides: Mapping[str, Override]) -> GgufM
     if tokens := decoded(model.metadata, "tokenizer.ggml.tokens"):
         limits |= {key: (0, len(tokens) - 1) for key in overrides if key.endswith("_token_id")}
     for key, (least, most) in limits.items():
-        if most and isinstance(value := overrides.get(key), int) and not least <= value <= most:
-            raise OptionError(f"--override-kv: {key} must be from {least} to {most}, not {value}")
+        if most and isinstance(given := overrides.get(key), int) and not least <= given <= most:
+            raise OptionError(f"--override-kv: {key} must be from {least} to {most}, not {given}")
     return edited
 
 

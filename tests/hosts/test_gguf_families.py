@@ -171,10 +171,13 @@ def test_one_step_equals_16_bits_and_then_llama_quantize(tmp_path, name):
     assert converted(folder, "Q4_K_M").read_bytes() == theirs.read_bytes()
 
 
-def test_llama_imatrix_and_the_type_options_apply(tmp_path):
+def test_llama_imatrix_and_the_type_options_apply(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # llama-quantize records paths as they are given, and nqk names.
+    (tmp_path / "text.txt").write_bytes(TEXT.read_bytes())
     save_case(folder := tmp_path / "source", "llama 2", torch.bfloat16, **WIDE)
-    floats, imatrix = converted(folder, "BF16", "floats.gguf"), tmp_path / "imatrix.gguf"
-    run("llama-imatrix", "-m", floats, "-f", TEXT, "-c", 64, "--chunks", 2, "-o", imatrix, "-t", 1)
+    floats, imatrix = converted(folder, "BF16", "floats.gguf"), "imatrix.gguf"
+    text = "-f", "text.txt", "-c", 64, "--chunks", 2
+    run("llama-imatrix", "-m", floats, *text, "-o", imatrix, "-t", 1)
     flags = "--imatrix", imatrix, "--tensor-type", "attn_q=q5_k", "--token-embedding-type", "q8_0"
     run("llama-quantize", *flags, floats, theirs := tmp_path / "theirs.gguf", "Q3_K_M", 1)
     options = {"tensor_types": {"attn_q": "q5_k"}, "token_embedding_type": "q8_0"}
@@ -205,7 +208,7 @@ _SEEING |= {"num_hidden_layers": 1, "image_size": 32, "patch_size": 8}
     ],
 )
 def test_the_text_model_of_one_that_also_sees(tmp_path, wrapper, name, vision):
-    parts = {"text_config": config_of(name).to_dict(), "vision_config": vision}
+    parts = {"text_config": config_of(name, pad_token_id=0).to_dict(), "vision_config": vision}
     config = transformers.AutoConfig.for_model(wrapper, **parts)
     auto = transformers.AutoModelForImageTextToText
     model = randomized(auto.from_config(config, attn_implementation="eager"))

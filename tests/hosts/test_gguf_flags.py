@@ -1,7 +1,5 @@
 """Each of llama-quantize's flags, given to both programs, gives the same files."""
 
-import re
-
 import gguf
 import pytest
 
@@ -18,16 +16,18 @@ def model(tmp_path_factory):
     return models.save_llama(tmp_path_factory.mktemp("model") / "model.gguf", **SIZES)
 
 
-@pytest.fixture(scope="module")
-def imatrix(model):
+@pytest.fixture
+def imatrix(tmp_path, monkeypatch):
+    """A bare name, since llama-quantize records the path as it is given, and nqk only the name."""
+    monkeypatch.chdir(tmp_path)
     sums = models.importance_sums(models.llama_shapes(**SIZES))
-    return models.save_imatrix(model.with_name("imatrix.gguf"), sums)
+    return models.save_imatrix(tmp_path / "imatrix.gguf", sums).name
 
 
 @pytest.fixture
 def quantize(tmp_path, capsys):
-    def call(source, *flags, preset="Q4_K_M"):
-        out = tmp_path / "ours" / "out.gguf"
+    def call(source, *flags, preset="Q4_K_M", folder="ours"):
+        out = tmp_path / folder / "out.gguf"
         run_here(capsys, "quantize", source, out, "--format", preset, "--json", *flags).json()
         return out.parent
 
@@ -36,9 +36,9 @@ def quantize(tmp_path, capsys):
 
 @pytest.fixture
 def same_files(tmp_path, quantize):
-    def compare(source, *flags, their_source=None):
+    def compare(source, *flags):
         (theirs := tmp_path / "theirs").mkdir()
-        run("llama-quantize", *flags, their_source or source, theirs / "out.gguf", "Q4_K_M", 1)
+        run("llama-quantize", *flags, source, theirs / "out.gguf", "Q4_K_M", 1)
         ours, expected = contents(quantize(source, *flags)), contents(theirs)
         assert sorted(ours) == sorted(expected)
         assert [name for name in ours if ours[name] != expected[name]] == []
@@ -66,21 +66,11 @@ def test_without_importance(same_files, model, flags):
         "--include-weights attn_v --include-weights blk.1.",
         "--exclude-weights ffn_ --exclude-weights 3.attn_q",
         "--prune-layers 7,8 --override-kv general.name=str:x",
+        "--prune-layers 0,4",
     ],
 )
 def test_with_importance(same_files, model, imatrix, flags):
     same_files(model, "--imatrix", imatrix, *flags.split())
-
-
-def test_pruning_keeps_the_other_layers_weights(same_files, model, imatrix, tmp_path):
-    """llama-quantize takes the first layers' weights whatever is pruned, so it gets them first."""
-    shapes, order = models.llama_shapes(**SIZES), "123567804"
-    moved = {
-        re.sub(r"\d", lambda layer: str(order.index(layer[0])), name): models.weights(shape, seed=n)
-        for n, (name, shape) in enumerate(shapes.items())
-    }
-    theirs = models.save_llama(tmp_path / "moved.gguf", replaced=moved, **SIZES)
-    same_files(model, "--imatrix", imatrix, "--prune-layers", "0,4", their_source=theirs)
 
 
 def test_a_file_of_types_counts_where_its_flag_stands(same_files, model, tmp_path):
@@ -102,7 +92,7 @@ def test_llama_cpp_reads_shards_as_the_whole(quantize, model, limit):
     folder = quantize(model, "--split-max-size", limit)
     shards = sorted(folder.iterdir())
     assert limit / 2 < max(shard.stat().st_size for shard in shards) <= limit
-    whole = quantize(model) / "out.gguf"
+    whole = quantize(model, folder="whole") / "out.gguf"
     assert (last_output(shards[0], "w1 w2")[1] == last_output(whole, "w1 w2")[1]).all()
 
 

@@ -175,3 +175,17 @@ def test_calibration_fits_the_model_with_its_overrides(tmp_path):
     overridden = converted(folder, "Q4_0", "overridden.gguf", override_kv=override, **options)
     change_config(folder, lambda config: config | {"rope_parameters": {"rope_theta": 50.0}})
     assert tensors_of(overridden) == tensors_of(converted(folder, "Q4_0", **options))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own code"),
+        ({"num_labels": 10**9}, "the limit is 131,072"),
+    ],
+)
+def test_a_config_that_nqk_does_not_run(tmp_path, changes, cause):
+    save_case(folder := tmp_path / "source", "llama 2")
+    change_config(folder, lambda config: config | changes)
+    with pytest.raises(CheckpointError, match=cause):
+        nqk.quantize_file(folder, tmp_path / "out", "int4", calibrate=TEXT, **SMALL)
