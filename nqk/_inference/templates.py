@@ -106,7 +106,7 @@ def _shows(render: Render, name: str, form: Callable[[Any], Any] = dict) -> bool
     calling = _ASSISTANT | {"content": "", "tool_calls": [_with_arguments(call, form)]}
     called = _ASSISTANT | {"tool_calls": [_with_arguments(call, lambda _: {})]}
     turn, usual = {"role": name, "content": _MARK}, [_USER, _ASSISTANT]
-    messages, variables = {
+    trials: dict[str, tuple[list[Any], dict[str, Any]]] = {
         "tools": (usual, {"tools": [{"type": "function", "function": function}]}),
         "documents": (usual, {"documents": [{"title": "T", "text": _MARK}]}),
         "tool_calls": ([_USER, calling], {}),
@@ -114,7 +114,8 @@ def _shows(render: Render, name: str, form: Callable[[Any], Any] = dict) -> bool
         "tool": ([_USER, called, turn | {"name": "f", "tool_call_id": call["id"]}], {}),
         "system": ([turn, *usual], {}),
         "developer": ([turn, *usual], {}),
-    }.get(name, ([*usual, turn], {}))
+    }
+    messages, variables = trials.get(name, ([*usual, turn], {}))
     if name == "tool" and not _shows(render, "tool_calls"):
         messages[1] = _ASSISTANT
     with suppress(Exception):  # A template may raise anything.
@@ -127,8 +128,10 @@ def _written(chat: Passage, render: Render, shows: Callable[..., bool]) -> str:
         return not name.startswith("tool") and shows(name)
 
     with suppress(Exception):  # Some templates need more of a tool, such as an id for each call.
-        return render((fitted := _fitted(chat, shows)).messages, **fitted.variables)
-    return render((fitted := _fitted(chat, shows_no_tools)).messages, **fitted.variables)
+        fitted = _fitted(chat, shows)
+        return render(fitted.messages, **fitted.variables)
+    fitted = _fitted(chat, shows_no_tools)
+    return render(fitted.messages, **fitted.variables)
 
 
 def _limit(seconds: float) -> None:
