@@ -119,8 +119,9 @@ def test_a_file_that_is_no_sentencepiece_model(source, out, content):
 
 def test_a_chat_template_cut_anywhere(source, out):
     whole, path = "{{ bos_token }}{# a remark #}" + TEMPLATE, source / "chat_template.jinja"
-    for text in [*(whole[:length] for length in range(len(whole))), whole + "{", whole + "\0"]:
-        path.write_text(text)
+    damaged = whole + "{", whole + "\0", whole.replace(" ", "\xa0")
+    for text in [*(whole[:length] for length in range(len(whole))), *damaged]:
+        path.write_text(text, encoding="utf-8")
         assert refusal(source, out).startswith(f"{path} has a chat template that is cut off")
 
 
@@ -236,6 +237,6 @@ def test_limits(source, out, name, text, cause):
 def test_a_card_with_aliases_and_many_scores(source, out):
     scores = "- task: a\n  value: 1\n\n" * 20_000
     text = f"language: &l [en]\nmodel-index:\n{scores}tags: *l\nlicense: mit"
-    (source / "README.md").write_text(card(text))
+    (source / "README.md").write_text(card(text), newline="\r")
     keys, _ = keys_of(source, out)
     assert (keys["general.tags"], keys["general.license"]) == (["en"], "mit")

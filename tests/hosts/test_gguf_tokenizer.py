@@ -127,17 +127,18 @@ def test_each_splitting_rule(tmp_path, pre):
 )
 def test_the_cases_that_llama_cpp_tests_itself_on(name):
     path = in_checkout(f"models/ggml-vocab-{name}.gguf")
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    cases, separator = path.with_suffix(".gguf.inp").read_bytes(), b"\n__ggml_vocab_test__\n"
+    texts = map(bytes.decode, cases.removesuffix(separator).split(separator))
     lines = path.with_suffix(".gguf.out").read_text(encoding="utf-8").splitlines()
     tokenizer = load(path)
-    assert [*map(tokenizer.encode, texts[:-1])] == [[*map(int, line.split())] for line in lines]
+    assert [*map(tokenizer.encode, texts)] == [[*map(int, line.split())] for line in lines]
     assert tokenizer.notes == ()
 
 
 def test_the_text_tells_the_rules_apart(tmp_path):
     names = {rule: name for name, rule in RULES.items()}.values()
-    results = {tuple(load(write(tmp_path, byte_pairs(pre=name))).encode(text())) for name in names}
-    assert len(results) == len(names)
+    loaded = (load(write(tmp_path, byte_pairs(pre=name))) for name in names)
+    assert len({(each.first, *each.encode(text())) for each in loaded}) == len(names)
 
 
 @pytest.mark.parametrize(

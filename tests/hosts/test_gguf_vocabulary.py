@@ -55,6 +55,20 @@ def test_every_class_of_character_beside_every_other(folder, kind):
     assert tokens_of(converted(folder), text) == expected
 
 
+@pytest.mark.parametrize("kind", ["tekken", "gpt-4o"])
+def test_a_pattern_that_splits_by_case_keeps_combining_marks_in_their_word(folder, kind):
+    tokenizer = TOKENIZERS[kind]().backend_tokenizer
+    [(word, _)] = tokenizer.pre_tokenizer.pre_tokenize_str(text := "e\u0301s")
+    with_tokenizer(folder, TOKENIZERS[kind]())
+    content = json.loads((path := folder / "tokenizer.json").read_bytes())
+    ids, merges = content["model"]["vocab"], content["model"]["merges"]
+    merges[:0] = [[word[:n], word[n]] for n in range(1, len(word))]
+    for n in range(2, len(word) + 1):
+        ids.setdefault(word[:n], len(ids))
+    path.write_text(json.dumps(content))
+    assert tokens_of(converted(folder), text, "--no-bos") == [ids[word]]
+
+
 @pytest.mark.parametrize("options", [(False, None), (False, True), (True, False)], ids=str)
 def test_word_pieces_that_keep_case_or_accents(folder, options):
     with_tokenizer(folder, word_pieces(*options))
@@ -126,7 +140,7 @@ def test_llama_cpp_stops_at_every_end_token(folder):
     with_tokenizer(folder, tokenizer)
     ends = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<done>", "<over>"])
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
-    command = [program("llama-tokenize"), "-m", converted(folder), "-p", "a"]
+    command = [program("llama-tokenize"), "-m", converted(folder), "-p", "a", "--verbose"]
     log = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
     assert {*map(int, re.findall(r"EOG token += (\d+)", log))} == {*ends, tokenizer.eos_token_id}
 

@@ -28,7 +28,7 @@ class _OverLimitError(Exception):
     pass
 
 
-class _Loader(yaml.BaseLoader):
+class _Loader(yaml.BaseLoader):  # type: ignore[misc]
     """Keeps every value as text, and stops at the limits."""
 
     def __init__(self, text: str) -> None:

@@ -60,6 +60,9 @@ def _fault(text: str, *, is_default: bool) -> str | None:
         return f"line {error.lineno}: {error.message!s:.200}"
     except (RecursionError, ValueError):
         return "it nests too deeply, or has a number too long, for Jinja to parse"
+    for line, kind, piece in () if text.isascii() else parser.lex(text):
+        if kind == "whitespace" and not piece.isascii():
+            return f"line {line}: llama.cpp cannot read the space {piece!r:.20} in a tag"
     if not text.strip():
         return "it is empty"
     if text.rstrip().endswith(("{", "{#", "{#-")):

@@ -1,6 +1,7 @@
 """Reads the small files beside a checkpoint's weights, and remembers which were read."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,7 +86,7 @@ class SideFiles:
     def text(self, name: str) -> str:
         content = self.data(name)
         try:
-            return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+            return re.sub("\r\n?", "\n", content.decode(json.detect_encoding(content)))
         except UnicodeDecodeError as error:
             cause = f"is not {error.encoding.upper()} at byte {error.start:,}; save it as UTF-8"
             raise self.error(name, cause) from None

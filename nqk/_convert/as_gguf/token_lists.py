@@ -255,8 +255,9 @@ def _byte_pairs(model: Json, normalizers: list[Json], splitters: list[Json]) -> 
     found = TokenList(model["vocab"], {"model": "gpt2", "pre": name, "merges": _merges(model)})
     if any("{Lu}" in pattern for pattern in patterns):
         found.notes.append(
-            "The tokenizer splits words where their case changes, which llama.cpp sees only in"
-            " ASCII letters, so a few words with other letters may get other tokens."
+            "llama.cpp knows the case of ASCII letters only, so a word in capitals with an accented"
+            " letter may get other tokens. Use a current llama.cpp: in older ones, such as b9222,"
+            " half or more of Hindi and Thai words do too."
         )
     if normalizers:
         found.notes.append(
@@ -340,7 +341,13 @@ def _word_pieces(model: Json, normalizers: list[Json], splitters: list[Json]) ->
     lowers, strips = steps[0].get("lowercase", True), steps[0].get("strip_accents")
     keys = {"model": "bert", "normalizer.lowercase": lowers}
     keys["normalizer.strip_accents"] = lowers if strips is None else strips
-    return TokenList(model["vocab"], keys)
+    found = TokenList(model["vocab"], keys)
+    if not (lowers and keys["normalizer.strip_accents"]):
+        found.notes.append(
+            "The tokenizer keeps case or accents. Use a current llama.cpp: older ones, such as"
+            " b9222, drop both."
+        )
+    return found
 
 
 def _unigrams(model: Json, normalizers: list[Json], splitters: list[Json]) -> TokenList:
