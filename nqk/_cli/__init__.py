@@ -50,12 +50,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str] | None) -> None:
     from nqk._cli.parser import build_parser  # Here, so that Ctrl-C is handled while NumPy loads.
     from nqk._cli.progress import say_compiling
-    from nqk._runtime import ahead
+    from nqk._runtime import permission
 
     try:
         arguments = build_parser().parse_args(argv)
         try:
-            with ahead.allowed(say_compiling if "is_warmup" not in arguments else None):
+            with permission.allowed(say_compiling if "is_warmup" not in arguments else None):
                 arguments.run(arguments)
         except OptionError as error:
             arguments.refuse(str(error))

@@ -17,7 +17,7 @@ from pathlib import Path
 import llvmlite
 import numba
 
-from nqk._runtime import ahead, pruning, sources, target
+from nqk._runtime import permission, pruning, sources, target
 from nqk._runtime.internals import settings
 
 _CHECKSUM_BYTES = 32
@@ -96,6 +96,24 @@ def writable_folder() -> Path:
     )
 
 
+def why_unwritable() -> OSError | None:
+    try:
+        writable_folder()
+    except OSError as error:
+        return error
+    return None
+
+
+def before_compiling() -> None:
+    """Announces the first kernel that the cache lacks, if the command line asked for that."""
+    granted = permission.current
+    if granted and granted.only_loads:
+        raise permission.NotCompiledError
+    if granted and granted.announce:
+        announce, granted.announce = granted.announce, None
+        announce(why_unwritable())
+
+
 def check_all_saved() -> None:
     """Raise if a kernel could not be written. Ordinary calls do without the cache."""
     folder = writable_folder()
@@ -127,7 +145,7 @@ def load(name: str, signature: object) -> bytes | None:
         if payload := _read(path):
             pruning.note_use(path.parent)
             return payload
-    ahead.before_compiling()
+    before_compiling()
     return None
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import nqk
-from nqk._runtime import ahead
+from nqk._runtime import ahead, cache, permission
 from tests.cli.support import run_here, run_process
 from tests.runtime.support import PATIENCE, started
 from tests.support.gguf_models import save_llama
@@ -21,7 +21,7 @@ from tests.support.gguf_models import save_llama
 
 def meet(folder):
     """Stands in for a kernel that is not cached. It ends when two processes have come."""
-    ahead.before_compiling()
+    cache.before_compiling()
     (folder / str(os.getpid())).touch()
     deadline = time.monotonic() + PATIENCE
     while len(list(folder.iterdir())) < 2 and time.monotonic() < deadline:
@@ -38,7 +38,7 @@ def popen():
 @pytest.mark.parametrize(("threads", "calls"), [(2, 5), (8, 2)])
 def test_children_share_the_work_within_the_thread_limit(popen, tmp_path, threads, calls):
     nqk.set_num_threads(threads)
-    with ahead.allowed(announce := mock.Mock()):
+    with permission.allowed(announce := mock.Mock()):
         ahead.compile_together([partial(meet, tmp_path)] * calls)
         [child] = {int(path.name) for path in tmp_path.iterdir()} - {os.getpid()}
         with pytest.raises(ProcessLookupError):
@@ -50,13 +50,13 @@ def test_children_share_the_work_within_the_thread_limit(popen, tmp_path, thread
 @pytest.mark.parametrize("case", ["library", "one thread", "warm", "not writable"])
 def test_no_child_starts_where_it_would_not_help(popen, tmp_path, monkeypatch, case):
     nqk.set_num_threads(1 if case == "one thread" else 2)
-    calls = [int if case == "warm" else ahead.before_compiling] * 3
+    calls = [int if case == "warm" else cache.before_compiling] * 3
     if case == "not writable":
         monkeypatch.setenv("NQK_CACHE_DIR", os.devnull)
     if case == "library":
         ahead.compile_together(calls)
     else:
-        with ahead.allowed(None):
+        with permission.allowed(None):
             ahead.compile_together(calls)
     popen.assert_not_called()
 
@@ -64,20 +64,20 @@ def test_no_child_starts_where_it_would_not_help(popen, tmp_path, monkeypatch, c
 @pytest.mark.parametrize("python", ["/bin/false", "absent"])
 def test_the_parent_does_the_work_of_children_that_fail(popen, monkeypatch, python):
     def call():
-        ahead.before_compiling()
+        cache.before_compiling()
         done.append(None)
 
     done = []
     nqk.set_num_threads(2)
     monkeypatch.setattr(sys, "executable", python)
-    with ahead.allowed(None):
+    with permission.allowed(None):
         ahead.compile_together([call] * 3)
     assert (popen.call_count, len(done)) == (1, 3)
 
 
 def hold_open(fifo):
     """The reader sees the end of `fifo` only when this process is gone."""
-    ahead.before_compiling()
+    cache.before_compiling()
     with Path(fifo).open("w") as pipe:
         print("working", file=pipe, flush=True)
         time.sleep(PATIENCE)
@@ -89,13 +89,13 @@ def test_a_busy_child_ends_with_its_parent(tmp_path, number):
     os.mkfifo(fifo := tmp_path / "fifo")
     program = f"""
         import functools, signal, sys, nqk
-        from nqk._runtime import ahead
+        from nqk._runtime import ahead, permission
         from tests.runtime.test_ahead import hold_open
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         nqk.set_num_threads(2)
         try:
-            with ahead.allowed(None):
+            with permission.allowed(None):
                 ahead.compile_meanwhile([functools.partial(hold_open, {str(fifo)!r})])
                 sys.stdin.readline()
         except KeyboardInterrupt:
@@ -135,6 +135,6 @@ def test_the_command_says_once_that_it_compiles_and_rehearses_just_what_it_needs
 
 def test_the_command_says_when_kernels_cannot_be_kept(capsys, monkeypatch):
     monkeypatch.setenv("NQK_CACHE_DIR", os.devnull)
-    monkeypatch.setattr("nqk._cli.report.run", lambda _: ahead.before_compiling())
+    monkeypatch.setattr("nqk._cli.report.run", lambda _: cache.before_compiling())
     [line] = run_here(capsys, "report", "unused").err.splitlines()
     assert "happens on every run, since kernels cannot be cached in" in line
