@@ -19,3 +19,15 @@ bool ref_cholesky(float *matrix, int64_t size) {
     }
     return true;
 }
+
+void ref_substitute(const float *factor, int64_t size, bool is_transposed, float *x) {
+    for (int64_t n = 0; n < size; n++) {
+        int64_t j = is_transposed ? size - 1 - n : n;
+        float s = x[j];
+        for (int64_t m = 0; m < n; m++) {
+            int64_t k = is_transposed ? size - 1 - m : m;
+            s = fmaf(-x[k], is_transposed ? factor[j * size + k] : factor[k * size + j], s);
+        }
+        x[j] = s / factor[j * size + j];
+    }
+}

@@ -181,6 +181,13 @@ void ref_hessian_add(float *hessian, int64_t columns, const float *x, int64_t sa
 /* cholesky.c. Replaces the upper triangle of A by R, where A = R R'; false if a pivot fails. */
 
 bool ref_cholesky(float *matrix, int64_t size);
+/* Replaces the row `x` by x R^-1, or by x R'^-1 if `is_transposed`. */
+void ref_substitute(const float *factor, int64_t size, bool is_transposed, float *x);
+
+/* products.c. `out` is left right', and both have rows of `terms` values. */
+
+void ref_product(const float *left, int64_t rows, const float *right, int64_t columns,
+                 int64_t terms, float *out);
 
 /* exact_sum.c. The exact sum, rounded once; 0 if it is negative. */
 

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nqk._api.arrays import FLOAT64, Array, aligned_floats, as_floats, source
+from nqk._api.arrays import FLOAT64, Array, aligned_floats, as_floats, clean, source, target
 from nqk._api.values import refuse_non_finite
 from nqk._errors import QuantizationError, QuantizationWarning
-from nqk._kernels.cholesky import arrange, factor_step, read_pivots
+from nqk._kernels.cholesky import arrange, factor_step, read_pivots, substitute
+from nqk._kernels.gptq import load_panel, store_panel
 from nqk._kernels.hessian import is_unsound
 from nqk._kernels.panels import TILE, WIDTH
+from nqk._runtime.float_mode import in_standard_float_mode
 from nqk._runtime.parallel import parallel_for
 from nqk._runtime.vector import LANES
 
@@ -46,11 +48,34 @@ class Factored(NamedTuple):
             return
         warnings.warn(message, QuantizationWarning, stacklevel=_CALLER_OF_GPTQ)
 
+    def pivots(self) -> Array:
+        """The factor's diagonal, by position."""
+        read_pivots(self.panels, pivots := np.empty(len(self.order), np.float32))
+        return pivots
+
+    @in_standard_float_mode
+    def divide(self, rows: Array, *, is_transposed: bool) -> Array:
+        """`rows R^-1`, or `rows R'^-1`, for float32 rows whose columns are in their own order.
+
+        The second and then the first divide by the damped Hessian times `unit`.
+        """
+        positions, out = np.argsort(self.order).astype(np.int64), np.empty(rows.shape, np.float32)
+        given, size = source(clean(rows)), -(-len(positions) // WIDTH) * TILE
+
+        def divide_rows(start: int, stop: int) -> None:
+            panel = aligned_floats(size)
+            for first in range(start, stop, WIDTH):
+                last = min(first + WIDTH, stop)
+                load_panel(given, positions, panel, first, last)
+                substitute(self.panels, is_transposed, panel)
+                store_panel(panel, positions, target(out), first, last)
+
+        parallel_for(divide_rows, len(rows), cost=len(positions) ** 2 // 32 + 1, multiple=WIDTH)
+        return out
+
     def importance(self) -> Array:
         """What an error in each column costs once the later columns have made up for it."""
-        pivots = np.empty(len(self.order), np.float32)
-        read_pivots(self.panels, pivots)
-        costs = np.square(pivots.astype(FLOAT64))
+        costs = np.square(self.pivots().astype(FLOAT64))
         costs[~self.is_live] = costs.min()
         importance = np.empty_like(costs)
         importance[self.order] = (costs / costs.max()).astype(np.float32)

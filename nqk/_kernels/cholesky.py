@@ -88,3 +88,40 @@ def read_pivots(factor: Array, pivots: Array) -> None:
     panels = (len(pivots) + WIDTH - 1) // WIDTH
     for column in range(len(pivots)):
         pivots[column] = factor[line_of(panels, column // WIDTH, column) + column % WIDTH]
+
+
+@inline
+def _divide_in_tile(factor: Array, panels: int, panel: int, is_transposed: bool, x: Array) -> None:
+    """Substitution within one diagonal tile, once the other tiles' terms are taken off."""
+    first = panel * WIDTH
+    corner = line_of(panels, panel, first)
+    for done in range(WIDTH):
+        j = WIDTH - 1 - done if is_transposed else done
+        rest = line(x, (first + j) * WIDTH)
+        for earlier in range(done):
+            k = WIDTH - 1 - earlier if is_transposed else earlier
+            entry = element(factor, corner + (k * WIDTH + j if is_transposed else j * WIDTH + k))
+            rest = fma(-line(x, (first + k) * WIDTH), entry, rest)
+        store(x, (first + j) * WIDTH, rest / element(factor, corner + j * WIDTH + j))
+
+
+@kernel
+def substitute(factor: Array, is_transposed: bool, x: Array) -> None:
+    """Replaces a panel of 64 rows `x` by `x R^-1`, or by `x R'^-1` if `is_transposed`."""
+    panels = len(x) // TILE
+    for done in range(panels):
+        panel = panels - 1 - done if is_transposed else done
+        own, after = line_of(panels, panel, 0), (panel + 1) * WIDTH
+        for last in range(panels * WIDTH - 1, after if is_transposed else len(x), -WIDTH):
+            add_products(
+                x, panel * TILE, WIDTH,
+                factor, own + last * WIDTH, 1, -WIDTH,
+                x, last * WIDTH, -WIDTH, WIDTH, -1, own + (last + 1) * WIDTH - 2 * TILE,
+            )  # fmt: skip
+        _divide_in_tile(factor, panels, panel, is_transposed, x)
+        if not is_transposed:
+            add_products(
+                x, after * WIDTH, panels * WIDTH - after,
+                factor, own + after * WIDTH, WIDTH, 1,
+                x, panel * TILE, WIDTH, WIDTH, -1, own + (after + 8) * WIDTH,
+            )  # fmt: skip

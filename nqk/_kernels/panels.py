@@ -4,11 +4,14 @@ A panel is a stack of lines of 64 float32 lanes. Each lane is a separate sum tha
 the scalar order, so the bits equal the plain loop's whatever the tiling.
 """
 
+from typing import Any
+
 import numpy as np
+from numba import types
 
 from nqk._kernels.floats import load_floats
 from nqk._runtime.arithmetic import convert, fma, splat
-from nqk._runtime.jit import inline, subroutine
+from nqk._runtime.jit import by_type, inline, subroutine
 from nqk._runtime.lanes import transpose
 from nqk._runtime.memory import Array, element, load_lanes, prefetch, scratch, store
 from nqk._runtime.vector import LANES, WIDE, Vector
@@ -89,11 +92,18 @@ def rows_to_panel(
                 store(panel, at, load_lanes(LANES, turned, i * LANES))
 
 
+@by_type
+def _as_element(values: Any, array: Any) -> Any:
+    if isinstance(array.dtype, types.Float):
+        return lambda values, array: values
+    return lambda values, array: convert(convert(values, np.int32), array)
+
+
 @subroutine
 def panel_to_rows(
     panel: Array, places: Array, codes: Array, columns: int, first_row: int, rows: int
 ) -> None:
-    """The reverse of `rows_to_panel`, for a panel of whole numbers."""
+    """The reverse of `rows_to_panel`, into floats, or from whole numbers into integers."""
     tile, turned = scratch(256, np.float32), scratch(256, np.float32)
     for lane in range(0, rows, LANES):
         for column in range(0, columns, LANES):
@@ -103,9 +113,9 @@ def panel_to_rows(
                 store(tile, i * LANES, load_lanes(LANES, panel, at))
             transpose(tile, 0, LANES, turned, 0, LANES)
             for row in range(min(LANES, rows - lane)):
-                whole = convert(load_lanes(LANES, turned, row * LANES), np.int32)
+                values = _as_element(load_lanes(LANES, turned, row * LANES), codes)
                 at = (first_row + lane + row) * columns + column
-                store(codes, at, convert(whole, codes), count)
+                store(codes, at, values, count)
 
 
 @inline

@@ -13,7 +13,7 @@ from tests.reference.affine import (
 )
 from tests.reference.binding import Refused
 from tests.reference.elementwise import cast, round, round_activations
-from tests.reference.solver import Gptq, cholesky, gptq, hessian
+from tests.reference.solver import Gptq, cholesky, gptq, hessian, product, substitute
 
 __all__ = [
     "Affine",
@@ -26,10 +26,12 @@ __all__ = [
     "gptq",
     "hessian",
     "pack_bits",
+    "product",
     "quantize",
     "quantize_linear",
     "round",
     "round_activations",
+    "substitute",
     "unpack_bits",
 ]
 

@@ -46,6 +46,22 @@ def cholesky(matrix):
     return factor
 
 
+def substitute(factor, rows, is_transposed):
+    """`rows` times the inverse of the factor, or of its transpose."""
+    rows = np.array(rows, np.float32, order="C")
+    for row in rows:
+        lib.ref_substitute(pointer(factor, "float"), len(row), is_transposed, pointer(row, "float"))
+    return rows
+
+
+def product(left, right):
+    left, right = dense(left, np.float32), dense(right, np.float32)
+    out = np.empty((len(left), len(right)), np.float32)
+    operands = pointer(left, "float"), len(left), pointer(right, "float"), len(right)
+    lib.ref_product(*operands, left.shape[1], pointer(out, "float"))
+    return out
+
+
 def gptq_onto_blocks(weight, hessian, format, *, damp=0.01, act_order=False):
     """The result, and the values that the solver took the weights to have."""
     record, (rows, columns) = blocks.record_of(format), weight.shape
