@@ -16,8 +16,8 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks.generate_checkpoint import describe_llama
-from nqk._files.safetensors.header import TYPE_OF_DTYPE, Entry
-from nqk._files.safetensors.writer import make_header
+from nqk._containers.safetensors.header import TYPE_OF_DTYPE, Entry
+from nqk._containers.safetensors.writer import make_header
 
 _SEEDED_WEIGHTS = 1 << 20
 

@@ -13,8 +13,8 @@ import numpy as np
 import nqk
 from benchmarks.cases import CODEBOOK_ERROR, TIMES_GGML_WITH_CODEBOOKS
 from benchmarks.peers.ggml import threaded_ggml
-from nqk._files.gguf.imatrix import read_imatrix
-from nqk._files.gguf.model import GgufModel
+from nqk._containers.gguf.imatrix import read_imatrix
+from nqk._containers.gguf.model import GgufModel
 
 Matrix = tuple[np.ndarray, np.ndarray]
 """Weights, and each column's importance."""

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import gguf
 
-from nqk._files.gguf.model import GgufModel
+from nqk._containers.gguf.model import GgufModel
 from tests.support import gguf_models as models
 from tests.support.llama_cpp import program
 

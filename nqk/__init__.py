@@ -20,15 +20,15 @@ if _TYPE_CHECKING:
     from nqk._api.results import BlockTensor as BlockTensor
     from nqk._api.results import GptqResult as GptqResult
     from nqk._api.rounding import round as round
-    from nqk._convert.pipeline import quantize_file as quantize_file
+    from nqk._containers.safetensors.saved import load as load
+    from nqk._containers.safetensors.saved import save as save
+    from nqk._errors import CheckpointError as CheckpointError
     from nqk._errors import QuantizationError as QuantizationError
     from nqk._errors import QuantizationWarning as QuantizationWarning
-    from nqk._files.errors import CheckpointError as CheckpointError
-    from nqk._files.results import FileResult as FileResult
-    from nqk._files.results import TensorResult as TensorResult
-    from nqk._files.safetensors.saved import load as load
-    from nqk._files.safetensors.saved import save as save
     from nqk._formats import FORMATS as FORMATS
+    from nqk._model.results import FileResult as FileResult
+    from nqk._model.results import TensorResult as TensorResult
+    from nqk._pipeline.quantize_file import quantize_file as quantize_file
     from nqk._runtime.parallel import get_num_threads as get_num_threads
     from nqk._runtime.parallel import set_num_threads as set_num_threads
     from nqk.compat._patching import patch as patch
@@ -37,28 +37,28 @@ if _TYPE_CHECKING:
 _HOMES = {
     "AffineTensor": "_api.results",
     "BlockTensor": "_api.results",
-    "CheckpointError": "_files.errors",
+    "CheckpointError": "_errors",
     "FORMATS": "_formats",
-    "FileResult": "_files.results",
+    "FileResult": "_model.results",
     "GptqResult": "_api.results",
     "Hessian": "_api.hessian",
     "QuantizationError": "_errors",
     "QuantizationWarning": "_errors",
-    "TensorResult": "_files.results",
+    "TensorResult": "_model.results",
     "cast": "_api.cast",
     "dequantize": "_api.quantize",
     "dequantize_linear": "_api.linear",
     "get_num_threads": "_runtime.parallel",
     "gptq": "_api.gptq",
-    "load": "_files.safetensors.saved",
+    "load": "_containers.safetensors.saved",
     "pack": "_api.host_layouts",
     "pack_bits": "_api.packing",
     "patch": "compat._patching",
     "quantize": "_api.quantize",
-    "quantize_file": "_convert.pipeline",
+    "quantize_file": "_pipeline.quantize_file",
     "quantize_linear": "_api.linear",
     "round": "_api.rounding",
-    "save": "_files.safetensors.saved",
+    "save": "_containers.safetensors.saved",
     "set_num_threads": "_runtime.parallel",
     "unpack_bits": "_api.packing",
 }

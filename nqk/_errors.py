@@ -1,8 +1,8 @@
-"""The library's own exception and warning, and the wording that its messages share."""
+"""The library's exceptions and warnings, and the wording that its messages share."""
 
 import difflib
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 
@@ -28,6 +28,34 @@ class QuantizationWarning(RuntimeWarning):
     """
 
     __module__ = "nqk"
+
+
+class CheckpointError(ValueError):
+    """The checkpoint is missing, damaged or of a kind that nqk does not read.
+
+    >>> nqk.quantize_file("absent.gguf", "out.gguf", "Q4_K_M")
+    Traceback (most recent call last):
+    nqk.CheckpointError: absent.gguf: no such file
+    """
+
+    __module__ = "nqk"
+
+
+class HubUnreachableError(CheckpointError):
+    """The model hub did not answer, and the model is not in its local cache."""
+
+
+class OptionError(ValueError):
+    """An option is misspelled, or does not apply to this input or format."""
+
+
+class MissingExtraError(ImportError):
+    """An optional dependency is not installed."""
+
+
+def some_of(names: Sequence[str]) -> str:
+    """For a message: the first name, and a count of the rest."""
+    return f"{names[0]} and {len(names) - 1:,} more" if names[1:] else names[0]
 
 
 def printable(text: str) -> str:

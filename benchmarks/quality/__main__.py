@@ -13,7 +13,7 @@ from benchmarks.quality import texts
 from benchmarks.quality.results import Row, draw, table
 from benchmarks.quality.runs import Runs
 from nqk._calibration.settings import CONTEXT, SAMPLES
-from nqk._files.gguf.model import GgufModel
+from nqk._containers.gguf.model import GgufModel
 from nqk._inference.gguf_tokenizer import gguf_tokenizer
 
 _ENDINGS = {

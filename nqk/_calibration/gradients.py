@@ -16,7 +16,7 @@ from nqk._calibration.inputs import surviving_shares, tamed
 from nqk._calibration.layers import Experts, Matrix, Wiring, layers_of, stream_of
 from nqk._calibration.sensitivity import Sensitivity
 from nqk._calibration.store import Store
-from nqk._files.errors import CheckpointError
+from nqk._errors import CheckpointError
 from nqk._inference.model import StreamedModel, forwards_replaced
 
 _TOKENS_AT_THE_HEAD = 256

@@ -21,13 +21,13 @@ from nqk._calibration.lockstep import Lockstep
 from nqk._calibration.sensitivity import Sensitivity
 from nqk._calibration.settings import Settings
 from nqk._calibration.store import Fitted, Solved, Store
-from nqk._files.errors import OptionError, some_of
-from nqk._files.tensors import Model
+from nqk._errors import OptionError, some_of
 from nqk._formats import SOLVABLE
 from nqk._inference.chats import prepared
 from nqk._inference.model import StreamedModel, borrowed_torch
 from nqk._inference.text import read_text
 from nqk._inference.tokens import spread_samples
+from nqk._model.tensors import Model
 from nqk._storage import Storage
 
 Targets = Mapping[str, Storage]

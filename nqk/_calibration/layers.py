@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from nqk._architectures.rearrangement import UNCHANGED, Rearrangement
-from nqk._files.errors import CheckpointError
+from nqk._containers.gguf.families.rearrangement import UNCHANGED, Rearrangement
+from nqk._errors import CheckpointError
 from nqk._inference.model import StreamedModel, forwards_replaced
 from nqk._inference.source import Weight
 

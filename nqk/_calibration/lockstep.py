@@ -17,7 +17,7 @@ from greenlet import getcurrent, greenlet
 from nqk._calibration.experts import Fit, fit_experts
 from nqk._calibration.inputs import LayerInput, Moments, tamed
 from nqk._calibration.layers import Experts, Layer, Linear, Wiring, layers_of, product, stream_of
-from nqk._files.errors import CheckpointError
+from nqk._errors import CheckpointError
 from nqk._inference.model import StreamedModel, forwards_replaced
 
 

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nqk._errors import whole_number
-from nqk._files.errors import MissingExtraError, OptionError
+from nqk._errors import MissingExtraError, OptionError, whole_number
 
 StageProgress = Callable[[str, int, int], None]
 """Takes a stage's name, the work done in it so far, and its total."""

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import nqk
-from nqk._files.errors import CheckpointError
-from nqk._files.output import atomic_output
-from nqk._files.reading import SourceFile
+from nqk._errors import CheckpointError
+from nqk._model.output import atomic_output
+from nqk._model.reading import SourceFile
 from nqk._storage import Quantized
 
 Arrays = dict[str, NDArray[Any]]

@@ -8,8 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from nqk._cli.interrupts import prompt_interrupts
-from nqk._errors import printable
-from nqk._files.errors import HubUnreachableError, MissingExtraError, OptionError
+from nqk._errors import HubUnreachableError, MissingExtraError, OptionError, printable
 
 _FAILED, _NO_NETWORK, _INTERRUPTED, _CLOSED_PIPE = 1, 3, 130, 141
 

@@ -11,10 +11,9 @@ from nqk._cli.options import add_shared_options, at_least, prepare_process, prin
 from nqk._cli.plots import INK, check_plot, save_plot, shortened
 from nqk._cli.progress import staged_progress
 from nqk._cli.text import aligned, counted, with_prefix
-from nqk._errors import printable
-from nqk._files.destination import check_destination
-from nqk._files.errors import OptionError
-from nqk._files.opening import paths_of
+from nqk._containers.registry import paths_of
+from nqk._errors import OptionError, printable
+from nqk._model.destination import check_destination
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

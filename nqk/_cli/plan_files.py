@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nqk._cli.plots import check_plot, save_plot, shortened
-from nqk._files.destination import check_apart, check_destination
-from nqk._files.errors import OptionError
-from nqk._files.gguf.header import is_gguf
-from nqk._files.gguf.model import layer_of
-from nqk._files.opening import paths_of
-from nqk._files.output import atomic_output
-from nqk._files.results import FileResult, TensorResult
+from nqk._containers.gguf.header import is_gguf
+from nqk._containers.gguf.model import layer_of
+from nqk._containers.registry import paths_of
+from nqk._errors import OptionError
+from nqk._model.destination import check_apart, check_destination
+from nqk._model.output import atomic_output
+from nqk._model.results import FileResult, TensorResult
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,9 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nqk._errors import printable
-from nqk._files.errors import OptionError
-from nqk._files.output import atomic_output
+from nqk._errors import OptionError, printable
+from nqk._model.output import atomic_output
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,19 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import nqk
-from nqk._architectures.checkpoints import MODEL_TYPES
-from nqk._architectures.families import FAMILIES
 from nqk._calibration.settings import CONTEXT, SAMPLES, SHORTEST_CONTEXT
 from nqk._cli.cluster import cluster_executor
 from nqk._cli.options import add_shared_options, at_least, prepare_process, print_json
 from nqk._cli.plan_files import check_plan_files, save_plan_files
 from nqk._cli.progress import staged_progress
-from nqk._convert.presets import PRESETS
-from nqk._convert.type_rules import read_rules, split_rule
-from nqk._errors import printable
-from nqk._files.errors import OptionError
-from nqk._files.results import FileResult
+from nqk._containers.gguf.families.records import FAMILIES
+from nqk._containers.gguf.presets import PRESETS
+from nqk._containers.gguf.type_rules import read_rules, split_rule
+from nqk._containers.safetensors.model_types import MODEL_TYPES
+from nqk._errors import OptionError, printable
 from nqk._formats import ROW
+from nqk._model.results import FileResult
 from nqk._storage import CASTS
 
 

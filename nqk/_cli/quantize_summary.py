@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from nqk._cli.plan_files import by_role_and_layer
 from nqk._cli.text import aligned, counted, with_prefix
-from nqk._convert.presets import MIX
+from nqk._containers.gguf.presets import MIX
 from nqk._errors import printable
-from nqk._files.results import FileResult, TensorResult
+from nqk._model.results import FileResult, TensorResult
 
 _WORST = 3
 _BLOCK_AND_ROLE = re.compile(r"(?:.*?\.)?(\d+)\.(.*?)(?:\.weight)?")

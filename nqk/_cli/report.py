@@ -10,11 +10,11 @@ from nqk._cli.plots import check_plot, save_plot
 from nqk._cli.progress import progress_bar
 from nqk._cli.report_plot import draw
 from nqk._cli.text import counted
-from nqk._convert.report import downloaded, make_report
-from nqk._files.destination import check_destination
-from nqk._files.errors import CheckpointError, OptionError
-from nqk._files.opening import open_model, paths_of
+from nqk._containers.registry import open_model, paths_of
+from nqk._errors import CheckpointError, OptionError
 from nqk._formats import full_name
+from nqk._model.destination import check_destination
+from nqk._pipeline.report import downloaded, make_report
 from nqk._storage import DEFAULT_BLOCK, FOR_WEIGHTS, Storage
 
 DEFAULT_FORMATS = (

@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from nqk._cli.plots import INK, shortened
-from nqk._files.errors import CheckpointError
+from nqk._errors import CheckpointError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from nqk._convert.report import Report
+    from nqk._pipeline.report import Report
 
 _LABEL_INCHES = 0.2
 _LEADER = "#b0b0b0"

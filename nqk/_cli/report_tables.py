@@ -8,11 +8,11 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
 from nqk._cli.text import counted, with_prefix
-from nqk._convert.preset_sizes import PresetSize
-from nqk._convert.report import FormatResult, Report, SkippedTensor, StoredTotal
+from nqk._containers.gguf.tensor_types import TYPES
 from nqk._errors import printable
-from nqk._files.damage import Damage
-from nqk._files.gguf.tensor_types import TYPES
+from nqk._model.damage import Damage
+from nqk._pipeline.preset_sizes import PresetSize
+from nqk._pipeline.report import FormatResult, Report, SkippedTensor, StoredTotal
 
 _EXAMPLES = 2
 _MOST_DAMAGE_LISTED = 20

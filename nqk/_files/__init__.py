@@ -1,1 +1,0 @@
-"""Reads and writes the containers, GGUF and safetensors, on disk and on the model hub."""

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from nqk._architectures.naming import is_of_language_model, usual_name
-from nqk._files.errors import CheckpointError
-from nqk._files.folders import Folder
-from nqk._files.reading import SourceFile, read_json
-from nqk._files.safetensors.names import ADAPTER_CONFIG, ADAPTER_STEM
-from nqk._files.tensors import StoredTensor
+from nqk._containers.gguf.families.naming import is_of_language_model, usual_name
+from nqk._containers.safetensors.names import ADAPTER_CONFIG, ADAPTER_STEM
+from nqk._errors import CheckpointError
 from nqk._inference.source import Floats, Weight
+from nqk._model.folders import Folder
+from nqk._model.reading import SourceFile, read_json
+from nqk._model.tensors import StoredTensor
 
 _ADVICE = "merge it into its model with PEFT's `merge_and_unload`, and save that"
 _PART = re.compile(

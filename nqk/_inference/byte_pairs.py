@@ -5,7 +5,7 @@ from collections.abc import Callable
 import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
-from nqk._architectures.vocabularies import Rule
+from nqk._containers.gguf.families.vocabularies import Rule
 
 
 def byte_pair_encoder(

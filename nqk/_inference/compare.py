@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from nqk._files.errors import CheckpointError
-from nqk._files.opening import open_model
+from nqk._containers.registry import open_model
+from nqk._errors import CheckpointError
 from nqk._inference.chats import prepared
 from nqk._inference.model import StreamedModel, borrowed_torch, check_runnable
 from nqk._inference.sampling import sample_batches

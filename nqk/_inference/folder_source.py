@@ -8,15 +8,15 @@ from typing import Any
 
 import transformers
 
-from nqk._architectures import naming
-from nqk._architectures.checkpoints import is_block_layer
-from nqk._architectures.families import FAMILIES
-from nqk._architectures.settings import SettingError, check_sizes
-from nqk._files.errors import CheckpointError
-from nqk._files.safetensors.compressed import find_compressed
-from nqk._files.safetensors.float8 import with_float8_restored
-from nqk._files.safetensors.model import Checkpoint
-from nqk._files.safetensors.names import CONFIG, is_vocabulary
+from nqk._containers.gguf.families import naming
+from nqk._containers.gguf.families.records import FAMILIES
+from nqk._containers.gguf.families.settings import SettingError, check_sizes
+from nqk._containers.safetensors.compressed import find_compressed
+from nqk._containers.safetensors.float8 import with_float8_restored
+from nqk._containers.safetensors.model import Checkpoint
+from nqk._containers.safetensors.model_types import is_block_layer
+from nqk._containers.safetensors.names import CONFIG, is_vocabulary
+from nqk._errors import CheckpointError
 from nqk._inference.adapters import find_adapter
 from nqk._inference.source import Source, Weight
 from nqk._inference.tokens import Tokenizer

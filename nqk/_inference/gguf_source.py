@@ -5,18 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from nqk._architectures.from_gguf import DECODERS, config_of, family_of
-from nqk._architectures.parts import Part
-from nqk._architectures.rope import DIVISORS, TABLES
-from nqk._architectures.settings import SettingError
-from nqk._files.errors import CheckpointError
-from nqk._files.gguf.metadata import decoded
-from nqk._files.gguf.model import GgufModel, layer_of
-from nqk._files.gguf.tensor_types import DECODABLE, activations_of
-from nqk._files.tensors import StoredTensor
+from nqk._containers.gguf.families.from_gguf import DECODERS, config_of, family_of
+from nqk._containers.gguf.families.parts import Part
+from nqk._containers.gguf.families.rope import DIVISORS, TABLES
+from nqk._containers.gguf.families.settings import SettingError
+from nqk._containers.gguf.metadata import decoded
+from nqk._containers.gguf.model import GgufModel, layer_of
+from nqk._containers.gguf.tensor_types import DECODABLE, activations_of
+from nqk._errors import CheckpointError
 from nqk._inference.folder_source import transformers_config
 from nqk._inference.gguf_tokenizer import gguf_tokenizer
 from nqk._inference.source import Floats, Source, Weight
+from nqk._model.tensors import StoredTensor
 
 
 def gguf_source(model: GgufModel) -> Source:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nqk._architectures.vocabularies import END_MARKS, RULES
-from nqk._files.errors import CheckpointError
-from nqk._files.gguf.metadata import Metadata, decoded, first_string
+from nqk._containers.gguf.families.vocabularies import END_MARKS, RULES
+from nqk._containers.gguf.metadata import Metadata, decoded, first_string
+from nqk._errors import CheckpointError
 from nqk._inference.byte_pairs import byte_pair_encoder, character_pair_encoder
 from nqk._inference.sentence_pieces import sentence_piece_encoder
 from nqk._inference.tokens import Tokenizer

@@ -11,15 +11,15 @@ import transformers
 import nqk
 from nqk._api.activations import round_activations
 from nqk._api.values import largest_finite_magnitude
-from nqk._architectures.naming import usual_name
-from nqk._files.errors import CheckpointError, OptionError
-from nqk._files.gguf.model import GgufModel
-from nqk._files.safetensors.model import Checkpoint
-from nqk._files.tensors import Model
+from nqk._containers.gguf.families.naming import usual_name
+from nqk._containers.gguf.model import GgufModel
+from nqk._containers.safetensors.model import Checkpoint
+from nqk._errors import CheckpointError, OptionError
 from nqk._inference.adapters import Lora
 from nqk._inference.folder_source import folder_source
 from nqk._inference.gguf_source import gguf_source
 from nqk._inference.source import Source, Weight, stacked_experts
+from nqk._model.tensors import Model
 
 _OLD_NAMES = {"lm_head.weight": "embed_out.weight"}  # GPT-NeoX checkpoints
 

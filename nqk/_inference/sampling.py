@@ -8,7 +8,7 @@ import torch
 from transformers.cache_utils import DynamicLayer
 
 import nqk
-from nqk._files.errors import CheckpointError
+from nqk._errors import CheckpointError
 from nqk._inference.model import StreamedModel
 from nqk._inference.tokens import Tokenizer, Tokens
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nqk._architectures.naming import experts_apart
-from nqk._architectures.rearrangement import UNCHANGED, Rearrangement
+from nqk._containers.gguf.families.naming import experts_apart
+from nqk._containers.gguf.families.rearrangement import UNCHANGED, Rearrangement
 from nqk._inference.tokens import Tokenizer
 
 if TYPE_CHECKING:

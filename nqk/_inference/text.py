@@ -13,7 +13,6 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
-from nqk._files.reading import LARGEST_JSON
 from nqk._inference.records import (
     FIELDS,
     TOO_DEEP,
@@ -24,6 +23,7 @@ from nqk._inference.records import (
     without_layout,
 )
 from nqk._inference.tokens import MOST_CHARACTERS_IN_A_TOKEN
+from nqk._model.reading import LARGEST_JSON
 
 LARGEST_RECORD = 4_000_000
 """In characters, or in bytes for CSV and Parquet."""

@@ -15,10 +15,10 @@ _hosts.import_host("onnx", "onnx")
 
 import onnx as _onnx  # noqa: E402
 
+from nqk._containers.onnx import graph as _onnx_graph  # noqa: E402
+from nqk._containers.onnx import matmuls as _matmuls  # noqa: E402
+from nqk._containers.onnx import rewrite as _onnx_rewrite  # noqa: E402
 from nqk.compat._onnx import codes as _onnx_codes  # noqa: E402
-from nqk.compat._onnx import graph as _onnx_graph  # noqa: E402
-from nqk.compat._onnx import matmuls as _matmuls  # noqa: E402
-from nqk.compat._onnx import rewrite as _onnx_rewrite  # noqa: E402
 
 __all__ = ["qdq_to_dq", "quantize_matmuls"]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nqk
-from nqk._files import tensors
+from nqk._model import tensors
 from tests.cli.support import matrix, save
 
 

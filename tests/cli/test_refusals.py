@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nqk._files import tensors
-from nqk._files.errors import CheckpointError
-from nqk._files.opening import open_model
+from nqk._containers.registry import open_model
+from nqk._errors import CheckpointError
+from nqk._model import tensors
 from tests.cli.support import matrix, save
 
 

@@ -9,8 +9,8 @@ import pytest
 
 import nqk
 from nqk._cli.report import DEFAULT_FORMATS
-from nqk._convert import encode as encoding
-from nqk._files import tensors
+from nqk._model import tensors
+from nqk._pipeline import encode as encoding
 from nqk._storage import Storage
 from tests.cli.support import matrix, save
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from nqk._files.gguf.tensor_types import TYPES
+from nqk._containers.gguf.tensor_types import TYPES
 from tests.cli.support import matrix, save
 from tests.support import gguf_models as models
 
@@ -56,7 +56,7 @@ def test_a_quantized_file_is_described(report, tmp_path):
 )
 def test_a_bad_scale_is_flagged(report, tmp_path, monkeypatch, name, offset, patch, problem):
     size = TYPES[name].block_size
-    monkeypatch.setattr("nqk._files.tensors.SLAB_WEIGHTS", 2 * size)
+    monkeypatch.setattr("nqk._model.tensors.SLAB_WEIGHTS", 2 * size)
     path = models.save(tmp_path / "m.gguf", {"a": blocks(name), "b": blocks(name, offset, patch)})
     outcome = report(path, "--json")
     assert (outcome.status, outcome.err) == (1, f"nqk: error: {path} has 1 damaged tensor\n")

@@ -5,8 +5,8 @@ from itertools import combinations
 import pytest
 
 from nqk._cli import report_plot
-from nqk._convert.report import make_report
-from nqk._files.opening import open_model
+from nqk._containers.registry import open_model
+from nqk._pipeline.report import make_report
 from nqk._storage import Storage
 
 

@@ -6,10 +6,10 @@ import random
 import pytest
 
 from benchmarks.generate_checkpoint import generate
-from nqk._architectures.families import FAMILIES
-from nqk._architectures.rope import stretched_context
-from nqk._architectures.settings import SettingError
-from nqk._files.gguf.metadata import value_of
+from nqk._containers.gguf.families.records import FAMILIES
+from nqk._containers.gguf.families.rope import stretched_context
+from nqk._containers.gguf.families.settings import SettingError
+from nqk._containers.gguf.metadata import value_of
 from tests.support.limits import capped_refusal
 
 ODD = [

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import nqk
-from nqk._convert.knapsack import pick
-from nqk._convert.measurements import Measurements
-from nqk._convert.priors import guessed_sensitivity
-from nqk._convert.trials import Sample
-from nqk._files.gguf.model import GgufModel
-from nqk._files.tensors import StoredTensor
+from nqk._containers.gguf.model import GgufModel
+from nqk._containers.gguf.priors import guessed_sensitivity
+from nqk._model.tensors import StoredTensor
+from nqk._pipeline.knapsack import pick
+from nqk._pipeline.measurements import Measurements
+from nqk._pipeline.trials import Sample
 from tests.cli.support import run_here, run_process
 from tests.support import gguf_models as models
 
@@ -161,7 +161,7 @@ def test_a_saved_plan_gives_the_same_tensors(quantize, model, out, tmp_path):
 def test_measurements_serve_a_second_size(sized, tmp_path, monkeypatch):
     expected = sized(bits=3).tensors
     sized(bits=6, measurements=(kept := tmp_path / "kept.json"))
-    monkeypatch.delattr("nqk._convert.budget.Sample")
+    monkeypatch.delattr("nqk._pipeline.budget.Sample")
     assert sized(bits=3, measurements=kept).tensors == expected
     other = {"blk.2.attn_q.weight": models.weights((256, 256), seed=99)}
     tuned = models.save_llama(tmp_path / "tuned.gguf", replaced=other, layers=4)

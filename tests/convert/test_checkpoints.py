@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nqk
-from nqk._files import tensors
+from nqk._model import tensors
 from tests.cli.support import INDEX, matrix, save
 from tests.convert.support import (
     CONFIG,

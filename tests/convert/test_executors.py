@@ -33,7 +33,7 @@ asyncio.run(serve())
 WORKER = """
 import asyncio, os, pathlib, signal, sys, time
 from distributed import Worker
-from nqk._convert import write
+from nqk._pipeline import write
 mark, is_doomed = pathlib.Path(sys.argv[2]), sys.argv[3:] == ["doomed"]
 def write_tensor(step, slot, root, begun=[], real=write.write_tensor):
     begun.append(step)
@@ -153,7 +153,7 @@ def test_dask_cluster(start, llama, out, tmp_path):
 def test_a_cluster_that_loses_its_last_worker(start, out, tmp_path, monkeypatch):
     from distributed import Client
 
-    monkeypatch.setattr("nqk._convert.write._SECONDS_WITHOUT_WORKERS", 2)
+    monkeypatch.setattr("nqk._pipeline.write._SECONDS_WITHOUT_WORKERS", 2)
     start(WORKER, address := start(SCHEDULER)[1], tmp_path / "killed", "doomed")
     source = models.save_llama(tmp_path / "in.gguf")
     with Client(address) as client, pytest.raises(ValueError, match="has had no workers"):

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import nqk
-from nqk._files import tensors as stored_tensors
-from nqk._files.errors import CheckpointError, OptionError
-from nqk._files.gguf.model import GgufModel
+from nqk._containers.gguf.model import GgufModel
+from nqk._errors import CheckpointError, OptionError
+from nqk._model import tensors as stored_tensors
 from tests.cli.support import run_here, run_process
 from tests.support import gguf_models as models
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import nqk
-from nqk._convert.sizes import parse_size
-from nqk._files.errors import OptionError
-from nqk._files.gguf.model import GgufModel
+from nqk._containers.gguf.model import GgufModel
+from nqk._errors import OptionError
+from nqk._model.sizes import parse_size
 from tests.convert.support import contents
 from tests.support import gguf_models as models
 

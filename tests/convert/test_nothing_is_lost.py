@@ -12,7 +12,7 @@ import pytest
 
 import nqk
 from benchmarks.generate_checkpoint import generate
-from nqk._files.output import atomic_output
+from nqk._model.output import atomic_output
 from tests import ROOT
 from tests.cli.support import INDEX, SHARDS, run_here, run_process
 from tests.convert.support import contents

@@ -53,8 +53,8 @@ def out(tmp_path):
     [("f4", "int4:32"), ("f4", "uint4:16:symmetric"), ("f4", "int8:128"), ("f2", "int4:32")],
 )
 def test_the_runtime_computes_with_our_weights(save, out, monkeypatch, dtype, format):
-    monkeypatch.setattr("nqk._files.tensors.SLAB_WEIGHTS", 2000)
-    monkeypatch.setattr("nqk._files.onnx.model._STRIP_WEIGHTS", 5000)
+    monkeypatch.setattr("nqk._model.tensors.SLAB_WEIGHTS", 2000)
+    monkeypatch.setattr("nqk._containers.onnx.model._STRIP_WEIGHTS", 5000)
     weight, x = W.astype(dtype), np.eye(200, dtype=dtype)
     result = nqk.quantize_file(save(model := matmul_model(weight)), out, format)
     expected = restored(weight, "u" + format.removeprefix("u"))

@@ -7,7 +7,7 @@ import pytest
 
 import nqk
 from benchmarks.generate_checkpoint import generate
-from nqk._files.permissions import permitted
+from nqk._model.permissions import permitted
 from tests.cli.support import INDEX, SHARDS
 from tests.convert.support import add_files
 

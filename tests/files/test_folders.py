@@ -2,7 +2,7 @@
 
 import pytest
 
-from nqk._files.opening import open_model
+from nqk._containers.registry import open_model
 from tests.cli.support import INDEX, SHARDS, matrix, save, save_sharded, write_index
 
 

@@ -3,8 +3,8 @@
 import gguf
 import pytest
 
-from nqk._files.gguf.metadata import decoded
-from nqk._files.gguf.model import GgufModel
+from nqk._containers.gguf.metadata import decoded
+from nqk._containers.gguf.model import GgufModel
 from tests.support.gguf_models import save
 
 Kind = gguf.GGUFValueType

@@ -11,13 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nqk
-from nqk._errors import QuantizationError
-from nqk._files.damage import find_damage
-from nqk._files.errors import CheckpointError
-from nqk._files.gguf import header
-from nqk._files.gguf.imatrix import read_imatrix
-from nqk._files.gguf.model import GgufModel
-from nqk._files.gguf.writer import Layout
+from nqk._containers.gguf import header
+from nqk._containers.gguf.imatrix import read_imatrix
+from nqk._containers.gguf.model import GgufModel
+from nqk._containers.gguf.writer import Layout
+from nqk._errors import CheckpointError, QuantizationError
+from nqk._model.damage import find_damage
 from tests.support import gguf_models as models
 
 

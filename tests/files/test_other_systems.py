@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import nqk
-from nqk._files import output
-from nqk._files.destination import check_destination
+from nqk._model import output
+from nqk._model.destination import check_destination
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import nqk
-from nqk._files.opening import open_model
+from nqk._containers.registry import open_model
 from nqk._inference.model import StreamedModel
 from tests.hosts.calibration_support import HELD_OUT, SMALL, TEXT, compared, save_checkpoint
 

@@ -8,7 +8,7 @@ import nqk
 from nqk._calibration.inputs import LayerInput, Moments
 from nqk._calibration.job import Job
 from nqk._calibration.settings import choose_settings
-from nqk._files.gguf.model import GgufModel
+from nqk._containers.gguf.model import GgufModel
 from nqk._storage import Storage
 from tests.cli.support import run_here
 from tests.hosts.calibration_support import SMALL, TEXT, compared, judged, save_checkpoint

@@ -10,7 +10,7 @@ import torch
 import nqk
 from nqk._calibration.inputs import Moments
 from nqk._calibration.layers import find_wiring
-from nqk._files.opening import open_model
+from nqk._containers.registry import open_model
 from nqk._inference.model import StreamedModel, borrowed_torch
 from nqk._inference.sampling import sample
 from tests.cli.support import run_here, run_process

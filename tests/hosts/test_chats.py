@@ -7,8 +7,8 @@ import pytest
 import transformers
 from huggingface_hub import hf_hub_download
 
-from nqk._convert.gguf_plan import as_gguf
-from nqk._files.opening import open_model
+from nqk._containers.gguf.container import as_gguf
+from nqk._containers.registry import open_model
 from nqk._inference.chats import prepared
 from nqk._inference.folder_source import folder_tokenizer
 from nqk._inference.gguf_tokenizer import gguf_tokenizer

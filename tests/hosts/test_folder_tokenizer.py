@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from nqk._files.errors import CheckpointError
+from nqk._errors import CheckpointError
 from nqk._inference.folder_source import folder_tokenizer
 
 TOKENS = ["<s>", "</s>", *sorted(ByteLevel.alphabet())]

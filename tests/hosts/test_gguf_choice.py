@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 import nqk
-from nqk._convert.presets import PRESETS
-from nqk._convert.roles import KEPT_PARTS
+from nqk._containers.gguf.presets import PRESETS
+from nqk._containers.gguf.roles import KEPT_PARTS
 from tests.support import gguf_models as models
 from tests.support.llama_cpp import program
 

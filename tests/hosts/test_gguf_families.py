@@ -11,11 +11,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import nqk
-from nqk._architectures.families import FAMILIES
-from nqk._architectures.rearrangement import UNCHANGED, Rearrangement
-from nqk._architectures.rope import TABLES
-from nqk._files.errors import CheckpointError
-from nqk._files.opening import open_model
+from nqk._containers.gguf.families.rearrangement import UNCHANGED, Rearrangement
+from nqk._containers.gguf.families.records import FAMILIES
+from nqk._containers.gguf.families.rope import TABLES
+from nqk._containers.registry import open_model
+from nqk._errors import CheckpointError
 from nqk._inference.model import StreamedModel
 from tests.hosts.calibration_support import SMALL, TEXT, compared
 from tests.hosts.family_cases import CASES, DECODERS, config_of, distance, randomized, save_case

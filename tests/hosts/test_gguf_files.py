@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import nqk
-from nqk._convert.presets import PRESETS
-from nqk._files.damage import find_damage
-from nqk._files.gguf.model import GgufModel
-from nqk._files.gguf.tensor_types import TYPES
+from nqk._containers.gguf.model import GgufModel
+from nqk._containers.gguf.presets import PRESETS
+from nqk._containers.gguf.tensor_types import TYPES
+from nqk._model.damage import find_damage
 from tests.support import gguf_models as models
 from tests.support.block_cases import CODEBOOKS, each_codebook
 from tests.support.llama_cpp import last_output, library_path, run
@@ -90,7 +90,7 @@ def test_with_llama_imatrix_in_its_old_form(same_file, model, measure):
 
 @pytest.mark.parametrize("form", ["gguf", "dat", "first dat"])
 def test_each_expert_has_its_own_importance(same_file, tmp_path, monkeypatch, form):
-    monkeypatch.setattr("nqk._files.tensors.SLAB_WEIGHTS", 100 * 256)
+    monkeypatch.setattr("nqk._model.tensors.SLAB_WEIGHTS", 100 * 256)
     sizes = {"layers": 1, "hidden": 256, "experts": 3}
     sums = models.importance_sums(models.llama_shapes(**sizes))
     del sums["blk.0.attn_q.weight"]

@@ -10,9 +10,9 @@ import pytest
 import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from nqk._architectures.vocabularies import RULES
-from nqk._files.errors import CheckpointError
-from nqk._files.gguf.model import GgufModel
+from nqk._containers.gguf.families.vocabularies import RULES
+from nqk._containers.gguf.model import GgufModel
+from nqk._errors import CheckpointError
 from nqk._inference.gguf_tokenizer import gguf_tokenizer
 from tests.support.gguf_models import describe_llama, save
 from tests.support.llama_cpp import in_checkout, program

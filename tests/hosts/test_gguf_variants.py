@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nqk
-from nqk._architectures.gguf import RUN_BY_LLAMA_CPP
-from nqk._files.errors import CheckpointError
+from nqk._containers.gguf.architectures import RUN_BY_LLAMA_CPP
+from nqk._errors import CheckpointError
 from tests.hosts.calibration_support import SMALL, TEXT, compared
 from tests.hosts.family_cases import PROMPT, distance, save_case
 from tests.hosts.test_gguf_families import CLOSE, WIDE, converted, tensors_of

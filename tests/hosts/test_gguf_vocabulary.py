@@ -11,7 +11,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import normalizers, pre_tokenizers
 
 import nqk
-from nqk._files.errors import CheckpointError
+from nqk._errors import CheckpointError
 from tests.hosts.family_cases import save_case
 from tests.hosts.tiny_tokenizers import (
     AWKWARD,

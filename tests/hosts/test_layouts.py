@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import nqk
 from nqk._api.arrays import as_tensor
-from nqk._files.opening import open_model
+from nqk._containers.registry import open_model
 from nqk._inference.model import StreamedModel
 from nqk.compat import torch as ours
 from tests.hosts.tiny_models import outputs, save_tiny
@@ -114,7 +114,7 @@ def test_what_a_layout_cannot_hold():
     ids=str,
 )
 def test_transformers_runs_a_checkpoint(tmp_path, monkeypatch, format, model_type, dtype):
-    monkeypatch.setattr("nqk._files.tensors.SLAB_WEIGHTS", 2000)
+    monkeypatch.setattr("nqk._model.tensors.SLAB_WEIGHTS", 2000)
     auto = save_tiny(source := tmp_path / "source", model_type, dtype)
     nqk.quantize_file(source, out := tmp_path / "out", format)
     streamed, tokens = StreamedModel(open_model(str(out))), torch.arange(2, 14)[None]

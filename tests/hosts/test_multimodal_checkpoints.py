@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import nqk
-from nqk._architectures.checkpoints import MIXTURES, MULTIMODAL
+from nqk._containers.safetensors.model_types import MIXTURES, MULTIMODAL
 from tests.hosts.family_cases import config_of
 from tests.hosts.tiny_models import as_users_run_it, check_loads, restores_on_loading
 

@@ -10,7 +10,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import nqk
-from nqk._architectures.checkpoints import (
+from nqk._containers.safetensors.model_types import (
     MIXTURES,
     MODEL_TYPES,
     MULTIMODAL,

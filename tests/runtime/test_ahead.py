@@ -113,7 +113,7 @@ def test_the_command_says_once_that_it_compiles_and_rehearses_just_what_it_needs
     program = """if True:
         import sys
         from nqk._cli import main
-        from nqk._convert import write
+        from nqk._pipeline import write
         from tests.runtime.support import compiled_kernels
 
         def write_tensor(*arguments, real=write.write_tensor):

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 import nqk
-from nqk.compat._onnx.graph import STANDARD_DOMAINS, Scope, array_of, attributes_of, constant_of
+from nqk._containers.onnx.graph import STANDARD_DOMAINS, Scope, array_of, attributes_of, constant_of
 
 # ONNX Runtime's own QuantizeLinear brought 4- and 16-bit codes to older operator sets.
 _DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")

@@ -1,0 +1,177 @@
+"""A checkpoint under GGUF's names, which the rest of the pipeline takes for a GGUF file."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from nqk._containers.gguf.families import naming
+from nqk._containers.gguf.families.family import Family
+from nqk._containers.gguf.families.records import FAMILIES
+from nqk._containers.gguf.families.rope import stretched_context
+from nqk._containers.gguf.families.settings import SettingError
+from nqk._containers.gguf.from_checkpoint import pooling
+from nqk._containers.gguf.from_checkpoint.card import general_keys
+from nqk._containers.gguf.from_checkpoint.computed import Literal
+from nqk._containers.gguf.from_checkpoint.side_files import SideFiles
+from nqk._containers.gguf.from_checkpoint.tensors import Placement
+from nqk._containers.gguf.from_checkpoint.vocabulary import WAY_ROUND, Vocabulary
+from nqk._containers.gguf.header import DEFAULT_ALIGNMENT
+from nqk._containers.gguf.metadata import decoded, value_of
+from nqk._containers.gguf.model import GgufModel, in_file_order
+from nqk._containers.gguf.tensor_types import TYPES
+from nqk._containers.safetensors.float8 import check_restorable, with_float8_restored
+from nqk._containers.safetensors.model import Checkpoint, Config
+from nqk._containers.safetensors.names import ADAPTER_CONFIG, ADAPTER_STEM, CONFIG
+from nqk._errors import CheckpointError
+from nqk._model.reading import SourceFile
+
+
+class CheckpointAsGguf(GgufModel):
+    """Making one reads the config, then the headers, then the tokenizer, and refuses at each."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.path, self.alignment = checkpoint.path, DEFAULT_ALIGNMENT
+        self._config = _read_config(checkpoint)
+        self._inner = naming.text_config(self._config)
+        own, place = self._inner or self._config, checkpoint.folder.describe(CONFIG)
+        family = _find_family(own, self._config, place)
+        check_restorable(self._config, place)
+        try:
+            self._settings = s = family.settings(own)
+            keys, self._tables = family.in_gguf(s)
+            if s.rope and family.architecture != "gemma3":  # Its config has the whole context.
+                keys["context_length"] = stretched_context(s.rope, keys["context_length"])
+        except SettingError as error:
+            raise CheckpointError(f"{place} {error}") from None
+        self.architecture, self._side_files = family.architecture, SideFiles(checkpoint.folder)
+        self._notes = list(self._shortfalls(keys))
+        keys |= pooling.output_keys(self._side_files, self._config, s)
+        self._is_reranker = keys.get("pooling_type") == pooling.RANK
+        self._needs_head = self._is_reranker or "pooling_type" not in keys
+        self._adopt(checkpoint)
+        if self._has_mtp:
+            keys |= {"block_count": s.num_hidden_layers + 1, "nextn_predict_layers": 1}
+        self.metadata = {key: value_of(value) for key, value in self._describe(keys).items()}
+        self._add_reranker_head()
+
+    @property
+    def files(self) -> list[SourceFile]:  # type: ignore[override]
+        return [*self._checkpoint.files, *self._side_files.read.values()]
+
+    @property
+    def notes(self) -> list[str]:  # type: ignore[override]
+        return [*self._checkpoint.notes, *self._tensor_notes, *self._notes]
+
+    def _shortfalls(self, keys: dict[str, Any]) -> Iterator[str]:
+        """Yields a note for each way in which llama.cpp departs from the model."""
+        window = getattr(self._settings, "sliding_window", None) or keys["context_length"]
+        if "attention.sliding_window" not in keys and window < keys["context_length"]:
+            yield (
+                "llama.cpp runs this architecture without its sliding window, so past"
+                f" {window:,} tokens its predictions differ from transformers'."
+            )
+        original = keys.get("rope.scaling.original_context_length")
+        if self._settings.rope and self._settings.rope["rope_type"] == "longrope":
+            yield (
+                "llama.cpp picks LongRoPE's factors by its -c option, and transformers by the"
+                f" text's length, so for texts of up to {original:,} tokens pass it -c {original}."
+            )
+
+    def _describe(self, keys: dict[str, Any]) -> dict[str, Any]:
+        files, weights = self._side_files, sum(tensor.size for tensor in self.tensors)
+        configs = [files.json("generation_config.json"), self._config, self._inner or {}]
+        vocabulary = Vocabulary(files, self._settings, configs, pools="pooling_type" in keys)
+        self._notes += vocabulary.notes
+        if types := getattr(self._settings, "type_vocab_size", None):
+            vocabulary.keys["tokenizer.ggml.token_type_count"] = types
+        if self._is_reranker:
+            vocabulary.keys.update(pooling.reranker_template(vocabulary.keys))
+        if never := _suppressed(files, configs[0], self._settings.vocab_size):
+            vocabulary.keys["tokenizer.ggml.suppress_tokens"] = never
+        return {
+            "general.architecture": self.architecture,
+            **general_keys(files, weights, self._notes, strips=vocabulary.strips),
+            **{f"{self.architecture}.{key}": value for key, value in keys.items()},
+            **vocabulary.keys,
+        }
+
+    def _add_reranker_head(self) -> None:
+        if self._is_reranker:
+            tokens = decoded(self.metadata, "tokenizer.ggml.tokens")
+            head = pooling.reranker_head(self.tensors, tokens, self._checkpoint.folder.describe())
+            self.tensors = in_file_order([*self.tensors, head])
+
+    def _adopt(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._tensor_notes = checkpoint, list(self._place(checkpoint))
+
+    def _place(self, checkpoint: Checkpoint) -> Iterator[str]:
+        stored, others = checkpoint.tensors, []
+        if self._inner:
+            others = [t.name for t in stored if not naming.is_of_language_model(t.name)]
+            stored = [t for t in stored if naming.is_of_language_model(t.name)]
+        restored = with_float8_restored(stored, self._config)
+        if len(restored) < len(stored):
+            yield "The source's float8 weights were restored first, so their error stays."
+        placement = Placement(
+            self._settings, restored, checkpoint.folder.describe(), needs_head=self._needs_head
+        )
+        tables = (
+            Literal(name, table.shape, TYPES["f32"], checkpoint.files[0], 0, table.tobytes())
+            for name, table in self._tables.items()
+        )
+        self.tensors = in_file_order([*placement.tensors, *tables])
+        self._has_mtp = placement.has_mtp
+        if left_out := naming.modules_of([*others, *placement.left_out]):
+            yield f"Left out, as llama.cpp does not run them from this file: {', '.join(left_out)}."
+
+    def downloaded(self, *, companions: bool) -> "CheckpointAsGguf":
+        if (here := self._checkpoint.downloaded(companions=False)) is self._checkpoint:
+            return self
+        here.config()  # So that it counts among the files.
+        (twin := copy.copy(self))._adopt(here)
+        twin._add_reranker_head()
+        return twin
+
+
+def _read_config(checkpoint: Checkpoint) -> Config:
+    folder = checkpoint.folder
+    if set(checkpoint.parts) != {""}:
+        raise CheckpointError(
+            f"{folder.describe()} is a pipeline of several models, and GGUF holds one;"
+            f" {folder.advice(max(checkpoint.parts))}"
+        )
+    if folder.has(ADAPTER_CONFIG) and any(n.startswith(ADAPTER_STEM) for n in folder.entries()):
+        raise CheckpointError(
+            f"{folder.describe()} holds an adapter, which the GGUF file would lack; merge it into"
+            " its model with PEFT's `merge_and_unload`, and save that"
+        )
+    if (config := checkpoint.config()) is None:
+        raise CheckpointError(f"{folder.describe(CONFIG)} is missing, and GGUF needs its settings")
+    return config
+
+
+def _suppressed(files: SideFiles, generation: Config, count: int) -> list[int]:
+    """The tokens that the model must never be let to sample, such as the marks of an image."""
+    ids = generation.get("suppress_tokens") or []
+    if not (isinstance(ids, list) and all(type(id) is int and 0 <= id < count for id in ids)):
+        raise CheckpointError(
+            f"{files.folder.describe('generation_config.json')} sets suppress_tokens to"
+            f" {ids!r:.60}, which is not a list of the model's token ids"
+        )
+    return ids
+
+
+def _find_family(own: Config, whole: Config, place: str) -> Family:
+    if not isinstance(name := own.get("model_type"), str) or name not in FAMILIES:
+        kind = whole.get("model_type")
+        what = f"is of a {kind!r} model" if kind else "names no model_type"
+        raise CheckpointError(
+            f"{place} {what}, and nqk writes GGUF only for {', '.join(sorted(FAMILIES))};"
+            f" {WAY_ROUND}"
+        )
+    if code := naming.own_code(whole) or naming.own_code(own):
+        raise CheckpointError(
+            f"{place} names the model's own code in auto_map ({code!r:.80}), and llama.cpp would"
+            f" run a stock {name}; if that code computes the same, delete auto_map"
+        )
+    return FAMILIES[name]

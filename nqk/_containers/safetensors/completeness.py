@@ -1,0 +1,78 @@
+"""Refuses a checkpoint with a missing or a misnamed tensor."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from nqk._containers.safetensors import model_types
+from nqk._containers.safetensors.model_types import HEAD, IN_A_BLOCK
+from nqk._errors import CheckpointError
+from nqk._model.completeness import Stack, absent_blocks, absent_layers, refuse_missing, stacks_of
+
+_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
+_DECODER_COUNT_KEYS = ("num_decoder_layers", "decoder_layers")
+_OTHER_NAMING = re.compile(r"\.(attention\.wq|base_layer)\.weight$")
+_USUAL_CLASS = re.compile(r"(Model|LM|Classification|Answering|Generation|Training)'")
+_LANGUAGE_STACK = re.compile(r"((model|language_model|backbone)\.)+layers\.|transformer\.h\.")
+
+
+def check_checkpoint(place: str, names: Sequence[str], config: Mapping[str, Any]) -> None:
+    """`names` are those of a transformers model's tensors."""
+    model_type, classes = str(config.get("model_type")), str(config.get("architectures") or "")
+    stacks = stacks_of(names, IN_A_BLOCK)
+    has_own_code = config.get("auto_map") or (classes and not _USUAL_CLASS.search(classes))
+    if model_type not in model_types.MODEL_TYPES - model_types.MULTIMODAL or has_own_code:
+        _refuse_names(place, [name for name in names if name.startswith("base_model.model.")])
+        refuse_missing(place, list(_absent_from_any_model(stacks, config)))
+        return
+    if not (count := _count(config, _COUNT_KEYS)):
+        return
+    main = max(stacks, key=lambda stem: sum(map(len, stacks[stem].values())), default="layers.")
+    bases = "|".join((*model_types.BASE_PREFIXES, re.escape(model_type), "deberta"))
+    usual = re.compile(rf"(?P<base>({bases})\.)?((encoder|decoder|transformer)\.)?(\w+\.0\.)?\w+\.")
+    if not (naming := usual.fullmatch(main)):
+        _refuse_names(place, [name for name in names if name.startswith(main)])
+    _refuse_names(place, list(filter(_OTHER_NAMING.search, names)))
+    pair = [main.replace(a, b) for a, b in (("encoder.", "decoder."), ("decoder.", "encoder."))]
+    stems = {main, *(stem for stem in pair if stem in stacks or "Generation" in classes)}
+    stacks = {stem: stacks.get(stem, {}) for stem in sorted(stems)}
+    missing = list(absent_layers(stacks, of_any=True))
+    for stem, stack in stacks.items() if model_type != "albert" else ():  # Its blocks are shared.
+        own = _count(config, _DECODER_COUNT_KEYS) if "decoder." in stem else 0
+        missing += absent_blocks(stem, stack, own or count)
+    outer = [name for name in names if not IN_A_BLOCK.search(name)]
+    is_tied = config.get("tie_word_embeddings", model_type not in model_types.UNTIED_BY_DEFAULT)
+    has_head = any(map(HEAD.search, outer))
+    # Sentence models and draft models are saved as a bare base model, under a class with a head.
+    if naming and naming["base"] and "CausalLM" in classes and not (is_tied or has_head):
+        missing.append("lm_head.weight")
+    if not any(re.search("embed|wte|shared", name) for name in outer) and not (
+        is_tied and has_head
+    ):
+        missing.append("the token embedding")
+    has_norms = any("norm" in name for name in names)
+    if model_type in model_types.ENDS_IN_A_NORM and has_norms:
+        missing += [] if any(re.search("norm|ln_f", name) for name in outer) else ["the last norm"]
+    refuse_missing(place, missing)
+
+
+def _absent_from_any_model(stacks: Mapping[str, Stack], config: Mapping[str, Any]) -> Iterator[str]:
+    """The count is surely that of a language model's stack, or of one that ends at it."""
+    inner = config.get("text_config")
+    count = _count(inner if isinstance(inner, dict) else config, ["num_hidden_layers"])
+    if str(config.get("model_type")) not in model_types.COUNTS_BLOCKS_TWICE:
+        for stem, stack in stacks.items():
+            if _LANGUAGE_STACK.fullmatch(stem) or max(stack) == count - 1:
+                yield from absent_blocks(stem, stack, count)
+
+
+def _count(config: Mapping[str, Any], keys: Iterable[str]) -> int:
+    return next((config[key] for key in keys if type(config.get(key)) is int), 0)
+
+
+def _refuse_names(place: str, odd: Sequence[str]) -> None:
+    if odd:
+        raise CheckpointError(
+            f"{place} has tensor names such as {odd[0]}, which transformers does not load into the"
+            " model of its config; merge any adapter, and save the model with `save_pretrained`"
+        )

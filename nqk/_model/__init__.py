@@ -1,0 +1,1 @@
+"""Reads and writes the containers, GGUF and safetensors, on disk and on the model hub."""

@@ -1,0 +1,192 @@
+"""A model's tensors as they lie in its files, read a slab at a time from any container."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+import nqk
+from nqk._model.reading import SourceFile
+
+SLAB_WEIGHTS = 1 << 21
+FLOATS = ("bfloat16", "float16", "float32", "float64")
+_SHORTEST_ROW = 32
+
+Bytes = NDArray[np.uint8]
+Reader = Callable[[int, Bytes], None]
+"""Takes the position of a weight, and fills a slab from there on."""
+
+
+@dataclass(frozen=True)
+class StoredType:
+    """How a container stores elements: `block_size` of them in `block_bytes` bytes."""
+
+    name: str
+    """The container's own name for it."""
+    block_size: int
+    block_bytes: int
+    dtype: np.dtype[Any] | None = None
+    """None unless NumPy can read the elements as they are."""
+    ggml_number: int | None = None
+
+    @classmethod
+    def opaque(cls, name: str, size: int, nbytes: int) -> Self:
+        """One that is only copied. Its elements may be narrower than a byte."""
+        blocks = math.gcd(size, nbytes)
+        return cls(name, size // blocks, nbytes // blocks) if size else cls(name, 1, 1)
+
+    @property
+    def is_float(self) -> bool:
+        """Whether the kernels take it: a float of 16 bits or more."""
+        return self.dtype is not None and self.dtype.name in FLOATS
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it is one of ggml's block formats."""
+        return self.ggml_number is not None and self.block_size > 1
+
+    @property
+    def label(self) -> str:
+        """As a summary names it."""
+        is_plain = self.is_float and self.ggml_number is None
+        return str(self.dtype) if is_plain else self.name.lower()
+
+    def nbytes(self, weights: int) -> int:
+        return weights // self.block_size * self.block_bytes
+
+    def decode(self, slab: Bytes) -> NDArray[Any]:
+        """The numbers that a slab's bytes stand for."""
+        if self.dtype is not None:
+            return slab.view(self.dtype)
+        with np.errstate(all="ignore"):
+            if self.name == "q2_0":
+                return _decode_q2_0(slab.reshape(-1, self.block_bytes))
+            return nqk.dequantize(nqk.BlockTensor(slab, self.name))
+
+
+def _decode_q2_0(blocks: Bytes) -> NDArray[np.float32]:
+    """A float16 scale, then the levels -1 to 2. It is too new to write, so it has no kernel."""
+    codes = blocks[:, 2:, None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3
+    values = (codes - np.float32(1)) * blocks[:, None, :2].copy().view("<f2")
+    return np.ravel(values).astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor's bytes are. A subclass may compute them, with a `reader` of its own."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: StoredType
+    file: SourceFile
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes(self.size)
+
+    @property
+    def columns(self) -> int:
+        """A row is the last axis, or all but the first where that is short, as in a convolution."""
+        return self.shape[-1] if self.shape[-1] >= _SHORTEST_ROW else math.prod(self.shape[1:])
+
+    @property
+    def reason_to_leave(self) -> str | None:
+        """Why the kernels have nothing to take from it, or None if they have."""
+        if not self.type.is_float:
+            return f"stored as {self.type.name}, not as floats of 16 bits or more"
+        return None if self.size else "empty"
+
+    def index_of(self, position: int) -> list[int]:
+        return [int(i) for i in np.unravel_index(position, self.shape)]
+
+    def slabs(self, multiple: int = 1, period: int = 0) -> Iterator[tuple[int, Bytes]]:
+        """Each slab's first weight, and its bytes, which the next slab overwrites.
+
+        A slab starts at a `multiple` of weights. A new one also starts at every `period`.
+        """
+        if not self.size:
+            return
+        multiple, period = math.lcm(multiple, self.grain), period or self.size
+        step = max(SLAB_WEIGHTS // multiple, 1) * multiple
+        # Not a memory map: its pages count as ours, and a file that shrinks kills the process.
+        buffer = np.empty(self.type.nbytes(min(step, period)), np.uint8)
+        with self.reader() as read:
+            for start in range(0, self.size, period):
+                for done in range(0, period, step):
+                    read(start + done, slab := buffer[: self.type.nbytes(period - done)])
+                    yield start + done, slab
+
+    @property
+    def grain(self) -> int:
+        """A reader starts and stops only at multiples of this many weights."""
+        return self.type.block_size
+
+    @contextmanager
+    def reader(self) -> Iterator[Reader]:
+        def read(first: int, slab: Bytes) -> None:
+            file.seek(self.offset + self.type.nbytes(first))
+            if file.readinto(slab.data) != slab.nbytes:  # type: ignore[attr-defined]
+                raise self.file.changed()
+
+        with self.file.open() as file:
+            yield read
+
+    def read(self) -> NDArray[Any]:
+        """The whole tensor, which must not be empty, in its own type."""
+        [(_, data)] = self.slabs(self.size)
+        return self.type.decode(data).reshape(self.shape)
+
+    def read_floats(self, out: NDArray[np.float32]) -> None:
+        """Fills `out` with the tensor's values."""
+        for first, slab in self.slabs():
+            values = self.type.decode(slab)
+            nqk.cast(values, "float32", out=out.reshape(-1)[first : first + values.size])
+
+
+@dataclass(frozen=True)
+class CodedMatrix:
+    """A matrix that is quantized already, and the tensors that hold it."""
+
+    format: str
+    size: int
+    tensors: list[StoredTensor]
+    scales: list[StoredTensor]
+    """Those of the tensors that hold nothing but scales."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+
+class Model:
+    """What the pipeline needs of any container. Opening one reads no weight."""
+
+    path: Path
+    tensors: list[StoredTensor]
+    files: list[SourceFile]
+    """Those that hold the tensors, and the settings by which they are read."""
+    notes: Sequence[str] = ()
+    """What the user should know of how it was read."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether some file is still on the hub."""
+        return any(file.location is None for file in self.files)
+
+    def coded_matrices(self) -> list[CodedMatrix]:
+        quantized = (tensor for tensor in self.tensors if tensor.type.is_quantized)
+        return [CodedMatrix(tensor.type.name, tensor.size, [tensor], []) for tensor in quantized]
+
+    def downloaded(self, *, companions: bool) -> "Model":
+        """The model with its weights here, and with its other files if `companions`."""
+        return self

@@ -1,0 +1,196 @@
+"""Encodes a tensor slab by slab, restores each slab, and measures the error."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from time import perf_counter
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+import nqk
+from nqk._formats import BlockFormat
+from nqk._model.damage import refuse_non_finite
+from nqk._model.plan import Step
+from nqk._model.tensors import Bytes, StoredTensor
+from nqk._runtime.ahead import Rehearsal
+from nqk._storage import Encoded, Quantized, Storage
+
+_ROWS_IN_A_WORD = 8  # Zero points are packed down the columns.
+_REHEARSED_SHAPE = 16, 1024
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What storing some weights costs, in a form that adds up."""
+
+    weights: int = 0
+    nbytes: int = 0
+    seconds: float = 0.0
+    squared_error: float = 0.0
+    squared_weights: float = 0.0
+    largest_error: float = 0.0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.weights + other.weights,
+            self.nbytes + other.nbytes,
+            self.seconds + other.seconds,
+            self.squared_error + other.squared_error,
+            self.squared_weights + other.squared_weights,
+            max(self.largest_error, other.largest_error),
+        )
+
+    @property
+    def relative_error(self) -> float:
+        """The error's root mean square over that of the weights."""
+        return math.sqrt(self.squared_error / self.squared_weights) if self.squared_weights else 0.0
+
+
+class Encoder:
+    """Carries out one step. A cast that may `saturate` clips what it would otherwise refuse."""
+
+    def __init__(self, step: Step, *, saturate: bool = False) -> None:
+        self._step, self._saturate = step, saturate
+        self._importance = step.importance.read(step.tensor.shape[-1]) if step.importance else None
+        self._solved = step.solved.read() if step.solved else None
+        has_two_levels = step.storage and step.storage.has_global_scale
+        self._global_scale = _global_scale([step.tensor, *step.peers]) if has_two_levels else None
+
+    def slabs(self) -> Iterator[tuple[int, Bytes]]:
+        """The tensor, cut as the step needs: into whole blocks, or whole rows of one expert."""
+        tensor, storage = self._step.tensor, self._step.storage
+        if self._importance is not None:
+            return tensor.slabs(tensor.shape[-1], math.prod(tensor.shape[-2:]))
+        if storage and storage.block:
+            return tensor.slabs(_ROWS_IN_A_WORD * tensor.columns)
+        return tensor.slabs(storage.row_multiple if storage else 1)
+
+    def encode(self, first: int, slab: Bytes) -> tuple[Encoded, Tally]:
+        """A slab's new form and its cost. `first` is where it starts in the tensor."""
+        tensor, storage = self._step.tensor, self._step.storage
+        # Floats that are encoded need no pass of their own: the kernels notice.
+        if storage is None or tensor.type.is_quantized:
+            refuse_non_finite(tensor, first, slab, allow_infinity=self._step.allows_infinity)
+        if storage is None:
+            return slab, Tally(len(slab) // tensor.type.block_bytes * tensor.type.block_size)
+        values = tensor.type.decode(slab)
+        if storage.block or self._importance is not None:
+            values = values.reshape(-1, tensor.columns)
+        try:
+            began = perf_counter()
+            encoded = self._encoded(storage, first, values)
+            seconds, sums = perf_counter() - began, _error_sums(values, encoded)
+        except nqk.QuantizationError:
+            self._refuse(storage, first, slab, values)
+        except ValueError as error:
+            raise ValueError(f"tensor {tensor.name}: {error}") from None
+        if not all(map(math.isfinite, sums)):
+            if not (self._step.allows_infinity and isinstance(encoded, np.ndarray)):
+                self._refuse(storage, first, slab, values)
+            is_kept = ~np.isinf(values)
+            if not all(map(math.isfinite, sums := _error_sums(values[is_kept], encoded[is_kept]))):
+                self._refuse(storage, first, slab, np.where(is_kept, values, 0))
+        return encoded, Tally(values.size, encoded.nbytes, seconds, *sums)
+
+    def _encoded(self, storage: Storage, first: int, values: NDArray[Any]) -> Encoded:
+        if self._solved is not None:
+            return _part_of(self._solved, first, values.size)
+        if storage.is_cast:
+            return nqk.cast(values, storage.format.name, saturate=self._saturate)
+        importance = self._importance
+        if importance is not None:
+            expert = first // math.prod(self._step.tensor.shape[-2:])
+            importance = importance[expert % len(importance)]
+        # Only nvfp4 warns, of a loss that the summary tells of too. Hiding warnings is not
+        # safe among threads, so the other formats do without.
+        hidden = warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning)
+        with (
+            hidden if storage.format.name == "nvfp4" or storage.has_global_scale else nullcontext()
+        ):
+            return storage.quantize(values, importance, self._global_scale)
+
+    def _refuse(self, storage: Storage, first: int, slab: Bytes, values: NDArray[Any]) -> NoReturn:
+        """A kernel knows an index in the slab; the user needs the one in the tensor."""
+        tensor, allow_infinity = self._step.tensor, self._step.allows_infinity and storage.is_cast
+        refuse_non_finite(tensor, first, slab, allow_infinity=allow_infinity)
+        position = int(np.abs(values).argmax())
+        name = storage.format.name
+        what = f"{storage} with {storage.scale_dtype} scales" if storage.scale_dtype else name
+        limit = ", whose largest value is 65,504" if name == "float16" else ""
+        advice = "" if self._saturate else "; --exclude keeps a tensor as it is"
+        raise nqk.QuantizationError(
+            f"tensor {tensor.name} holds {float(values.flat[position]):g} at"
+            f" {tensor.index_of(first + position)}, which is too large for {what}{limit}{advice}"
+        ) from None
+
+
+def _global_scale(tensors: Iterable[StoredTensor]) -> float:
+    from nqk._api.microscaling import global_scale_for
+    from nqk._api.values import largest_magnitude
+
+    largest = 0.0
+    for tensor in (tensor for tensor in tensors if tensor.type.is_float):
+        for first, slab in tensor.slabs():
+            if (largest := max(largest, largest_magnitude(tensor.type.decode(slab)))) == math.inf:
+                refuse_non_finite(tensor, first, slab)
+    return global_scale_for(largest)
+
+
+def _part_of(whole: Quantized, first: int, count: int) -> Quantized:
+    """The `count` weights from `first` on."""
+    if isinstance(whole, nqk.BlockTensor):
+        start, stop = (n * whole.nbytes // math.prod(whole.shape) for n in (first, first + count))
+        return replace(whole, data=whole.data.reshape(-1)[start:stop])
+    rows = slice(first // whole.shape[1], (first + count) // whole.shape[1])
+    return replace(
+        whole, codes=whole.codes[rows], scale=whole.scale[rows], zero_point=whole.zero_point[rows]
+    )
+
+
+def _error_sums(values: NDArray[Any], encoded: Encoded) -> tuple[float, float, float]:
+    from nqk._api.error import squared_error  # Refusals need not wait for Numba.
+
+    if not isinstance(encoded, np.ndarray):
+        encoded = nqk.dequantize(encoded, dtype="float64" if values.itemsize == 8 else "float32")
+    return squared_error(values, encoded)
+
+
+def rehearsals(steps: Iterable[Step]) -> Iterator[Rehearsal]:
+    """Small calls that need the same kernels as the steps, to compile ahead. The slowest first."""
+    kinds = dict.fromkeys(
+        (step.storage, step.tensor.type.dtype or np.dtype(np.float32), _is_guided(step))
+        for step in steps
+        if step.storage and step.tensor.size
+    )
+    # Larger blocks have longer searches.
+    for kind in sorted(kinds, key=lambda kind: -kind[0].row_multiple):
+        yield partial(_rehearse_encoding, *kind)
+    for format in dict.fromkeys(storage.format for storage, _, _ in kinds):
+        if isinstance(format, BlockFormat):
+            yield partial(_rehearse_decoding, format)
+    for dtype in dict.fromkeys(dtype for storage, dtype, _ in kinds if not storage.is_cast):
+        yield partial(_error_sums, np.ones(1, dtype), np.ones(1, np.float32))
+
+
+def _is_guided(step: Step) -> bool:
+    format = step.storage and step.storage.format
+    return bool(step.importance) and isinstance(format, BlockFormat) and format.uses_importance
+
+
+def _rehearse_encoding(storage: Storage, dtype: "np.dtype[Any]", has_importance: bool) -> None:
+    x = np.ones(_REHEARSED_SHAPE, dtype)
+    if storage.is_cast:
+        _error_sums(x, nqk.cast(x, storage.format.name))
+    elif storage.block:
+        nqk.dequantize(storage.quantize(x))
+    else:
+        storage.quantize(x, np.ones(x.shape[1], np.float32) if has_importance else None)
+
+
+def _rehearse_decoding(format: BlockFormat) -> None:
+    nqk.dequantize(nqk.BlockTensor(np.zeros(format.block_bytes, np.uint8), format.name))
