@@ -19,6 +19,9 @@ PYTEST = -m pytest $(PYTEST_OPTIONS)
 # Compiling a kernel takes one core, and most of a first run.
 WORKERS ?= auto
 IN_PARALLEL := -p no:benchmark --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile
+# The markers of the tests that need more than the `test` extra.
+NEEDS_MORE := (torch or llama_cpp or patched_libraries or overlays)
+QUICK := -m "not slow and not $(NEEDS_MORE)"
 INSTALLED := $(VENV)/.installed
 HOST_EXTRAS := $(VENV)/.modelopt $(VENV)/overlays/keras-3.15/.done $(VENV)/overlays/numpy-1.26/.done \
 	$(VENV)/overlays/readers/.done
@@ -32,20 +35,20 @@ demo: $(INSTALLED)
 	@$(RUN) -m benchmarks.demo "$(MODEL)" $(ARGS)
 
 test: $(INSTALLED)-test
-	$(RUN) $(PYTEST) $(IN_PARALLEL) -m "not slow" $(ARGS)
+	$(RUN) $(PYTEST) $(IN_PARALLEL) $(QUICK) $(ARGS)
 
 test-slow: $(INSTALLED)-test
-	$(RUN) $(PYTEST) -m slow $(ARGS)
+	$(RUN) $(PYTEST) -m "slow and not $(NEEDS_MORE)" $(ARGS)
 
 test-hosts: install-hosts llama-cpp
-	$(RUN) $(PYTEST) $(IN_PARALLEL) tests/hosts $(ARGS)
+	$(RUN) $(PYTEST) $(IN_PARALLEL) -m "$(NEEDS_MORE)" $(ARGS)
 
 # Python is not built with ASan, so its runtime is preloaded, with the C++ one that it hooks.
 # Python never frees some memory, and pytest's usual capture would swallow a fatal report.
 test-sanitized: $(INSTALLED)-test
 	CC=gcc CFLAGS="$(SANITIZERS)" ASAN_OPTIONS=detect_leaks=0:malloc_context_size=2 UBSAN_OPTIONS=print_stacktrace=1 \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" \
-	$(RUN) $(PYTEST) --capture=sys -m "not slow" @tests/selections/sanitized.txt $(ARGS)
+	$(RUN) $(PYTEST) --capture=sys $(QUICK) @tests/selections/sanitized.txt $(ARGS)
 
 # The parity tests again, compiled for other CPUs or with bounds checks.
 setting-generic := NUMBA_CPU_NAME=generic NUMBA_CPU_FEATURES=
@@ -59,7 +62,7 @@ test-generic test-avx2 test-bounds: test-%: $(INSTALLED)-test
 	@if [ $* = avx2 ] && ! $(RUN) -c 'from nqk._runtime.target import *; exit(not HAS_AVX2)'; \
 	then echo "This CPU has no AVX2, so there is nothing to run."; exit; fi; set -x; \
 	NQK_TEST_TARGET=$* $(setting-$*) \
-	$(RUN) $(PYTEST) $(IN_PARALLEL) -m "not slow" @tests/selections/parity.txt \
+	$(RUN) $(PYTEST) $(IN_PARALLEL) $(QUICK) @tests/selections/parity.txt \
 	-k "(not compat or parity) and (test_cast.py or not ($(types-$*)))" $(ARGS)
 
 # The digests of every kernel family, on Arm. Another CPU emulates one, which is slow.
@@ -90,7 +93,7 @@ test-next-numba:
 	build/next-numba/bin/python -m pip install --quiet --upgrade --no-warn-conflicts numba
 	@build/next-numba/bin/python -m pip freeze | grep -E '^(numba|llvmlite)=='
 	build/next-numba/bin/python $(PYTEST) @tests/selections/core.txt $(ARGS)
-	build/next-numba/bin/python $(PYTEST) tests/runtime $(ARGS)
+	build/next-numba/bin/python $(PYTEST) -m "not $(NEEDS_MORE)" tests/runtime $(ARGS)
 
 test-wheel: $(INSTALLED)-test
 	$(RUN) $(PYTEST) tests/install -k wheel $(ARGS)
@@ -100,7 +103,7 @@ lint: $(INSTALLED)-lint
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy nqk tests/typing_probe.py
 
-BENCH = $(RUN) -m pytest benchmarks --quiet --benchmark-quiet --folder=$(BENCH_FOLDER)
+BENCH = $(RUN) -m pytest benchmarks/run --quiet --benchmark-quiet --folder=$(BENCH_FOLDER)
 
 .PHONY: bench bench-quick bench-compare bench-shapes bench-publish
 

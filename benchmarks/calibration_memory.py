@@ -5,8 +5,9 @@ import tempfile
 from pathlib import Path
 from time import perf_counter
 
-from benchmarks.checkpoint_memory import peak_bytes
-from tests.support.gguf_models import save_llama
+from devtools import SAMPLE_TEXT
+from devtools.gguf_models import save_llama
+from devtools.memory import peak_bytes
 
 
 def main() -> None:
@@ -16,8 +17,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--context", type=int, default=128)
     arguments = parser.parse_args()
-    text = Path(__file__).with_name("sample_text.txt")
-    options = "--bits", 6, "--types", "q4_0,q8_0", "--force", "--calibrate", text
+    options = "--bits", 6, "--types", "q4_0,q8_0", "--force", "--calibrate", SAMPLE_TEXT
     sizes = "--samples", arguments.samples, "--context", arguments.context
     with tempfile.TemporaryDirectory() as scratch:
         source, destination = Path(scratch, "source.gguf"), Path(scratch, "quantized.gguf")

@@ -6,16 +6,14 @@ Memory does not depend on the values. The output is real, and is deleted at once
 
 import argparse
 import math
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
-from benchmarks.generate_checkpoint import describe_llama
+from devtools.generate_checkpoint import describe_llama
+from devtools.memory import peak_bytes
 from nqk._containers.safetensors.header import TYPE_OF_DTYPE, Entry
 from nqk._containers.safetensors.writer import make_header
 
@@ -34,16 +32,6 @@ def write_sparse(folder: Path, layers: int, width: int, **changes: int) -> list[
             file.seek(ranges[name].start)
             file.write(weights[: math.prod(shape)].tobytes())
     return [math.prod(shape) for shape in shapes.values()]
-
-
-def peak_bytes(*arguments: object) -> int:
-    """All resident memory, shared libraries included, so no less than the private part."""
-    command = [sys.executable, "-m", "nqk", "quantize", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("nqk quantize failed")
-    return 1024 * usage.ru_maxrss
 
 
 def main() -> None:

@@ -15,10 +15,10 @@ from pathlib import Path
 from safetensors.numpy import save_file
 
 from benchmarks.checkpoint_memory import write_sparse
-from benchmarks.generate_checkpoint import describe_llama
 from benchmarks.quantize_gguf import measure
-from tests.support.gguf_models import weights
-from tests.support.llama_cpp import program
+from devtools.generate_checkpoint import describe_llama
+from devtools.gguf_models import weights
+from devtools.llama_cpp import program
 
 BILLION = {"intermediate_size": 5632, "vocab_size": 32_000, "tie_word_embeddings": False}
 BILLION |= {"num_attention_heads": 32, "num_key_value_heads": 4}

@@ -57,7 +57,7 @@ def main() -> None:
     except subprocess.CalledProcessError as failure:
         if (failure.returncode, model) != (HUB_IS_SILENT, USUAL_MODEL):
             sys.exit(failure.returncode)
-        from benchmarks.generate_checkpoint import generate
+        from devtools.generate_checkpoint import generate
 
         say("No network: using a small generated model instead, which talks nonsense.")
         generate(folder := Path("build/generated"))

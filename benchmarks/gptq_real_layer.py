@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nqk
+from devtools import SAMPLE_TEXT
 
 _WINDOW = 512
 
@@ -24,7 +25,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--layer", default="model.layers.15.self_attn.q_proj", help="a linear layer's name")
-    add("--text", type=Path, default=Path(__file__).with_name("sample_text.txt"), help="in UTF-8")
+    add("--text", type=Path, default=SAMPLE_TEXT, help="in UTF-8")
     add("--tokens", type=int, default=8192, help="the most tokens to take from the text")
     add("--format", default="uint4", help="an integer or a block format, such as q4_k")
     add("--block", type=int, default=64, help="columns to a group of an integer format")

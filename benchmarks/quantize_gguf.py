@@ -16,9 +16,9 @@ from pathlib import Path
 
 import gguf
 
+from devtools import gguf_models as models
+from devtools.llama_cpp import program
 from nqk._containers.gguf.model import GgufModel
-from tests.support import gguf_models as models
-from tests.support.llama_cpp import program
 
 SIZES = {"layers": 22, "width": 2048, "hidden": 5632, "heads": 32, "kv_heads": 4}
 VOCABULARY = 32_000

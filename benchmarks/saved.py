@@ -43,7 +43,7 @@ def setting_here(side: int | None) -> Setting:
 
 
 def versions_here() -> dict[str, str]:
-    from tests.support import llama_cpp
+    from devtools import llama_cpp
 
     versions = {"nqk": nqk.__version__} | {name: version(name) for name in _PACKAGES}
     return versions | {"llama.cpp": llama_cpp.version()}

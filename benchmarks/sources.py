@@ -8,7 +8,7 @@ from io import BytesIO
 from pathlib import Path
 
 import nqk
-from tests import ROOT
+from devtools import ROOT
 
 TREE = Path(nqk.__file__).resolve().parent.parent
 """The folder that holds the package under test."""

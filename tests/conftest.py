@@ -1,7 +1,12 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("devtools", "tests.support")
+
+# Keras reads this once, as it is imported.
+os.environ["KERAS_BACKEND"] = "torch"
 
 # The same cases on every run. No deadline, because a first call compiles its kernel.
 settings.register_profile(

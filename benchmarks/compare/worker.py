@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import nqk
-from tests import ROOT
+from devtools import ROOT
 
 
 class WorkerError(Exception):

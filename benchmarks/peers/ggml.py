@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.case import Call
 from benchmarks.peers.threads import by_rows
-from tests.support.llama_cpp import empty_blocks, ggml_quantize
+from devtools.llama_cpp import empty_blocks, ggml_quantize
 
 
 def threaded_ggml(x: np.ndarray, format: str, importance: np.ndarray | None, whole: int) -> Call:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.publish.figures import Figures
 from benchmarks.publish.sections import SECTIONS
-from tests import ROOT
+from devtools import ROOT
 
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
 PUBLISHED_RUNS, CHART = ROOT / "docs/performance.json", ROOT / "docs/performance.svg"

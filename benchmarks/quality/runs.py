@@ -10,7 +10,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from tests.support.llama_cpp import perplexity_figures, program
+from devtools.llama_cpp import perplexity_figures, program
 
 
 def run(*command: object) -> tuple[str, float]:

@@ -87,8 +87,8 @@ def matmul_nbits(*, searches: bool) -> Work:
 
 def quantize_matmuls() -> Work:
     def in_nqk(side: int) -> Call:
+        from devtools.onnx_models import matmul_model
         from nqk.compat import onnx
-        from tests.support.onnx_models import matmul_model
 
         original, fresh = matmul_model(weights(side)), []
 

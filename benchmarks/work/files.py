@@ -45,7 +45,7 @@ def _work(name: str, write: Callable[[Path, int], object], format: str) -> Work:
 
 def gguf_file(format: str) -> Work:
     def write(path: Path, width: int) -> None:
-        from tests.support.gguf_models import save_llama
+        from devtools.gguf_models import save_llama
 
         save_llama(path, width=width, hidden=4 * width, kv_heads=4, vocabulary=8 * width, tied=True)
 
@@ -54,7 +54,7 @@ def gguf_file(format: str) -> Work:
 
 def safetensors_folder(format: str) -> Work:
     def write(path: Path, width: int) -> None:
-        from benchmarks.generate_checkpoint import generate
+        from devtools.generate_checkpoint import generate
 
         generate(path, width=width)
 

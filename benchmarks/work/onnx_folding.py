@@ -11,8 +11,8 @@ from benchmarks.peers.threaded_copy import copy_of
 
 def qdq_to_dq() -> Work:
     def in_nqk(side: int) -> Call:
+        from devtools.onnx_models import restoring_model
         from nqk.compat import onnx
-        from tests.support.onnx_models import restoring_model
 
         scale, zero = np.linspace(0.11, 0.17, side, dtype=np.float32), np.zeros(side, np.int8)
         original, unfolded = restoring_model(weights(side), scale, zero, axis=0), []

@@ -20,7 +20,7 @@ def prepared(text: Text, tokenizer: Tokenizer) -> tuple[str, Tokenizer]:
     """One string, and the tokenizer that reads it."""
     longest_first = sorted(filter(None, tokenizer.spellings), key=len, reverse=True)
     special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-    passages, notes = [_unless_templated(p, special) for p in text.passages], text.notes
+    passages, notes = [_unless_templated(p, special) for p in text.passages], tokenizer.notes
     if not tokenizer.template and any(passage.messages for passage in passages):
         notes += (
             f"The model has no chat template, so the chats in {text.path} were read as plain text.",
@@ -34,7 +34,7 @@ def prepared(text: Text, tokenizer: Tokenizer) -> tuple[str, Tokenizer]:
     ):
         whole = whole.replace(unknown, _GUARD.join(unknown))
     encode = partial(_encode, tokenizer, special)
-    return whole, replace(tokenizer, encode=encode, notes=(*tokenizer.notes, *notes))
+    return whole, replace(tokenizer, encode=encode, notes=notes)
 
 
 def _unless_templated(passage: Passage, special: re.Pattern[str]) -> Passage:

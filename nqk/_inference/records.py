@@ -20,14 +20,14 @@ _SYSTEM = ("system", "system_prompt")
 _QUESTION = ("instruction", "prompt", "question", "query", "input", "context")
 _ANSWER = ("output", "completion", "response", "answer", "chosen")
 _TOOLS = ("tools", "functions")
-FIELDS = {*_TEXT, *_TURNS, *_SYSTEM, *_QUESTION, *_ANSWER, *_TOOLS}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+FIELDS = {*_TEXT, *_TURNS, *_SYSTEM, *_QUESTION, *_ANSWER, *_TOOLS, *_REASONING}
 FIELDS |= {"history", "documents", "chat_template_kwargs"}
 _ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
-_REASONING = ("reasoning_content", "thinking", "reasoning")
 _PART_TEXT = ("text", "refusal", "thinking", "content")
 _MEDIA = re.compile("image|audio|video|^file$")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -67,6 +67,8 @@ def passage_of(place: str, record: Any) -> Passage:
         _check(place, [messages, variables])
         return Passage(place, messages=messages, variables=variables)
     if isinstance(text := _first(fields, _TEXT), str) and "role" not in fields:
+        if isinstance(prompt := _first(fields, _QUESTION), str) and prompt.strip() not in text:
+            text = f"{prompt}\n\n{text}"
         _check(place, text)
         return Passage(place, _unix_lines(text))
     if text is None and (fields.keys() & {*_TEXT, *_TURNS} or not any(fields.values())):
@@ -121,32 +123,42 @@ def _function(described: dict[str, Any]) -> dict[str, Any]:
 
 
 def _messages(place: str, fields: dict[str, Any]) -> list[Message]:
-    def turns(role: str, said: Any) -> list[Any]:
+    def turns(role: str, said: Any) -> list[Message]:
         items = said if isinstance(said, list) else [said]
-        if all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in items):
-            return items
-        return [] if said is None else [{"role": role, "content": said}]
+        if not all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in items):
+            items = [] if said is None else [{"role": role, "content": said}]
+        return [_message(place, item) for item in items]
 
-    found, answer = _listed(place, fields, *_TURNS), _first(fields, _ANSWER)
-    if found:
-        if not isinstance(fields.get("chosen"), str | dict):
-            answer = None  # Such a column repeats the last turn, or rates it.
-        found = found + turns("assistant", answer and fields["chosen"])
-    elif fields.keys() & _ANSWER and fields.keys() & _QUESTION:
+    found, answer = [_message(place, m) for m in _listed(place, fields, *_TURNS)], None
+    if not found:
         asked = [fields[name] for name in _QUESTION if _first(fields, (name,)) is not None]
         asked = [said for said in asked if str(said).strip()]
-        if answer is None and (not asked or _first(fields, _TEXT)):
+        is_pair = fields.keys() & _ANSWER and fields.keys() & _QUESTION
+        if not is_pair or (
+            _first(fields, _ANSWER) is None and (not asked or _first(fields, _TEXT))
+        ):
             return []
         # A column may hold the instruction again, inside some other model's template.
         asked[1:] = [more for more in asked[1:] if f"\n{asked[0]}\n" not in str(more)]
         for pair in _listed(place, fields, "history"):
-            is_pair = isinstance(pair, list) and len(pair) == 2
-            found += turns("user", pair[0]) + turns("assistant", pair[1]) if is_pair else [pair]
+            is_two = isinstance(pair, list) and len(pair) == 2
+            earlier = zip(("user", "assistant"), pair, strict=True) if is_two else ()
+            found += [t for said in earlier for t in turns(*said)] or [_message(place, pair)]
         said = asked[0] if len(asked) == 1 else "\n\n".join(_content(place, a) for a in asked)
-        found += turns("user", said) + turns("assistant", answer)
-    messages = [_message(place, message) for message in found]
-    system = [_message(place, turn) for turn in turns("system", _first(fields, _SYSTEM))]
-    return messages and [turn for turn in system if turn != messages[0]] + messages
+        found += turns("user", said)
+        answer = _first(fields, _ANSWER)
+    elif found[-1]["role"] != "assistant":  # Otherwise such a column repeats that turn or rates it.
+        answer = _first(fields, _ANSWER)
+    reply = turns("assistant", answer)
+    found = reply if found[-1:] and found[-1] in reply[:-1] else found + reply  # It may be whole.
+    if (reasoning := _first(fields, _REASONING)) and found and found[-1]["role"] == "assistant":
+        found[-1].setdefault("reasoning_content", _content(place, reasoning))
+    for system in turns("system", _first(fields, _SYSTEM)) if found else ():
+        if found[0]["role"] != "system":
+            found.insert(0, system)
+        elif system["content"] not in found[0]["content"]:  # Templates take only one.
+            found[0]["content"] = f"{system['content']}\n\n{found[0]['content']}"
+    return found
 
 
 def _message(place: str, message: Any) -> Message:

@@ -124,13 +124,10 @@ def _shows(render: Render, name: str, form: Callable[[Any], Any] = dict) -> bool
 
 
 def _written(chat: Passage, render: Render, shows: Callable[..., bool]) -> str:
-    def shows_no_tools(name: str, *_: Any) -> bool:
-        return not name.startswith("tool") and shows(name)
-
     with suppress(Exception):  # Some templates need more of a tool, such as an id for each call.
         fitted = _fitted(chat, shows)
         return render(fitted.messages, **fitted.variables)
-    fitted = _fitted(chat, shows_no_tools)
+    fitted = _fitted(chat, lambda name, *_: not name.startswith("tool") and shows(name))
     return render(fitted.messages, **fitted.variables)
 
 

@@ -5,13 +5,13 @@ import io
 import json
 import random
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, tee
+from itertools import chain, islice, tee
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from nqk._inference.records import (
     FIELDS,
@@ -28,8 +28,9 @@ from nqk._model.reading import LARGEST_JSON
 LARGEST_RECORD = 4_000_000
 """In characters, or in bytes for CSV and Parquet."""
 MOST_READ = 128_000_000
-"""Of a compressed file or a pipe, in bytes once unpacked. A larger plain file is read in parts."""
-_LEAST_COST = 1000  # A shorter record takes as long to read as one of this size.
+"""In bytes. A larger file is read in parts, if its kind allows."""
+_MOST_GROWTH = 100  # Past MOST_READ, a file may unpack to this many times its size.
+_RECORD_COST = 200  # Any record takes as long to read as that many more characters.
 _LEAST_KEPT = 2_000_000
 _PIECE, _BLOCK, _PARTS = 4096, 1 << 16, 256
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
@@ -39,6 +40,7 @@ _NOT_SPACE = re.compile(r"[^\s\ufeff]|\Z")  # Files that were joined keep their 
 
 Record = tuple[str, Any, int]
 """Its place in the file, its value and its size."""
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,6 @@ class Text:
     enough: int
     """The characters that are sure to give the tokens that are needed."""
     is_spread: bool
-    notes: tuple[str, ...] = ()
 
 
 class _NotJson(TextError):
@@ -58,33 +59,25 @@ class _NotJson(TextError):
         """Whether the fault is inside an object or an array."""
 
 
-class _ReadLimit(Exception):
-    """MOST_READ was reached."""
-
-
 def read_text(path: Path, tokens: int | None = None, *, spread: bool = False) -> Text:
     """Passages for that many tokens, from the start or from all over. `path` may be a pipe."""
     _check_file(path)
     enough = max((tokens or MOST_READ) * MOST_CHARACTERS_IN_A_TOKEN, _LEAST_KEPT)
     kept: list[tuple[float, Passage]] = []
-    draw, share, size, notes = random.Random(0).random, 1.0, 0, []
-    try:
-        with ExitStack() as stack:
-            for passage in _passages(path, stack, spread):
-                if (lot := draw()) < share and passage.size:
-                    kept.append((lot, passage))
-                    size += passage.size
-                if size > 2 * enough and not spread:
-                    break
-                if size > 2 * enough + 2 * LARGEST_RECORD * bool(passage.messages):
-                    share *= 0.75
-                    kept = [pair for pair in kept if pair[0] < share]
-                    size = sum(passage.size for _, passage in kept)
-    except _ReadLimit:
-        notes.append(f"Only the start of {path} was read. All of a plain file would be sampled.")
+    draw, share, size = random.Random(0).random, 1.0, 0
+    for passage in _passages(path, spread):
+        if (lot := draw()) < share and passage.size:
+            kept.append((lot, passage))
+            size += passage.size
+        if size > 2 * enough and not spread:
+            break
+        if size > 2 * enough + 2 * LARGEST_RECORD * bool(passage.messages):
+            share *= 0.75
+            kept = [pair for pair in kept if pair[0] < share]
+            size = sum(passage.size for _, passage in kept)
     if not any(passage.messages or passage.text.strip() for _, passage in kept):
         raise TextError(f"{path} has no text")
-    return Text(path, [passage for _, passage in kept], enough, spread, tuple(notes))
+    return Text(path, [passage for _, passage in kept], enough, spread)
 
 
 def decoded_file(path: Path) -> str:
@@ -117,53 +110,53 @@ def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str
         ) from None
 
 
-def _passages(path: Path, stack: ExitStack, spread: bool) -> Iterator[Passage]:
+def _passages(path: Path, spread: bool) -> Iterator[Passage]:
     import pyarrow
 
     compression = _COMPRESSIONS.get(path.suffix.lower())
     suffix = (path.with_suffix("") if compression else path).suffix.lower()
-    is_limited = bool(compression) or not path.is_file()
-
-    def opened() -> Any:
-        if not compression and not path.is_file():
-            return stack.enter_context(path.open("rb"))
-        return pyarrow.input_stream(path, compression)
-
     try:
         if suffix == ".parquet":
-            yield from _of_records(_parquet_rows(path, spread), is_limited=False)
+            yield from _of_records(path, _parquet_rows(path, spread))
             return
-        head = (file := opened()).read(_BLOCK)
-        encoding = json.detect_encoding(head)
-        if "\0" in (start := next(_decoded(path, [head], encoding)))[:_PIECE]:
-            raise TextError(f"{path} is binary data, or UTF-16 with no mark; save text as UTF-8")
-        if suffix in (".csv", ".tsv"):
-            yield from _of_records(_csv_rows(path, opened(), start, encoding), is_limited)
-            return
-        texts, trial = tee(_decoded(path, _blocks(head, file, is_limited), encoding))
-        is_json = suffix in _JSON_SUFFIXES or _parses_as_records(_json_values(path, trial))
-        del trial
-        is_large = spread and not is_limited and path.stat().st_size > MOST_READ
-        unit = "line"
-        if is_large and encoding.startswith("utf-8") and (not is_json or _is_json_lines(path)):
-            texts, unit = _parts(path, whole_lines=is_json), "sampled line"
-        if is_json:
-            yield from _of_records(_json_values(path, texts, unit), is_limited)
-            return
-        for text in texts:
-            yield from _pieces(text, ends_record=False)
+        with path.open("rb") as raw:
+            file = pyarrow.input_stream(path, compression) if compression else raw
+            encoding = json.detect_encoding(head := file.read(_BLOCK))
+            if "\0" in (start := next(_decoded(path, [head], encoding)))[:_PIECE]:
+                raise TextError(
+                    f"{path} is binary data, or UTF-16 with no mark; save text as UTF-8"
+                )
+            if suffix in (".csv", ".tsv"):
+                file = pyarrow.input_stream(path, compression)
+                yield from _of_records(path, _csv_rows(path, file, start, encoding))
+                return
+            blocks = _limited(path, chain([head], iter(partial(file.read, _BLOCK), b"")), len)
+            texts, trial = tee(_decoded(path, blocks, encoding))
+            is_json = suffix in _JSON_SUFFIXES or _parses_as_records(_json_values(path, trial))
+            del trial
+            is_large, unit = spread and not compression and path.stat().st_size > MOST_READ, "line"
+            if is_large and encoding.startswith("utf-8") and (not is_json or _is_json_lines(path)):
+                texts, unit = _parts(path, whole_lines=is_json), "sampled line"
+            if is_json:
+                yield from _of_records(path, _json_values(path, texts, unit))
+            else:
+                yield from (piece for text in texts for piece in _pieces(text, ends_record=False))
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         if "straddling" in (cause := " ".join(str(error).split())):
             raise TextError(f"{path} has an open quote, or a row that {_TOO_LARGE}") from None
         raise TextError(f"{path} cannot be read as its name says: {cause:.300}") from None
 
 
-def _blocks(head: bytes, file: Any, is_limited: bool) -> Iterator[bytes]:
-    yield head
-    for number, block in enumerate(iter(partial(file.read, _BLOCK), b""), 1):
-        if is_limited and number * _BLOCK > MOST_READ:
-            raise _ReadLimit
-        yield block
+def _limited(path: Path, items: Iterable[T], cost: Callable[[T], int]) -> Iterator[T]:
+    """Refuses a small file that unpacks to a huge one."""
+    left, is_file = max(MOST_READ, _MOST_GROWTH * path.stat().st_size), path.is_file()
+    for item in items:
+        if (left := left - cost(item)) < 0 and is_file:
+            raise TextError(
+                f"{path} unpacks to over {MOST_READ:,} bytes and {_MOST_GROWTH} times its size,"
+                " the limit; pass a part of it, as a plain file"
+            )
+        yield item
 
 
 def _is_json_lines(path: Path) -> bool:
@@ -192,13 +185,10 @@ def _pieces(text: str, *, ends_record: bool) -> Iterator[Passage]:
         yield Passage(text=text[start:end], ends_record=ends_record and end >= len(text))
 
 
-def _of_records(records: Iterable[Record], is_limited: bool) -> Iterator[Passage]:
-    cost = 0
-    for place, record, size in records:
+def _of_records(path: Path, records: Iterable[Record]) -> Iterator[Passage]:
+    for place, record, size in _limited(path, records, lambda _: _RECORD_COST):
         if size > LARGEST_RECORD:
             raise TextError(f"{place} {_TOO_LARGE}")
-        if (cost := cost + max(size, _LEAST_COST)) > MOST_READ and is_limited:
-            raise _ReadLimit
         passage = passage_of(place, record)
         yield from [passage] if passage.messages else _pieces(passage.text, ends_record=True)
 
@@ -210,11 +200,10 @@ def _parses_as_records(values: Iterator[Record]) -> bool:
         found.extend(value for _, value, _ in islice(values, 2))
     except _NotJson as error:
         # Prose may start by quoting a record.
-        is_record = bool(found) and isinstance(found[0], dict) and bool(found[0].keys() & FIELDS)
-        return is_record and error.is_in_record
-    if len(found) == 1 and isinstance(found[0], dict):
-        return bool(FIELDS & set(map(field_name, found[0])))
-    return bool(found) and all(isinstance(value, dict) for value in found)
+        found = found if error.is_in_record else []
+    if not found or not all(isinstance(value, dict) for value in found):
+        return False
+    return len(found) == 2 or bool(FIELDS & set(map(field_name, found[0])))
 
 
 def _integer(digits: str) -> float:
@@ -258,7 +247,7 @@ def _json_values(path: Path, texts: Iterator[str], unit: str = "line") -> Iterat
         while mark != "]":
             at, item = at + 1, item + 1
             if following() == "]":
-                yield str(path), {}, 2  # Empty arrays count towards MOST_READ too.
+                yield str(path), {}, 2  # Empty arrays count towards the limit too.
                 break
             yield value(item)
             if (mark := following()) not in (",", "]"):
@@ -286,28 +275,17 @@ def _csv_rows(path: Path, file: Any, start: str, encoding: str) -> Iterator[Reco
 
 
 def _parquet_rows(path: Path, spread: bool) -> Iterator[Record]:
-    """Of a large file, some rows of row groups from all over it."""
+    """Of a large file, some rows from all over it."""
     from pyarrow import parquet
 
     file = parquet.ParquetFile(path, buffer_size=_BLOCK, pre_buffer=False)
-    columns, count = _columns(path, file.schema_arrow.names), file.num_row_groups
-    first, step, is_cut = 1, -(-count // _PARTS) if spread else 1, False
-    for number in range(count):
-        group, cost = file.metadata.row_group(number), 0
-        if group.total_byte_size > max(group.num_rows, 1) * 4 * LARGEST_RECORD:
-            raise TextError(f"{path}, row {first} or one after it {_TOO_LARGE}")
-        share = MOST_READ * step // count
-        stride = min(max(group.total_byte_size, group.num_rows * _LEAST_COST) // share + 1, 8)
-        batches = file.iter_batches(16, [number], columns, use_threads=False)
-        rows = _rows(path, batches, first, stride if spread else 1)
-        for place, row, size in rows if number % step == 0 else ():
-            yield place, {name: _without_nulls(cell) for name, cell in row.items()}, size
-            if (cost := cost + max(size, _LEAST_COST)) > share * 1.5 and spread:
-                is_cut = True
-                break
-        first += group.num_rows
-    if is_cut and count < 8:
-        raise _ReadLimit
+    groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+    if any(g.total_byte_size > max(g.num_rows, 1) * 4 * LARGEST_RECORD for g in groups):
+        raise TextError(f"{path} has a row that {_TOO_LARGE}")
+    cost = sum(group.total_byte_size + group.num_rows * _RECORD_COST for group in groups)
+    batches = file.iter_batches(16, None, _columns(path, file.schema_arrow.names), False)
+    for place, row, size in _rows(path, batches, 1, 1 + 2 * cost // MOST_READ * spread):
+        yield place, {name: _without_nulls(cell) for name, cell in row.items()}, size
 
 
 def _columns(path: Path, names: list[str]) -> list[str]:
@@ -320,7 +298,7 @@ def _columns(path: Path, names: list[str]) -> list[str]:
 
 def _rows(path: Path, batches: Iterable[Any], first: int, stride: int = 1) -> Iterator[Record]:
     """Those of every `stride`th batch."""
-    for index, batch in enumerate(batches):
+    for index, batch in enumerate(_limited(path, batches, lambda b: b.nbytes + _RECORD_COST * 20)):
         if batch.nbytes > len(batch) * 4 * LARGEST_RECORD + _BLOCK:
             raise TextError(f"{path}, row {first} or one after it {_TOO_LARGE}")
         starts = range(0, len(batch), 1024) if index % stride == 0 else ()

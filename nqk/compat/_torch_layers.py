@@ -22,14 +22,22 @@ _LARGE, _LARGE_SHARE = 1 << 16, 0.01  # A parameter is large with that many of t
 _UNKNOWN = "left as they were, since they are computed or of an unknown layout"
 _SHARED = "left as they were, since they share memory with other parameters"
 _WITHIN = "given the values of another layer, in whose memory they lie"
+# transformers' stacks of matrices that do not say whether they are transposed
+_IS_TRANSPOSED = {
+    "Llama4TextExperts": True,
+    **dict.fromkeys(("JetMoeParallelExperts", "InklingSharedExperts"), False),
+    **dict.fromkeys(("MoshiFlexibleLinear", "KyutaiSpeechToTextFlexibleLinear"), False),
+}
+_ATTENDED = "query", "key", "value"  # MultiheadAttention's first arguments
+_ARGUMENTS = {f"{x}_proj_weight": [n] for n, x in enumerate("qkv")} | {"in_proj_weight": [0, 1, 2]}
 
 
 class _Layer(NamedTuple):
     name: str
     matrix: Any
-    """The weight's own memory, with a row for each output."""
-    modules: dict[str, Any]
-    """Those that multiply their input by it, by name."""
+    """The weight's own memory, with a row for each output. It may be a stack of matrices."""
+    modules: dict[str, tuple[Any, Sequence[int]]]
+    """By name, those that multiply arguments by it, and the places of these."""
 
 
 def _matrices(module: Any) -> Iterator[tuple[str, Any]]:
@@ -42,10 +50,17 @@ def _matrices(module: Any) -> Iterator[tuple[str, Any]]:
         weight = own.get("weight")  # It is computed anew for each call if it is pruned or normed.
         # Conv1D is transformers' linear layer, whose weight is transposed.
         yield "weight", weight.T if weight is not None and "Conv1D" in kinds else weight
-    elif "Expert" in kinds[0]:
-        is_known = hasattr(module, "_apply_gate") and not getattr(module, "is_transposed", False)
-        for name, stack in ((name, stack) for name, stack in own.items() if stack.ndim == 3):
-            yield name, stack.flatten(0, 1) if is_known and stack.is_contiguous() else None
+    elif isinstance(module, torch.nn.RNNBase | torch.nn.RNNCellBase):
+        yield from ((name, weight) for name, weight in own.items() if name.startswith("weight_"))
+    elif "DbrxExpertGLU" in kinds:
+        down = own["w2"].unflatten(0, (module.moe_num_experts, -1)).mT
+        yield from (own | {"w2": down}).items()
+    else:
+        listed = next((_IS_TRANSPOSED[kind] for kind in kinds if kind in _IS_TRANSPOSED), None)
+        is_transposed = getattr(module, "is_transposed", listed)
+        for name, stack in own.items() if is_transposed is not None else ():
+            if stack.ndim == 3:
+                yield name, stack.mT if is_transposed else stack
 
 
 def _view(tensor: Any) -> tuple[Any, ...]:
@@ -88,7 +103,8 @@ def _layers(root: Any, exclude: Sequence[str]) -> tuple[list[_Layer], dict[str, 
             elif tensor.numel():
                 as_floats(tensor[:0], name)  # It refuses other devices and types.
                 layer = layers.setdefault(_view(tensor), _Layer(name, tensor.detach(), {}))
-                layer.modules.update({path: module} if leaf == "weight" else {})
+                if (leaf == "weight" and tensor.ndim == 2) or leaf in _ARGUMENTS:
+                    layer.modules[path] = module, _ARGUMENTS.get(leaf, [0])
     for pattern in unmatched(exclude, names):
         raise ValueError(f"exclude={pattern!r} matches no linear layer's weight or other parameter")
     chosen = [layer for view, layer in layers.items() if view not in meant_to_stay]
@@ -122,7 +138,7 @@ def _in_groups(layers: Sequence[_Layer]) -> Iterator[list[_Layer]]:
     for layer in layers:
         if (
             group
-            and sum(one.matrix.shape[1] ** 2 for one in (*group, layer)) > _HESSIAN_ENTRIES_AT_ONCE
+            and sum(one.matrix.shape[-1] ** 2 for one in (*group, layer)) > _HESSIAN_ENTRIES_AT_ONCE
         ):
             yield group
             group = []
@@ -131,18 +147,19 @@ def _in_groups(layers: Sequence[_Layer]) -> Iterator[list[_Layer]]:
 
 
 def _hessians(root: Any, layers: Sequence[_Layer], samples: Sequence[Any]) -> list[nqk.Hessian]:
-    def note(hessian: nqk.Hessian, path: str, _: Any, given: Any, named: Any) -> None:
-        inputs = (*given, *named.values())[0]
-        for part in inputs.unbind() if inputs.is_nested else [padding.removed(path, inputs)]:
-            hessian.add(part)
+    def note(hessian: nqk.Hessian, path: str, places: Any, _: Any, given: Any, named: Any) -> None:
+        given = *given, *([named[name] for name in _ATTENDED if name in named] or named.values())
+        for inputs in {id(given[place]): given[place] for place in places}.values():
+            for part in inputs.unbind() if inputs.is_nested else [padding.removed(path, inputs)]:
+                hessian.add(part)
 
-    hessians = [nqk.Hessian(layer.matrix.shape[1]) for layer in layers]
+    hessians = [nqk.Hessian(layer.matrix.shape[-1]) for layer in layers]
     modes = {module: module.training for module in root.modules()}
     padding = Padding(root)
     hooks = padding.watch() + [
-        module.register_forward_pre_hook(partial(note, hessian, path), with_kwargs=True)
+        module.register_forward_pre_hook(partial(note, hessian, path, places), with_kwargs=True)
         for layer, hessian in zip(layers, hessians, strict=True)
-        for path, module in layer.modules.items()
+        for path, (module, places) in layer.modules.items()
     ]
     try:
         root.eval()
@@ -160,15 +177,16 @@ def _hessians(root: Any, layers: Sequence[_Layer], samples: Sequence[Any]) -> li
 
 
 def _rounded(layer: _Layer, storage: Storage, hessian: nqk.Hessian | None) -> Any:
+    matrix = layer.matrix.flatten(0, -2)
     try:
         if storage.is_cast:
-            result: Any = nqk.cast(layer.matrix, storage.format.name)
-            largest_finite_magnitude(nqk.cast(result, layer.matrix.dtype), f"its cast to {storage}")
+            result: Any = nqk.cast(matrix, storage.format.name)
+            largest_finite_magnitude(nqk.cast(result, matrix.dtype), f"its cast to {storage}")
         elif hessian and hessian.samples:
             solving: Any = {"act_order": True, "search_scales": True, **storage.options()}
-            result = nqk.gptq(layer.matrix, hessian, storage.format.name, **solving).tensor
+            result = nqk.gptq(matrix, hessian, storage.format.name, **solving).tensor
         else:
-            result = storage.quantize(layer.matrix)
+            result = storage.quantize(matrix)
     except nqk.QuantizationError as error:
         raise nqk.QuantizationError(f"{layer.name}: {error}") from None
     return result
@@ -184,7 +202,7 @@ def round_layers(
     if batches and storage.format.name not in GPTQ_FORMATS:
         raise ValueError(f"GPTQ does not serve {storage}, so leave out samples")
     (every, causes), results, unreached = _layers(root, exclude), {}, []
-    layers = [layer for layer in every if layer.matrix.shape[1] % storage.row_multiple == 0]
+    layers = [layer for layer in every if layer.matrix.shape[-1] % storage.row_multiple == 0]
     if not layers:
         more = "".join(f"; {what}: {names[0]}" for what, names in causes.items() if names)
         raise ValueError(f"the module has no linear layer that {storage} fits{more}")
@@ -197,7 +215,7 @@ def round_layers(
         for layer in layers:
             result = results[layer.name]
             values = result if storage.is_cast else nqk.dequantize(result, dtype=layer.matrix.dtype)
-            layer.matrix.copy_(as_tensor(values, torch))
+            layer.matrix.copy_(as_tensor(values, torch).view(layer.matrix.shape))
     unfit = [layer.name for layer in every if layer.name not in results]
     for names, what in (
         (unfit, f"left as they were, since {storage} has blocks of {storage.row_multiple}"),

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from devtools.gguf_models import save_llama
 from nqk._calibration import settings
 from nqk._cli import progress
 from nqk._inference.tokens import Tokenizer, leading_chunks, spread_samples
 from tests.cli.support import run_here
-from tests.support.gguf_models import save_llama
 
 LETTERS = Tokenizer(lambda text: list(map(ord, text)), None, frozenset())
 

@@ -12,9 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import nqk
-from benchmarks.generate_checkpoint import generate
+from devtools.generate_checkpoint import generate
 from tests.cli.support import INDEX, SHARDS, matrix, run_process, save, save_sharded, write_index
-from tests.convert.support import add_files, contents, save_llama
+from tests.support.checkpoints import add_files, contents, save_llama
 
 NAME, COMMIT, REFS = "owner/model", "a" * 40, ("main", "v1")
 # The real command. It notes each pause between requests in a file, and does not wait.

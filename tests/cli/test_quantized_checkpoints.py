@@ -7,7 +7,7 @@ import pytest
 
 import nqk
 from tests.cli.support import matrix, save
-from tests.convert.support import save_blocks
+from tests.support.checkpoints import save_blocks
 
 
 def checkpoint(folder, scale, **others):

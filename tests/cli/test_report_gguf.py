@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
+from devtools import gguf_models as models
 from nqk._containers.gguf.tensor_types import TYPES
 from tests.cli.support import matrix, save
-from tests.support import gguf_models as models
 
 
 def blocks(name, offset=0, patch=b""):

@@ -7,9 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from nqk.compat.onnx import qdq_to_dq
-from tests.support.compare import assert_same
-from tests.support.onnx_models import (
+from devtools.onnx_models import (
     LAYERS,
     assert_folds,
     graph_of,
@@ -22,6 +20,8 @@ from tests.support.onnx_models import (
     pair,
     restoring_model,
 )
+from nqk.compat.onnx import qdq_to_dq
+from tests.support.compare import assert_same
 
 INTEGERS = [f"{sign}int{bits}" for bits in (2, 4, 8, 16) for sign in ("", "u")]
 FLOAT8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]

@@ -1,4 +1,4 @@
-"""`nqk.patch`, on gguf. tests/hosts has the other hosts."""
+"""`nqk.patch`, on gguf. test_patch_every_library.py has the others."""
 
 import sys
 

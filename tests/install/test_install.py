@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import nqk
-from benchmarks.generate_checkpoint import generate
+from devtools.generate_checkpoint import generate
 from tests import ROOT
 
 

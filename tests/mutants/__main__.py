@@ -11,7 +11,7 @@ from pathlib import Path
 from tests import ROOT
 from tests.mutants.table import MUTANTS, Mutant
 
-_COPIED = ("nqk", "tests", "reference_c")
+_COPIED = ("nqk", "tests", "devtools", "reference_c")
 # A mutant that does not compile, or that crashes a test's setup, has shown nothing.
 _SIGNS_OF_A_WRONG_RESULT = ("AssertionError", "DID NOT RAISE", "QuantizationError", "assert ")
 
@@ -20,7 +20,8 @@ def verdict(mutant: Mutant) -> str:
     with tempfile.TemporaryDirectory() as folder:
         for name in _COPIED:
             shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns("__py*"))
-        shutil.copy(ROOT / "pyproject.toml", folder)
+        for name in ("pyproject.toml", "conftest.py"):
+            shutil.copy(ROOT / name, folder)
         mutant.path(Path(folder)).write_text(mutant.broken_source(ROOT), encoding="utf-8")
         options = "-x", "-q", "--tb=line", "-m", "not slow", "-k", mutant.cases
         run = subprocess.run(

@@ -3,8 +3,8 @@
 import ml_dtypes
 import numpy as np
 
+from devtools.c_library import load
 from tests import ROOT
-from tests.reference.build import load
 
 ffi, lib = load(ROOT / "reference_c")
 NF4 = lib.ref_nf4()

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import nqk
+from devtools.gguf_models import save_llama
 from nqk._runtime import ahead, cache, permission
 from tests.cli.support import run_here, run_process
 from tests.runtime.support import PATIENCE, started
-from tests.support.gguf_models import save_llama
 
 
 def meet(folder):

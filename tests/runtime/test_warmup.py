@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from devtools.gguf_models import save_llama
 from tests.cli.support import run_here, run_process
-from tests.support.gguf_models import save_llama
 
 
 def test_a_later_process_compiles_nothing(python, tmp_path):

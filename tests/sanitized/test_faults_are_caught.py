@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.reference.build import compile_library
+from devtools.c_library import compile_library
 
 FAULTS = """
 #include <stdlib.h>

@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 import nqk
-from tests.support.gguf_models import save_llama
-from tests.support.onnx_models import matmul_model, restoring_model
+from devtools.gguf_models import save_llama
+from devtools.onnx_models import matmul_model, restoring_model
 
 
 def public_objects(*modules):

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import pytest
 
+from devtools.onnx_models import layer_model, matmul_model
 from tests import ROOT
-from tests.support.onnx_models import layer_model, matmul_model
 
 _FENCE = re.compile(r"^ *```py(?:thon)?\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 _PROMISE = re.compile(r"^print\(.*\)  # (.*)$", re.MULTILINE)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from devtools.llama_cpp import ggml_quantize
 from tests.support.block_cases import (
     AS_GGML,
     WIDTH,
@@ -18,7 +19,6 @@ from tests.support.block_cases import (
     heavy_tailed,
     options_for,
 )
-from tests.support.llama_cpp import ggml_quantize
 
 PATH = Path(__file__).with_suffix(".json")
 

@@ -1,0 +1,1 @@
+"""The benchmarks themselves, which pytest runs for `make bench`."""

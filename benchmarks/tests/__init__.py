@@ -1,0 +1,1 @@
+"""Tests of the benchmarks. They measure nothing that is published."""

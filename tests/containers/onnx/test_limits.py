@@ -1,0 +1,114 @@
+"""Odd and damaged ONNX models convert in linear time, or are refused with the cause."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper
+
+import nqk
+from devtools.onnx_models import matmul_model, op_types, restoring_model
+from nqk.compat.onnx import qdq_to_dq, quantize_matmuls
+from tests.containers.onnx.test_quantize import W, external_model, outputs, restored
+from tests.support.limits import capped_refusal, run_capped
+
+
+def saved(folder, model):
+    (path := folder / "model.onnx").write_bytes(model.SerializeToString())
+    return path
+
+
+def behind_identities(model, reader, index, count=1500):
+    names = [reader.input[index], *(f"alias{n}" for n in range(count))]
+    reader.input[index] = names[-1]
+    chain = [helper.make_node("Identity", [names[n]], [names[n + 1]]) for n in range(count)]
+    nodes = [*chain, *model.graph.node]
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    return model
+
+
+def test_a_long_chain_of_identities(tmp_path):
+    model = matmul_model(W)
+    source = saved(tmp_path, behind_identities(model, model.graph.node[0], 1))
+    nqk.quantize_file(source, out := tmp_path / "out.onnx", "int4")
+    np.testing.assert_allclose(outputs(out, np.eye(200, dtype="f"))[0], restored(W), atol=1e-7)
+    model = restoring_model(W, np.float32(0.1), np.int8(0))
+    folded = qdq_to_dq(behind_identities(model, model.graph.node[0], 0))
+    assert list(op_types(folded.graph)) == ["DequantizeLinear"]
+
+
+def test_a_file_for_each_tensor(tmp_path):
+    model = matmul_model(W)
+    for number in range(10_000):
+        (tmp_path / f"t{number}").write_bytes(bytes(8))
+        tensor = model.graph.initializer.add(name=f"t{number}", dims=[1], data_type=7)
+        tensor.data_location = TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=tensor.name)
+    done = run_capped("report", saved(tmp_path, model), "--format=int4")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("name", [b"product", b"weight", b"MatMul"])
+def test_names_that_are_not_utf_8(tmp_path, name):
+    model = matmul_model(W)
+    model.graph.initializer[0].name = model.graph.node[0].input[1] = "weight"
+    content = model.SerializeToString().replace(name, b"\xff" + name[1:])
+    (source := tmp_path / "model.onnx").write_bytes(content)
+    with pytest.raises(nqk.CheckpointError, match=r"model\.onnx.*not UTF-8"):
+        nqk.quantize_file(source, tmp_path / "out.onnx", "int4")
+
+
+@pytest.mark.parametrize(
+    ("wiring", "cause"),
+    [
+        ([("a", "b"), ("b", "a")], "a cycle through"),
+        ([("w", "w")], "w is defined twice"),
+        ([("absent", "a")], "'absent', which nothing defines"),
+        ([("w", "")], "has no output"),
+    ],
+)
+def test_graphs_that_cannot_run(tmp_path, wiring, cause):
+    nodes = (helper.make_node("Identity", [read], [*made]) for read, made in wiring)
+    with pytest.raises(nqk.CheckpointError, match=cause):
+        nqk.quantize_file(saved(tmp_path, matmul_model(W, *nodes)), tmp_path / "out.onnx", "int4")
+
+
+@pytest.mark.parametrize(
+    ("dims", "cause"),
+    [([1 << 20, 1 << 20], "does not fit its shape"), ([1 << 62] * 200_000, "over 32 axes")],
+    ids=["long", "many"],
+)
+def test_absurd_shapes(tmp_path, dims, cause):
+    (model := matmul_model(W)).graph.initializer[0].dims[:] = dims
+    source = saved(tmp_path, model)
+    assert cause in capped_refusal("quantize", source, tmp_path / "out.onnx", "--format=int4")
+
+
+def test_deep_subgraphs(tmp_path):
+    graph = (model := matmul_model(W)).graph
+    for _ in range(31):
+        graph = graph.node.add(op_type="If", output=["z"]).attribute.add(name="then_branch").g
+        graph.name = "branch"
+    with pytest.raises(nqk.CheckpointError, match="more than 30 deep"):
+        nqk.quantize_file(saved(tmp_path, model), tmp_path / "out.onnx", "int4")
+    with pytest.raises(ValueError, match="more than 30 deep"):
+        quantize_matmuls(model)
+
+
+@pytest.mark.parametrize(("link", "target"), [("data", "secret"), ("data/secret", "")])
+def test_a_link_out_of_the_folder_is_not_followed(tmp_path, link, target):
+    (tmp_path / "secret").write_bytes(W.tobytes())
+    (folder := tmp_path / "model").mkdir()
+    (folder / "data").symlink_to(tmp_path / target)
+    with pytest.raises(nqk.CheckpointError, match=f"a link takes {link} out"):
+        nqk.quantize_file(external_model(folder, W.shape, link), tmp_path / "out.onnx", "int4")
+
+
+@pytest.mark.parametrize("store", ["models--a--b/blobs", "blobs/ab"])
+def test_the_hub_caches_links_are_followed(tmp_path, store):
+    (folder := tmp_path / "models--a--b/snapshots/0/onnx").mkdir(parents=True)
+    (tmp_path / store).mkdir(parents=True)
+    (tmp_path / store / "data").write_bytes(W.tobytes())
+    (folder / "weights").symlink_to(tmp_path / store / "data")
+    nqk.quantize_file(external_model(folder, W.shape), out := tmp_path / "out.onnx", "int4")
+    assert list(op_types(onnx.load(out).graph)) == ["MatMulNBits"]

@@ -1,1 +1,0 @@
-from tests.cli.conftest import plain_environment, report  # noqa: F401
