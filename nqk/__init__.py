@@ -23,6 +23,9 @@ if _TYPE_CHECKING:
     from nqk._containers.safetensors.saved import load as load
     from nqk._containers.safetensors.saved import save as save
     from nqk._errors import CheckpointError as CheckpointError
+    from nqk._errors import HubUnreachableError as HubUnreachableError
+    from nqk._errors import MissingExtraError as MissingExtraError
+    from nqk._errors import OptionError as OptionError
     from nqk._errors import QuantizationError as QuantizationError
     from nqk._errors import QuantizationWarning as QuantizationWarning
     from nqk._formats import FORMATS as FORMATS
@@ -42,6 +45,9 @@ _HOMES = {
     "FileResult": "_model.results",
     "GptqResult": "_api.results",
     "Hessian": "_api.hessian",
+    "HubUnreachableError": "_errors",
+    "MissingExtraError": "_errors",
+    "OptionError": "_errors",
     "QuantizationError": "_errors",
     "QuantizationWarning": "_errors",
     "TensorResult": "_model.results",

@@ -2,7 +2,8 @@
 
 import difflib
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 
@@ -42,15 +43,47 @@ class CheckpointError(ValueError):
 
 
 class HubUnreachableError(CheckpointError):
-    """The model hub did not answer, and the model is not in its local cache."""
+    """The model hub did not answer, and its local cache lacks the model. Another try may work.
+
+    >>> issubclass(nqk.HubUnreachableError, nqk.CheckpointError)
+    True
+    """
+
+    __module__ = "nqk"
 
 
 class OptionError(ValueError):
-    """An option is misspelled, or does not apply to this input or format."""
+    """An option is misspelt, or does not apply to this input or format.
+
+    >>> nqk.quantize_file("model.gguf", "out.gguf")
+    Traceback (most recent call last):
+    nqk.OptionError: pass one of `format`, `size` and `bits`
+    """
+
+    __module__ = "nqk"
 
 
 class MissingExtraError(ImportError):
-    """An optional dependency is not installed."""
+    """An optional dependency is not installed. The message has the command that installs it.
+
+    >>> issubclass(nqk.MissingExtraError, ImportError)
+    True
+    """
+
+    __module__ = "nqk"
+
+
+def _as_in_python(name: str, value: object) -> str:
+    return f"`{name}`" if value is None else f"`{name}={value!r}`"
+
+
+SPELLING: ContextVar[Callable[[str, object], str]] = ContextVar("spelling", default=_as_in_python)
+"""How messages write an option. The command line sets it, to have its flags."""
+
+
+def keyword(name: str, value: object = None) -> str:
+    """An option, and perhaps a value for it, as the caller would write them."""
+    return SPELLING.get()(name, value)
 
 
 def some_of(names: Sequence[str]) -> str:

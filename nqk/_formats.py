@@ -249,7 +249,7 @@ BLOCK_FORMATS = tuple(row for row in _ROWS if isinstance(row, BlockFormat))
 SOLVABLE = tuple(row.name for row in BLOCK_FORMATS if row.takes_gptq)
 NEED_IMPORTANCE = frozenset(row.name for row in BLOCK_FORMATS if row.needs_importance)
 
-NVFP4_HARMFUL_ERROR = 0.2  # twice its usual relative error
+NVFP4_WARNING_ERROR = 0.2  # twice its usual relative error
 SCALES = ("float32", "float16", "bfloat16")
 
 
@@ -282,7 +282,14 @@ _SHORT_NAMES = {
     **dict.fromkeys(("fp8", "float8"), "float8_e4m3fn"),
     **{"bf16": "bfloat16", "fp6": "float6_e2m3fn", "fp4": "float4_e2m1fn", "e8m0": E8M0.name},
 }
-_MX_ELEMENTS = {"mxfp8": "fp8", "mxfp6": "fp6"}
+# ggml lays MXFP4 out in its own way, and its NVFP4 has no global scale.
+_GGMLS = {"ggml_mxfp4": "mxfp4", "ggml_nvfp4": "nvfp4"}
+_ELEMENTS_AND_SCALES = {
+    "mxfp8": ("fp8", "e8m0"),
+    "mxfp6": ("fp6", "e8m0"),
+    "ocp_mxfp4": ("fp4", "e8m0"),
+    "nvidia_nvfp4": ("fp4", "fp8"),
+}
 
 _Family = TypeVar("_Family", bound=Format)
 
@@ -293,7 +300,7 @@ def short_name(name: str) -> str:
 
 def full_name(name: str) -> str:
     """In lower case, and with a short name such as bf16 spelled out."""
-    return _SHORT_NAMES.get(name := name.lower(), name)
+    return _SHORT_NAMES.get(name := name.lower()) or _GGMLS.get(name, name)
 
 
 def find_format(
@@ -325,8 +332,9 @@ class Spelling(NamedTuple):
 @lru_cache(maxsize=256)
 def spelled_out(text: str) -> Spelling:
     name, *options = (part.strip() for part in text.lower().split(":"))
-    if name in _MX_ELEMENTS:
-        name, options = _MX_ELEMENTS[name], [*options, "e8m0"]
+    if name in _ELEMENTS_AND_SCALES:
+        name, scales = _ELEMENTS_AND_SCALES[name]
+        options.append(scales)
     found: dict[str, Any] = {}
     for option in map(full_name, options):
         if option == "row" or (option.isdecimal() and int(option) > 0):

@@ -10,7 +10,7 @@ from nqk._api.error import squared_error
 from nqk._api.results import BlockTensor
 from nqk._api.values import largest_magnitude, refuse_non_finite
 from nqk._errors import QuantizationError, QuantizationWarning
-from nqk._formats import FORMATS, NVFP4_HARMFUL_ERROR, BlockFormat, find_format
+from nqk._formats import FORMATS, NVFP4_WARNING_ERROR, BlockFormat, find_format
 from nqk._kernels.blocks.codec import (
     NO_FAULT,
     decoder,
@@ -109,7 +109,7 @@ def _encode_weighted(
     return NO_FAULT, largest
 
 
-def _harm_of_one_level(x: Array, data: Array, largest: float) -> str | None:
+def _loss_without_global_scale(x: Array, data: Array, largest: float) -> str | None:
     """ggml's nvfp4 has no scale for the whole tensor, so its range is narrow at both ends."""
     if largest > NVFP4_SATURATES:
         return f"x reaches {largest:g}, and nvfp4 clips it to {NVFP4_LARGEST}"
@@ -119,7 +119,7 @@ def _harm_of_one_level(x: Array, data: Array, largest: float) -> str | None:
         return None
     dequantize_blocks(BlockTensor._unchecked(data, "nvfp4"), restored := np.empty(x.shape, FLOAT32))
     error, size, _ = squared_error(x, restored)
-    if error <= size * NVFP4_HARMFUL_ERROR**2:
+    if error <= size * NVFP4_WARNING_ERROR**2:
         return None
     return f"x is too small for nvfp4's scales, which lose {(error / size) ** 0.5:.0%} of it"
 
@@ -137,8 +137,8 @@ def quantize_blocks(
         )
         if fault != NO_FAULT:
             refuse_block(x, row, fault, name)
-        if row.name == "nvfp4" and (harm := _harm_of_one_level(x, data, largest)):
-            message = f'{harm}; the format "fp4:16:fp8" is NVFP4 with a second level of scales'
+        if row.name == "nvfp4" and (loss := _loss_without_global_scale(x, data, largest)):
+            message = f'{loss}; the format "fp4:16:fp8" is NVFP4 with a second level of scales'
             warnings.warn(message, QuantizationWarning, stacklevel=_CALLER_OF_QUANTIZE)
     return BlockTensor._unchecked(data, row.name)
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from nqk._containers.gguf.families.rearrangement import UNCHANGED, Rearrangement
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, keyword
 from nqk._inference.model import StreamedModel, forwards_replaced
 from nqk._inference.source import Weight
+from nqk._model.rearrangement import UNCHANGED, Rearrangement
 
 _TRIAL_SHAPE = (2, 3)
 _EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
@@ -79,7 +79,7 @@ Layer = Linear | Experts
 
 @dataclass(frozen=True)
 class Wiring:
-    writers: Mapping[str, float]
+    residual_gains: Mapping[str, float]
     """The roles of the layers whose output is added to the residual stream, times this."""
     output_length: int | None
     """Of the tuple that a block returns, or None if it returns the stream alone."""
@@ -120,14 +120,14 @@ def check_calibratable(model: StreamedModel) -> None:
         if getattr(config, name, None):
             raise CheckpointError(
                 f"{path} has blocks that read more than the block before them ({name}), so nqk"
-                " cannot calibrate it; use --imatrix"
+                f" cannot calibrate it; use {keyword('imatrix')}"
             )
 
 
 def find_wiring(model: StreamedModel, width: int) -> Wiring:
     """Runs a block of each kind on a few random tokens. The body's own weights must be loaded."""
     outputs: dict[tuple[str, ...], Any] = {}
-    writers: dict[str, float] = {}
+    residual_gains: dict[str, float] = {}
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
 
     def try_block(block: Any, forward: Any, *arguments: Any, **options: Any) -> Any:
@@ -152,13 +152,13 @@ def find_wiring(model: StreamedModel, width: int) -> Wiring:
                     )
                 gain = float(((after - before) * signal).sum() / signal.square().sum())
                 if gain > 0.01 and torch.allclose(after - before, gain * signal, atol=1e-3):
-                    writers[layer.role] = round(gain, 4)
+                    residual_gains[layer.role] = round(gain, 4)
         return outputs.setdefault(roles, output)
 
     with forwards_replaced({b: partial(try_block, b, b.forward) for b in model.blocks}):
         model.body(inputs_embeds=random(*_TRIAL_SHAPE, width), use_cache=False)
     output = next(iter(outputs.values()))
-    return Wiring(writers, None if isinstance(output, torch.Tensor) else len(output))
+    return Wiring(residual_gains, None if isinstance(output, torch.Tensor) else len(output))
 
 
 def _silent_experts(model: StreamedModel, block: Any) -> dict[Any, Any]:

@@ -1,72 +1,76 @@
-"""What the user asks of a calibration. This file needs no torch."""
+"""The options of a calibration. This file needs no torch."""
 
 import importlib.util
-import numbers
-import os
 import stat
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from nqk._errors import MissingExtraError, OptionError, whole_number
-
-StageProgress = Callable[[str, int, int], None]
-"""Takes a stage's name, the work done in it so far, and its total."""
+from nqk._errors import MissingExtraError, OptionError, keyword
+from nqk._model.options import Options, as_path, at_least, option, positive_up_to
+from nqk._model.request import Request
 
 SAMPLES, CONTEXT = 64, 512
 SHORTEST_CONTEXT = 4
-_LARGEST_DAMP = 100
 _EXTRA = ("torch", "transformers", "greenlet", "filelock", "pyarrow")
 
 
-@dataclass(frozen=True)
-class Settings:
-    text: Path | None
-    """None to sample the text from the model."""
-    samples: int
-    context: int
-    seed: int
-    damp: float | None
-    """None to let held-out tokens choose for each layer."""
-    progress: StageProgress = field(repr=False)
+def _count(least: int, help: str) -> Any:
+    return option(None, help, "N", convert=at_least(least), parse=int)
 
 
-def _at_least(least: int, value: object, name: str) -> int:
-    if (number := whole_number(value, name)) < least:
-        raise OptionError(f"{name} must be at least {least}, not {number}")
-    return number
-
-
-def choose_settings(
-    calibrate: bool | str | os.PathLike[str] | None,
-    samples: int | None,
-    context: int | None,
-    seed: int | None,
-    damp: float | None,
-    progress: StageProgress | None,
-) -> Settings | None:
-    if calibrate is None or calibrate is False:
-        given = {"samples": samples, "context": context, "seed": seed, "damp": damp}
-        for name in (name for name, value in given.items() if value is not None):
-            raise OptionError(f"--{name} applies only with --calibrate")
-        return None
-    if calibrate is not True and not os.fspath(calibrate):
-        raise OptionError("--calibrate: the text file's name is empty")
-    if calibrate is not True and seed is not None:
-        raise OptionError("--seed applies only to text that is sampled, not to a file")
-    if damp is not None and not (isinstance(damp, numbers.Real) and 0 < damp <= _LARGEST_DAMP):
-        raise OptionError(f"damp must be above 0 and at most {_LARGEST_DAMP}, not {damp!r}")
-    require_extra("--calibrate")
-    if calibrate is not True and stat.S_ISDIR(Path(calibrate).stat().st_mode):  # Before a download.
-        raise OptionError(f"--calibrate: {calibrate} is a folder; name a text file")
-    return Settings(
-        None if calibrate is True else Path(calibrate),
-        _at_least(1, SAMPLES if samples is None else samples, "samples"),
-        _at_least(SHORTEST_CONTEXT, CONTEXT if context is None else context, "context"),
-        _at_least(0, seed or 0, "seed"),
-        None if damp is None else float(damp),
-        progress or (lambda stage, done, total: None),
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    title = "calibration"
+    about = (
+        "Runs the model on text and fits each layer with GPTQ, for less error at the same size."
+        " It needs the `calibrate` extra, and goes on from the last finished block if it is"
+        " stopped."
     )
+
+    calibrate: bool | Path = option(
+        False,
+        "plain text, or JSON, CSV or Parquet of text or chats; with no file, the model's own",
+        "[TEXT]",
+        convert=lambda value, name: value is True or as_path(value, name),
+    )
+    samples: int | None = _count(1, f"sequences (default: {SAMPLES})")
+    context: int | None = _count(SHORTEST_CONTEXT, f"tokens in a sequence (default: {CONTEXT})")
+    seed: int | None = _count(0, "for the model's own text (default: 0)")
+    damp: float | None = option(
+        None,
+        "more trusts the text less (default: by layer)",
+        "X",
+        convert=positive_up_to(100),
+        parse=float,
+    )
+
+    @property
+    def text(self) -> Path | None:
+        """None if the text is to be sampled from the model."""
+        return self.calibrate if isinstance(self.calibrate, Path) else None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The number of sequences, and the tokens in each."""
+        return self.samples or SAMPLES, self.context or CONTEXT
+
+    def inputs(self) -> list[Path]:
+        return [self.text] if self.text else []
+
+    def check(self, request: Request) -> None:
+        option = keyword("calibrate")
+        if not self.calibrate:
+            for name in self.given():
+                raise OptionError(f"{keyword(name)} applies only with {option}")
+            return
+        if self.text and self.seed is not None:
+            raise OptionError(f"{keyword('seed')} applies only to sampled text, not to a file")
+        if request.executor is not None:
+            raise OptionError(f"{option} runs on one machine, so it takes no {keyword('executor')}")
+        require_extra(option)
+        if self.text and stat.S_ISDIR(self.text.stat().st_mode):  # before any download
+            raise OptionError(f"{option}: {self.text} is a folder; name a text file")
 
 
 def require_extra(feature: str) -> None:

@@ -3,11 +3,12 @@
 import glob
 import hashlib
 import json
+import os
 import shutil
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,47 +18,12 @@ from numpy.typing import NDArray
 import nqk
 from nqk._errors import CheckpointError
 from nqk._model.output import atomic_output
+from nqk._model.plan import Fit, Step
 from nqk._model.reading import SourceFile
-from nqk._storage import Quantized
+from nqk._model.tensors import Reader, StoredTensor
+from nqk._storage import Quantized, Storage
 
 Arrays = dict[str, NDArray[Any]]
-
-
-@dataclass(frozen=True)
-class Fitted:
-    """A layer's codes, with the relative error of its output."""
-
-    tensor: Quantized
-    output_error: float
-    plain_output_error: float
-    damp: float
-    was_raised: bool
-    """Whether the Hessian needed more damping than was meant."""
-    refit_share: float
-
-
-@dataclass(frozen=True)
-class Solved:
-    """A tensor that waits in a store."""
-
-    store: "Store"
-    name: str
-    output_error: float
-    plain_output_error: float
-    damp: float
-    was_raised: bool
-    refit_share: float
-
-    @classmethod
-    def of(cls, store: "Store", name: str, fitted: Fitted) -> "Solved":
-        return cls(store, name, *list(vars(fitted).values())[1:])
-
-    def read(self) -> Quantized:
-        if (fitted := self.store.load_fitted(self.name)) is None:
-            raise CheckpointError(
-                f"{self.store.folder} lost the tensor {self.name}; run this again"
-            )
-        return fitted.tensor
 
 
 class Store:
@@ -66,12 +32,19 @@ class Store:
     Only its owner can read it, since it holds weights and traces of the text.
     """
 
+    ENDING = r"\.\w{12}\.calibration"
+
+    @staticmethod
+    def stem(destination: Path) -> str:
+        return Path(os.path.realpath(destination)).name[:40]
+
     def __init__(self, destination: Path, sources: Iterable[SourceFile], job: object) -> None:
         states = [(file.path.name, file.size, file.times[0]) for file in sources]
         digest = hashlib.sha256(ascii((nqk.__version__, states, job)).encode()).hexdigest()
-        place = destination.resolve()
         self._destination = destination
-        self.folder = place.with_name(f"{place.name[:40]}.{digest[:12]}.calibration")
+        self.folder = destination.resolve().with_name(
+            f"{self.stem(destination)}.{digest[:12]}.calibration"
+        )
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -128,25 +101,91 @@ class Store:
         except (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile):
             return None
 
-    def save_fitted(self, name: str, fitted: Fitted) -> Solved:
-        tensor, *figures = vars(fitted).values()
-        facts: dict[str, Any] = {"format": tensor.format, "figures": figures}
+    def require(self, name: str) -> Arrays:
+        if not (arrays := self.load(name)):
+            raise CheckpointError(f"{self.folder} lost the {name}; run this again")
+        return arrays
+
+
+@dataclass(frozen=True)
+class _Codes:
+    """A fitted tensor in the store."""
+
+    store: Store
+    name: str
+    fit: Fit
+
+    def read(self) -> Quantized:
+        arrays = self.store.require(f"tensor {self.name}")
+        facts = json.loads(str(arrays["facts"]))
+        if "data" in arrays:
+            return nqk.BlockTensor(arrays["data"], facts["format"])
+        fields = arrays["codes"], nqk.cast(arrays["scale"], facts["dtype"]), arrays["zero_point"]
+        return nqk.AffineTensor(*fields, facts["format"], tuple(facts["block"]))
+
+
+@dataclass(frozen=True)
+class _Floats(StoredTensor):
+    """A tensor whose values in the store take the place of the source's."""
+
+    store: Store
+
+    @contextmanager
+    def reader(self) -> Iterator[Reader]:
+        values = nqk.cast(self.store.require(f"tensor {self.name}")["floats"], str(self.type.dtype))
+        data = values.reshape(-1).view(np.uint8)
+        yield lambda first, slab: np.copyto(slab, data[self.type.nbytes(first) :][: len(slab)])
+
+
+class Work:
+    """What a calibration has made for some targets. Tensors go by the file's names and order."""
+
+    def __init__(self, store: Store, targets: Mapping[str, Storage]) -> None:
+        self._store = store
+        self._targets = hashlib.sha256(ascii(sorted(targets.items())).encode()).hexdigest()
+        self.codes: dict[str, _Codes] = {}
+        self.floats: list[str] = []
+        self.rare_experts: list[str] = []
+        self.resumed = 0
+        """The blocks that an earlier run had finished."""
+
+    def save_codes(self, name: str, tensor: Quantized, fit: Fit) -> None:
+        facts: dict[str, Any] = {"format": tensor.format}
         if isinstance(tensor, nqk.BlockTensor):
             arrays = {"data": tensor.data}
         else:
-            facts |= {"block": tensor.block, "scale_dtype": tensor.scale.dtype.name}
+            facts |= {"block": tensor.block, "dtype": tensor.scale.dtype.name}
             scale = nqk.cast(tensor.scale, "float32")  # NumPy cannot save bfloat16.
             arrays = {"codes": tensor.codes, "scale": scale, "zero_point": tensor.zero_point}
-        self.save(f"tensor {name}", arrays | {"facts": np.array(json.dumps(facts))})
-        return Solved.of(self, name, fitted)
+        self._store.save(f"tensor {name}", arrays | {"facts": np.array(json.dumps(facts))})
+        self.codes[name] = _Codes(self._store, name, fit)
 
-    def load_fitted(self, name: str) -> Fitted | None:
-        if not (arrays := self.load(f"tensor {name}")) or "facts" not in arrays:
-            return None
-        facts = json.loads(str(arrays["facts"]))
-        if "data" in arrays:
-            return Fitted(nqk.BlockTensor(arrays["data"], facts["format"]), *facts["figures"])
-        scale = nqk.cast(arrays["scale"], facts["scale_dtype"])
-        fields = arrays["codes"], scale, arrays["zero_point"]
-        tensor = nqk.AffineTensor(*fields, facts["format"], tuple(facts["block"]))
-        return Fitted(tensor, *facts["figures"])
+    def save_floats(self, name: str, values: NDArray[np.float32]) -> None:
+        """New values for a tensor of floats, such as a norm."""
+        self._store.save(f"tensor {name}", {"floats": values})
+        self.floats.append(name)
+
+    def applied(self, step: Step) -> Step:
+        if (tensor := step.tensor).name in self.floats:
+            place = tensor.file, tensor.offset, self._store
+            return replace(step, tensor=_Floats(tensor.name, tensor.shape, tensor.type, *place))
+        return replace(step, calibrated=self.codes.get(tensor.name))
+
+    def finish_block(self, number: int, streams: Sequence[NDArray[np.float32]]) -> None:
+        """Saves all that another run needs to go on after this block."""
+        fits = {name: codes.fit for name, codes in self.codes.items()}
+        facts = json.dumps([self._targets, number, fits, self.floats, self.rare_experts])
+        arrays = {f"stream{index}": stream for index, stream in enumerate(streams)}
+        self._store.save("state", {"facts": facts, **arrays})
+
+    def resume(self) -> list[NDArray[np.float32]]:
+        """Takes up an earlier run's blocks, if they are whole. Returns the last one's outputs."""
+        if "facts" not in (state := self._store.load("state") or {}):
+            return []
+        targets, number, fits, floats, rare_experts = json.loads(str(state.pop("facts")))
+        saved = (self._store.load(f"tensor {name}") for name in (*fits, *floats))
+        if targets != self._targets or not all(saved):
+            return []
+        self.codes = {name: _Codes(self._store, name, Fit(*fit)) for name, fit in fits.items()}
+        self.resumed, self.floats, self.rare_experts = number, floats, rare_experts
+        return list(state.values())

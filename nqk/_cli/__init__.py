@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from nqk._cli.interrupts import prompt_interrupts
-from nqk._errors import HubUnreachableError, MissingExtraError, OptionError, printable
+from nqk._errors import SPELLING, HubUnreachableError, MissingExtraError, OptionError, printable
 
 _FAILED, _NO_NETWORK, _INTERRUPTED, _CLOSED_PIPE = 1, 3, 130, 141
 
@@ -47,10 +47,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str] | None) -> None:
+    from nqk._cli.flags import spelled
     from nqk._cli.parser import build_parser  # Here, so that Ctrl-C is handled while NumPy loads.
     from nqk._cli.progress import say_compiling
     from nqk._runtime import permission
 
+    spelling = SPELLING.set(spelled)
     try:
         arguments = build_parser().parse_args(argv)
         try:
@@ -59,6 +61,7 @@ def _run(argv: Sequence[str] | None) -> None:
         except OptionError as error:
             arguments.refuse(str(error))
     finally:
+        SPELLING.reset(spelling)
         _flush_output()
 
 

@@ -1,4 +1,4 @@
-"""A Dask cluster as an executor."""
+"""A Dask cluster for `--scheduler`."""
 
 import logging
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ _PATIENCE_SECONDS = 10
 
 
 @contextmanager
-def cluster_executor(address: str) -> Iterator[Executor]:
+def cluster_client(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client, KilledWorker
     except ImportError:
@@ -25,6 +25,6 @@ def cluster_executor(address: str) -> Iterator[Executor]:
         if not client.nthreads():
             raise ValueError(f"the Dask scheduler at {address} has no workers")
         try:
-            yield client.get_executor(pure=False)
+            yield client
         except (KilledWorker, CancelledError, ImportError, RuntimeError) as error:
             raise ValueError(f"the Dask cluster at {address} failed: {error!r}") from None

@@ -4,17 +4,13 @@ import argparse
 import math
 import re
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nqk._cli.plots import check_plot, save_plot, shortened
-from nqk._containers.gguf.header import is_gguf
-from nqk._containers.gguf.model import layer_of
-from nqk._containers.registry import paths_of
 from nqk._errors import OptionError
-from nqk._model.destination import check_apart, check_destination
 from nqk._model.output import atomic_output
 from nqk._model.results import FileResult, TensorResult
+from nqk._pipeline.quantize_file import Conversion
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,39 +19,25 @@ _CELL_INCHES = 0.36
 _WIDEST_SHADED = 9
 
 
-def check_plan_files(arguments: argparse.Namespace) -> list[Path]:
-    """Before the run, which may take hours. Returns the paths that the files are made from."""
-    destination, rule_files = Path(arguments.destination), arguments.rule_files
-    paths = [path for path in (arguments.save_plan, arguments.plot) if path]
-    for rule_file in rule_files:
-        check_apart(destination, [rule_file])
-    if not paths:
-        return []
-    if not (arguments.destination.lower().endswith(".gguf") or is_gguf(Path(arguments.source))):
-        raise OptionError("--save-plan and --plot apply only to GGUF")
+def check_plan_files(conversion: Conversion, arguments: argparse.Namespace) -> None:
+    """Refuses before the run, which may take hours."""
+    for path in filter(None, (arguments.save_plan, arguments.plot)):
+        if not hasattr(conversion.request.options, "tensor_type_file"):
+            raise OptionError("--save-plan and --plot apply only to GGUF")
+        conversion.add_output(path)
     if arguments.plot:
         check_plot(arguments.plot)
-    check_apart(destination, [*paths, *map(Path, filter(None, [arguments.measurements]))])
-    named = (name for name in (arguments.imatrix, arguments.calibrate) if isinstance(name, str))
-    sources = [*paths_of(arguments.source), *map(Path, filter(None, named)), *rule_files]
-    for path in paths:
-        check_destination(path, sources, force=arguments.force)
-    return sources
 
 
-def save_plan_files(result: FileResult, arguments: argparse.Namespace, sources: list[Path]) -> None:
-    force = arguments.force
+def save_plan_files(
+    conversion: Conversion, result: FileResult, arguments: argparse.Namespace
+) -> None:
+    force = conversion.request.force
     if arguments.save_plan:
-        with atomic_output(arguments.save_plan, sources, force=force) as partial_file:
+        with atomic_output(arguments.save_plan, conversion.sources, force=force) as partial_file:
             partial_file.write_text(rules(result), encoding="ascii")
     if arguments.plot:
-        save_plot(partial(draw, result), arguments.plot, sources, force=force)
-
-
-def matrices_of(result: FileResult) -> list[TensorResult]:
-    """Those whose type was chosen, even if it is the one that they had."""
-    causes = ("already", "matches", "--leave", "rows are")
-    return [t for t in result.tensors if t.quantized or (t.reason or "").startswith(causes)]
+        save_plot(partial(draw, result), arguments.plot, conversion.sources, force=force)
 
 
 def _pattern(name: str) -> str:
@@ -66,15 +48,19 @@ def _pattern(name: str) -> str:
 
 
 def rules(result: FileResult) -> str:
-    return "".join(f"^{_pattern(t.name)}$={t.format}\n" for t in matrices_of(result))
+    return "".join(f"^{_pattern(t.name)}$={t.format}\n" for t in result.tensors if t.eligible)
+
+
+def layer_and_role(name: str) -> tuple[int, str]:
+    """A tensor outside the layers has layer -1."""
+    found = re.fullmatch(r"(?:(?:.*?\.)?(\d{1,9})\.)?(.*?)(?:\.weight)?", name, re.DOTALL)
+    return (int(found[1] or -1), found[2]) if found else (-1, name)
 
 
 def by_role_and_layer(result: FileResult) -> dict[str, dict[int, TensorResult]]:
-    """A tensor outside the layers has layer -1."""
     table: dict[str, dict[int, TensorResult]] = {}
-    for tensor in matrices_of(result):
-        layer = layer_of(tensor.name)
-        role = tensor.name.removeprefix(f"blk.{layer}.").removesuffix(".weight")
+    for tensor in (tensor for tensor in result.tensors if tensor.eligible):
+        layer, role = layer_and_role(tensor.name)
         table.setdefault(role, {})[layer] = tensor
     return table
 

@@ -4,22 +4,21 @@ import re
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from nqk._cli.plan_files import by_role_and_layer
+from nqk._cli.plan_files import by_role_and_layer, layer_and_role
 from nqk._cli.text import aligned, counted, with_prefix
-from nqk._containers.gguf.presets import MIX
 from nqk._errors import printable
 from nqk._model.results import FileResult, TensorResult
 
 _WORST = 3
-_BLOCK_AND_ROLE = re.compile(r"(?:.*?\.)?(\d+)\.(.*?)(?:\.weight)?")
 
 
-def lines(result: FileResult) -> Iterator[str]:
-    return map(printable, _lines(result))
+def lines(result: FileResult, *, has_budget: bool) -> Iterator[str]:
+    return map(printable, _lines(result, has_budget))
 
 
-def _lines(result: FileResult) -> Iterator[str]:
-    yield f"{'Would write' if result.dry_run else 'Wrote'} {result.destination} as {result.format}"
+def _lines(result: FileResult, has_budget: bool) -> Iterator[str]:
+    how = "with a type for each tensor" if has_budget else f"as {result.format}"
+    yield f"{'Would write' if result.dry_run else 'Wrote'} {result.destination} {how}"
     before, after = result.source_file_bytes or 0, result.file_bytes or 0
     share = f" ({after / before:.1%})" if before else ""
     yield f"Size: {with_prefix(before, 'B')} -> {with_prefix(after, 'B')}{share}"
@@ -33,9 +32,9 @@ def _lines(result: FileResult) -> Iterator[str]:
     yield f"Converted {_amount(quantized)}"
     for format, group in _grouped(quantized, lambda tensor: tensor.format).items():
         yield f"  {format}: {_amount(group)}"
-        if result.dry_run and result.format != MIX.name:
+        if result.dry_run and not has_budget:
             yield from _names(group)
-    if result.dry_run and result.format == MIX.name:
+    if result.dry_run and has_budget:
         yield from _plan_lines(result)
     if measured := [(t.relative_error, t.name) for t in quantized if t.relative_error]:
         yield from ("", "Worst tensors")
@@ -69,14 +68,10 @@ def _layer_error_lines(tensors: Sequence[TensorResult]) -> Iterator[str]:
     ratios = []
     for tensor in tensors:
         error, plain = tensor.output_error, tensor.plain_output_error
-        if (
-            error is None
-            or plain is None
-            or ".experts." in tensor.name
-            or not (match := _BLOCK_AND_ROLE.fullmatch(tensor.name))
-        ):
+        layer, role = layer_and_role(tensor.name)
+        if error is None or plain is None or ".experts." in tensor.name or layer < 0:
             continue
-        cells.setdefault(int(match[1]), {})[match[2]] = f"{100 * error:.2f}/{100 * plain:.2f}"
+        cells.setdefault(layer, {})[role] = f"{100 * error:.2f}/{100 * plain:.2f}"
         ratios += [error / plain] if plain else []
     if not cells:
         return
@@ -84,10 +79,10 @@ def _layer_error_lines(tensors: Sequence[TensorResult]) -> Iterator[str]:
     short = [role.rpartition(".")[2] for role in roles]
     rows = [["block", *(short if len(set(short)) == len(short) else roles)]]
     rows += [[str(block), *(cells[block].get(r, "-") for r in roles)] for block in sorted(cells)]
-    yield from ("", "Error of each layer's output, in percent: calibrated/plain rounding")
+    yield from ("", "Error of each layer's output, in percent: calibrated/round-to-nearest")
     yield from (f"  {line}" for line in aligned(rows))
     if ratios:
-        yield f"  The median layer has {statistics.median(ratios):.2f} of plain rounding's error."
+        yield f"  The median layer has {statistics.median(ratios):.2f} of round-to-nearest's error."
     for tensor in (tensor for tensor in tensors if tensor.raised_damp is not None):
         yield f"  Damping was raised to {tensor.raised_damp:g} for {tensor.name}."
 

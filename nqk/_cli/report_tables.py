@@ -11,7 +11,7 @@ from nqk._cli.text import counted, with_prefix
 from nqk._containers.gguf.tensor_types import TYPES
 from nqk._errors import printable
 from nqk._model.damage import Damage
-from nqk._pipeline.preset_sizes import PresetSize
+from nqk._model.results import PresetSize
 from nqk._pipeline.report import FormatResult, Report, SkippedTensor, StoredTotal
 
 _EXAMPLES = 2

@@ -1,61 +1,67 @@
-"""From what the user typed to a model. Only settings and headers are read."""
+"""Which container a source is, and which one a destination's name asks for."""
 
+import os
 import re
-from importlib.util import find_spec
 from pathlib import Path
 
-from nqk._containers.gguf.header import is_gguf
-from nqk._containers.gguf.model import GgufModel
-from nqk._containers.safetensors.names import CONFIG, PICKLE_SUFFIXES, is_companion, is_index
-from nqk._errors import CheckpointError, MissingExtraError, OptionError
+from nqk._containers.gguf.container import Gguf
+from nqk._containers.onnx.container import Onnx
+from nqk._containers.safetensors.container import Safetensors
+from nqk._containers.safetensors.model import Checkpoint
+from nqk._containers.safetensors.names import PICKLE_SUFFIXES
+from nqk._errors import CheckpointError, OptionError, keyword
+from nqk._model.container import Container
 from nqk._model.tensors import Model
 
+CONTAINERS: list[type[Container]] = [Gguf, Safetensors, Onnx]
+
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_FILE_SUFFIXES = (".safetensors", ".json", ".gguf", ".onnx", *PICKLE_SUFFIXES)
+# Not every suffix, since folders have names such as Qwen2.5-0.5B and model.int4.
+_OTHER_FILES = (
+    *PICKLE_SUFFIXES,
+    *(".safetensor", ".sft", ".st", ".ggml", ".npy", ".npz", ".h5", ".hdf5", ".keras"),
+    *(".msgpack", ".pb", ".tflite", ".mlmodel", ".json", ".zip", ".tar", ".gz", ".tgz"),
+)
 
 
-def open_model(source: str, revision: str | None = None, *, weights_only: bool = False) -> Model:
-    """A GGUF or ONNX file, or a safetensors file, index, folder or hub name."""
-    if is_hub_name(source):
-        from nqk._containers.safetensors.model import Checkpoint
-        from nqk._model.hub import HubFolder  # The hub's client is slow to import.
-
-        if revision == "":
-            raise OptionError("--revision: the name is empty")
-        return Checkpoint(HubFolder(source, revision, weights_only=weights_only))
-    if not (source and Path(source).exists()):
-        raise CheckpointError(
-            f"{source}: no such file"
-            if source.lower().endswith(_FILE_SUFFIXES)
-            else f"{source!r}: no such file or folder, and not a hub name (owner/model)"
-        )
-    if revision is not None:
-        raise OptionError(f"--revision applies only to a hub name, and {source} is a path here")
-    if is_gguf(path := Path(source)):
-        return GgufModel(path)
-    if is_onnx(path):
-        if not find_spec("onnx"):
-            raise MissingExtraError(
-                'ONNX needs onnx; in nqk\'s folder, run `pip install ".[onnx]"`'
-            )
-        from nqk._containers.onnx.model import OnnxModel
-
-        return OnnxModel(path)
-    from nqk._containers.safetensors.model import Checkpoint
-    from nqk._model.folders import Folder  # A GGUF run need not import safetensors.
-
-    return Checkpoint(Folder(path)) if path.is_dir() else Checkpoint(Folder(path.parent), path.name)
-
-
-def is_onnx(path: Path) -> bool:
-    """By its name, since the format has no signature."""
-    return path.suffix.lower() == ".onnx" and not path.is_dir()
+def _is_file_name(name: str) -> bool:
+    return name.lower().endswith((*(kind.suffix for kind in CONTAINERS), ".json", *PICKLE_SUFFIXES))
 
 
 def is_hub_name(source: str) -> bool:
     """Whether it is spelled like one, and is not a path here."""
-    is_spelled_so = _HUB_NAME.fullmatch(source) and not source.lower().endswith(_FILE_SUFFIXES)
-    return bool(is_spelled_so) and not Path(source).exists()
+    return bool(_HUB_NAME.fullmatch(source)) and not (
+        _is_file_name(source) or Path(source).exists()
+    )
+
+
+def container_of(source: str) -> type[Container]:
+    """A hub name, a folder and any file that no other container claims count as safetensors."""
+    if is_hub_name(source):
+        return Safetensors
+    if not (source and Path(source).exists()):
+        raise CheckpointError(
+            f"{source}: no such file"
+            if _is_file_name(source)
+            else f"{source!r}: no such file or folder, and not a hub name (owner/model)"
+        )
+    return next((kind for kind in CONTAINERS if kind.holds(Path(source))), Safetensors)
+
+
+def open_model(source: str, revision: str | None = None, *, weights_only: bool = False) -> Model:
+    """Reads the settings and headers of a file, a folder or a hub model."""
+    if is_hub_name(source):
+        from nqk._model.hub import HubFolder  # The hub's client is slow to import.
+
+        if revision == "":
+            raise OptionError(f"{keyword('revision')}: the name is empty")
+        return Checkpoint(HubFolder(source, revision, weights_only=weights_only))
+    kind = container_of(source)
+    if revision is not None:
+        raise OptionError(
+            f"{keyword('revision')} applies only to a hub name, and {source} is a path here"
+        )
+    return kind.open(Path(source))
 
 
 def paths_of(source: str, model: Model | None = None) -> list[Path]:
@@ -64,16 +70,29 @@ def paths_of(source: str, model: Model | None = None) -> list[Path]:
         from nqk._model.hub import cache_folder
 
         return [cache_folder(source), *cache_folder(source).glob("snapshots/*/*")]
-    path, files = Path(source), (model or open_model(source)).files
-    if path.is_dir():  # Its links may lead anywhere.
-        inside = (place for place in (*path.glob("*"), *path.glob("*/*")) if _is_read(place.name))
-        others = [place for place in inside if place.is_symlink() or place.parent.is_symlink()]
-    elif not (is_gguf(path) or is_onnx(path)) and path.with_name(CONFIG).exists():
-        others = [place for place in path.parent.glob("*") if _is_read(place.name)]
-    else:
-        others = []
-    return [path, *(file.path for file in files), *others]
+    return (model or open_model(source)).paths()
 
 
-def _is_read(name: str) -> bool:
-    return is_companion(name) or is_index(name) or name.endswith(".jinja")
+def outputs_for(source: type[Container]) -> list[type[Container]]:
+    return [kind for kind in CONTAINERS if kind is source or source.name in kind.converts]
+
+
+def judge_destination(source: type[Container], name: str) -> tuple[type[Container], bool]:
+    """The container that a destination's name asks for, and whether it is to be a folder."""
+    if not name:
+        raise OptionError("the destination's name is empty")
+    suffix, has_slash = Path(name).suffix.lower(), name.endswith(("/", os.sep))
+    named = next((kind for kind in CONTAINERS if kind.suffix == suffix), None)
+    if named in (possible := outputs_for(source)) and not has_slash:
+        return named, False
+    is_foreign = (named or suffix in _OTHER_FILES) and suffix not in (source.other_suffixes or ())
+    if source.writes_folders and (has_slash or not is_foreign or Path(name).is_dir()):
+        return source, True
+    if not (has_slash or is_foreign or source.other_suffixes is None):
+        return source, False
+    endings = [kind.suffix for kind in possible] + ["/ for a folder"] * source.writes_folders
+    what = "a folder" if has_slash else f"a {suffix} file" if suffix else "that"
+    raise OptionError(
+        f"{name}: nqk does not write {what} from {source.name}; end the name in"
+        f" {' or '.join(endings)}"
+    )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nqk._containers.gguf.families.naming import is_of_language_model, usual_name
+from nqk._containers.safetensors.header import shard_in
 from nqk._containers.safetensors.names import ADAPTER_CONFIG, ADAPTER_STEM
 from nqk._errors import CheckpointError
 from nqk._inference.source import Floats, Weight
@@ -66,7 +67,7 @@ class Adapter:
     def __init__(self, folder: Folder, is_multimodal: bool) -> None:
         if not folder.has(name := f"{ADAPTER_STEM}.safetensors"):
             raise CheckpointError(f"{folder.describe()} has an adapter but no {name}; {_ADVICE}")
-        file, shard = folder.fetch(ADAPTER_CONFIG), folder.shard(name)
+        file, shard = folder.fetch(ADAPTER_CONFIG), shard_in(folder, name)
         self.files: list[SourceFile] = [file, shard.file]
         self._config = config = read_json(file)
         if not isinstance(config, dict) or config.get("peft_type") != "LORA":

@@ -51,7 +51,7 @@ def compare(
     for remote in (model for model in opened if model.is_remote):
         check_runnable(remote, context)
     with borrowed_torch():
-        opened = [model.downloaded(companions=True) for model in opened]
+        opened = [model.downloaded(None) for model in opened]
         first, *others = [StreamedModel(model) for model in opened]
         for name, model in zip(quantized, others, strict=True):
             if (sizes := [m.embedding.num_embeddings for m in (first, model)])[0] != sizes[1]:

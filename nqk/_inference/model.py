@@ -14,7 +14,7 @@ from nqk._api.values import largest_finite_magnitude
 from nqk._containers.gguf.families.naming import usual_name
 from nqk._containers.gguf.model import GgufModel
 from nqk._containers.safetensors.model import Checkpoint
-from nqk._errors import CheckpointError, OptionError
+from nqk._errors import CheckpointError, OptionError, keyword
 from nqk._inference.adapters import Lora
 from nqk._inference.folder_source import folder_source
 from nqk._inference.gguf_source import gguf_source
@@ -110,7 +110,9 @@ class StreamedModel:
         config = self.network.config
         longest = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
         if longest and context > longest:
-            raise OptionError(f"--context is {context:,}, and the model takes {longest:,} at most")
+            raise OptionError(
+                f"{keyword('context')} is {context:,}, and the model takes {longest:,} at most"
+            )
 
     def check_tokens(self, tokens: Any) -> None:
         if (largest := int(tokens.max())) >= (size := self.embedding.num_embeddings):

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nqk._containers.gguf.families.naming import experts_apart
-from nqk._containers.gguf.families.rearrangement import UNCHANGED, Rearrangement
 from nqk._inference.tokens import Tokenizer
+from nqk._model.rearrangement import UNCHANGED, Rearrangement
 
 if TYPE_CHECKING:
     from nqk._inference.adapters import Adapter

@@ -23,7 +23,6 @@ from nqk._inference.records import (
     without_layout,
 )
 from nqk._inference.tokens import MOST_CHARACTERS_IN_A_TOKEN
-from nqk._model.reading import LARGEST_JSON
 
 LARGEST_RECORD = 4_000_000
 """In characters, or in bytes for CSV and Parquet."""
@@ -78,15 +77,6 @@ def read_text(path: Path, tokens: int | None = None, *, spread: bool = False) ->
     if not any(passage.messages or passage.text.strip() for _, passage in kept):
         raise TextError(f"{path} has no text")
     return Text(path, [passage for _, passage in kept], enough, spread)
-
-
-def decoded_file(path: Path) -> str:
-    """A small file of text, whole."""
-    _check_file(path)
-    with path.open("rb") as file:
-        if len(content := file.read(LARGEST_JSON + 1)) > LARGEST_JSON:
-            raise TextError(f"{path} is over the limit of {LARGEST_JSON:,} bytes")
-    return "".join(_decoded(path, [content], json.detect_encoding(content)))
 
 
 def _check_file(path: Path) -> None:

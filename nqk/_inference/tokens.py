@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from nqk._errors import keyword
+
 Tokens = NDArray[np.int64]
 
 MOST_CHARACTERS_IN_A_TOKEN = 32
@@ -46,7 +48,11 @@ def spread_samples(
         tokens = tokenizer.encode(text)
     if len(tokens) < needed:
         fewer = len(tokens) // context
-        advice = f"pass --samples {fewer:d}" if fewer else "lower --samples and --context"
+        advice = (
+            f"pass {keyword('samples')} {fewer:d}"
+            if fewer
+            else f"lower {keyword('samples')} and {keyword('context')}"
+        )
         raise ValueError(
             f"{path} has {len(tokens):,} tokens, and {samples:,} samples of {context:,} need"
             f" {needed:,}; add text, or {advice}"
@@ -68,7 +74,7 @@ def leading_chunks(
     if len(tokens) < context:
         raise ValueError(
             f"{path} has {len(tokens):,} tokens, and one chunk needs {context:,};"
-            " add text, or lower --context"
+            f" add text, or lower {keyword('context')}"
         )
     starts = range(0, len(tokens) - context + 1, context)[:chunks]
     return _sequences(tokens, list(starts), context, tokenizer)

@@ -92,6 +92,10 @@ class Blueprint:
     """By the tensor's name in the source."""
     is_split: bool = False
     """Whether the files are shards, which go beside the destination, not into a folder."""
+    siblings: str = ""
+    """A regular expression for the names of files beside the destination that belong to it."""
+    reason_to_spare: Callable[[Path], str | None] = lambda _: None
+    """Why an existing folder is not an earlier output, and so must not be replaced."""
 
     @property
     def names(self) -> set[str] | None:

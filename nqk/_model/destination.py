@@ -7,66 +7,59 @@ from functools import cache
 from itertools import combinations
 from pathlib import Path
 
-from nqk._containers.safetensors.names import is_companion, is_litter, is_written_name
-from nqk._errors import CheckpointError, OptionError
+from nqk._errors import CheckpointError, OptionError, keyword
+from nqk._model.blueprint import Blueprint
 
 
 def check_destination(
-    destination: Path,
-    sources: Collection[Path],
-    *,
-    force: bool,
-    names: Collection[str] | None = None,
-    shards: Sequence[str] = (),
+    destination: Path, sources: Collection[Path], blueprint: Blueprint | None = None, *, force: bool
 ) -> Path:
-    """The path to write, with links followed.
+    """Returns the path to write, with links followed.
 
-    `sources` are all the files and folders that are read. `names` are those of the files that a
-    folder will hold, or None for a file. `shards` are the names of files to write in its place.
+    `sources` are all the files and folders that are read. With no blueprint, the output is a file.
     """
-    paths = [destination.with_name(name) for name in shards] or [destination]
-    target, *_ = [_check_one(path, sources, force=force, names=names) for path in paths]
-    if names is None and not force:
-        for old in earlier_files(destination, sources, is_split=bool(shards)):
-            raise CheckpointError(f"{old} exists; pass --force (force=True) to replace it")
+    shards = blueprint.shards if blueprint else []
+    for path in [destination.with_name(name) for name in shards] or [destination]:
+        check_sources(path, sources)
+        if os.path.lexists(target := Path(os.path.realpath(path))):
+            _check_replaceable(path, target, blueprint, force=force)
+    for old in () if force else earlier_files(destination, sources, blueprint):
+        raise _exists(old)
     return destination.parent.resolve() / destination.name if shards else target
 
 
-def earlier_files(destination: Path, sources: Collection[Path], *, is_split: bool) -> list[Path]:
+def _exists(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} exists; pass {keyword('force', True)} to replace it")
+
+
+def earlier_files(
+    destination: Path, sources: Collection[Path], blueprint: Blueprint | None
+) -> list[Path]:
     """What another run for this destination left, whole or in shards. No source is among them."""
-    is_onnx = destination.suffix.lower() == ".onnx" and destination.exists()
-    own = [destination.name, *[f"{destination.name}.data"] * is_onnx]
-    shard = re.compile(_shard_pattern(destination))
-    is_gguf = is_split or destination.suffix.lower() == ".gguf"
-    beside = destination.parent.glob("*.gguf") if is_gguf else ()
-    shards = (path for path in beside if shard.fullmatch(path.name))
-    found = [*(destination.parent / name for name in own), *sorted(shards)]
-    return [
-        path for path in found if path.is_file() and not any(_same(path, one) for one in sources)
-    ]
+    pattern = blueprint and blueprint.siblings
+    beside = (
+        [p for p in destination.parent.glob("*") if re.fullmatch(pattern, p.name)]
+        if pattern
+        else []
+    )
+    found = (path for path in (destination, *sorted(beside)) if path.is_file())
+    return [path for path in found if not any(_same(path, source) for source in sources)]
 
 
-def _shard_pattern(destination: Path) -> str:
-    stem = re.sub(r"(?i)\.gguf$", "", destination.name)
-    return rf"{re.escape(stem)}-\d{{5}}-of-\d{{5}}\.gguf"
+def check_apart(destination: Path, others: Sequence[Path], siblings: str) -> None:
+    """Refuses two of a run's outputs that are one file, or of which one lies in the other.
 
-
-def check_apart(destination: Path, others: Sequence[Path]) -> None:
-    """Refuses two of a run's paths that are one file, or of which one lies in the other.
-
-    The destination stands for its shards and its calibration's folder too.
+    `siblings` matches the names beside the destination that it may need, such as its shards'.
     """
     real = {path: Path(os.path.realpath(path)) for path in (destination, *others)}
     for one, other in combinations((destination, *others), 2):
         first, second = real[one], real[other]
         if first.is_relative_to(second) or second.is_relative_to(first) or _same(first, second):
             raise OptionError(f"{other} is named twice; give each file its own name")
-    store = rf"{re.escape(real[destination].name[:40])}\.\w{{12}}\.calibration"
-    taken = re.compile(f"{_shard_pattern(destination)}|{store}")
     homes = Path(os.path.realpath(destination.parent)), real[destination].parent
     for path in others:
         places = Path(os.path.realpath(path.parent), path.name), real[path], *real[path].parents
-        if any(place.parent in homes and taken.fullmatch(place.name) for place in places):
+        if any(p.name and p.parent in homes and re.fullmatch(siblings, p.name) for p in places):
             raise OptionError(f"{path} has a name that {destination} may need; give it another")
 
 
@@ -85,30 +78,22 @@ def check_sources(destination: Path, sources: Iterable[Path]) -> None:
             raise CheckpointError(f"{destination} holds the source, {source}; write elsewhere")
 
 
-def _check_one(
-    destination: Path,
-    sources: Collection[Path],
-    *,
-    force: bool,
-    names: Collection[str] | None = None,
-) -> Path:
-    check_sources(destination, sources)
-    folder, target = names is not None, Path(os.path.realpath(destination))
-    if not os.path.lexists(target):
-        return target
-    if not (target.is_dir() if folder else target.is_file()):
-        kind = "folder" if folder else "plain file"
-        raise CheckpointError(f"{destination} exists, and is not a {kind} as the output will be")
-    if names is not None:
-        _check_replaceable(destination, target, names)
+def _check_replaceable(
+    path: Path, target: Path, blueprint: Blueprint | None, *, force: bool
+) -> None:
+    is_folder = blueprint is not None and blueprint.names is not None
+    if not (target.is_dir() if is_folder else target.is_file()):
+        kind = "folder" if is_folder else "plain file"
+        raise CheckpointError(f"{path} exists, and is not a {kind} as the output will be")
+    if _same(target, Path.cwd()):
+        raise CheckpointError(f"{path} is the current folder; name a new folder")
+    if is_folder and blueprint and (cause := blueprint.reason_to_spare(target)):
+        raise CheckpointError(
+            f"{path} exists and holds {cause}, so not even {keyword('force')} replaces it;"
+            " name a new folder"
+        )
     if not force:
-        raise CheckpointError(f"{destination} exists; pass --force (force=True) to replace it")
-    return target
-
-
-def is_spelled_as_folder(name: str) -> bool:
-    """A Path forgets the slash at its end."""
-    return name.endswith(("/", os.sep))
+        raise _exists(path)
 
 
 def _identity(path: Path) -> object:
@@ -127,29 +112,3 @@ def _same(one: Path, other: Path) -> bool:
 
 def _is_within(inner: Path, outer: Path) -> bool:
     return any(_same(place, outer) for place in (inner, *inner.parents))
-
-
-def _check_replaceable(destination: Path, target: Path, names: Collection[str]) -> None:
-    """A folder is replaced whole, so a slip of the keys must not cost a folder of other work."""
-    if _same(target, Path.cwd()):
-        raise CheckpointError(f"{destination} is the current folder; name a new folder")
-    expected = {*names, *(parent.as_posix() for name in names for parent in Path(name).parents)}
-    has_files = has_weights = False
-    for entry in target.rglob("*"):
-        name, is_file = entry.relative_to(target).as_posix(), not entry.is_dir()
-        if is_file and (is_litter(name) or name == ".gitattributes"):
-            continue
-        if not (name in expected or (is_file and (is_written_name(name) or is_companion(name)))):
-            cause = (
-                f"{name}, which is not a file that nqk writes" if is_file else f"the folder {name}"
-            )
-            break
-        has_files, has_weights = True, has_weights or entry.suffix == ".safetensors"
-    else:
-        if has_weights or not has_files:
-            return
-        cause = "files, but no checkpoint"
-    raise CheckpointError(
-        f"{destination} exists and holds {cause}, so not even --force replaces it;"
-        " name a new folder"
-    )

@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
-from nqk._containers.safetensors.header import Shard, read_shard
 from nqk._errors import CheckpointError
 from nqk._model.reading import SourceFile
 
@@ -82,6 +82,12 @@ class Folder:
         """Fetches the files. Returns False if they were never anywhere but here."""
         return False
 
-    def shard(self, name: str) -> Shard:
-        """A safetensors file's header, for which no weight is fetched."""
-        return read_shard(self.file(name))
+    def remote_header(self, name: str) -> Any:
+        """The header of a safetensors file that is not here yet, as the hub's client parses it."""
+        raise NotImplementedError
+
+
+def is_within_folder(name: str) -> bool:
+    """By the name alone, since the hub's cache is made of links. It knows both separators."""
+    spelled = PureWindowsPath(name)
+    return not spelled.anchor and ".." not in spelled.parts

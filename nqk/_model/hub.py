@@ -12,10 +12,8 @@ from typing import Any, TypeVar
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
-from nqk._containers.safetensors.header import Shard, shard_of
-from nqk._containers.safetensors.names import is_within_folder
 from nqk._errors import CheckpointError, HubUnreachableError
-from nqk._model.folders import Folder
+from nqk._model.folders import Folder, is_within_folder
 from nqk._model.output import atomic_output
 from nqk._model.reading import SourceFile, read_json
 
@@ -129,13 +127,9 @@ class HubFolder(Folder):
             return SourceFile.at(Path(self._ask(download, name)))
         return self.file(name)
 
-    def shard(self, name: str) -> Shard:
-        if (file := self.file(name)).location:
-            return super().shard(name)
+    def remote_header(self, name: str) -> Any:
         parse = hub.parse_safetensors_file_metadata
-        header = self._ask(partial(parse, self._name, name, revision=self._commit), name)
-        entries = {tensor: vars(entry) for tensor, entry in header.tensors.items()}
-        return shard_of(file, entries, header.metadata, 0)
+        return self._ask(partial(parse, self._name, name, revision=self._commit), name)
 
     def download(self, names: Iterable[str]) -> bool:
         for name in names:

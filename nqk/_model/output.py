@@ -6,10 +6,11 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from nqk._model.blueprint import Blueprint
 from nqk._model.destination import check_destination, earlier_files
 from nqk._model.permissions import permitted, restrict
 
@@ -22,10 +23,9 @@ _PAUSES = 0.05, 0.2, 0.75, 2.0  # seconds
 def atomic_output(
     destination: Path,
     sources: Iterable[Path],
+    blueprint: Blueprint | None = None,
     *,
     force: bool,
-    names: Collection[str] | None = None,
-    shards: Sequence[str] = (),
     origins: Callable[[str], Iterable[Path]] | None = None,
 ) -> Iterator[Path]:
     """Yields an empty file or folder beside `destination`, and renames it if the block ends.
@@ -34,8 +34,9 @@ def atomic_output(
     only those who can read all the sources can read the output. The other arguments are those of
     `check_destination`.
     """
-    sources, folder = list(sources), names is not None or bool(shards)
-    target = check_destination(destination, sources, force=force, names=names, shards=shards)
+    sources, shards = list(sources), blueprint.shards if blueprint else []
+    folder = bool(blueprint and (shards or blueprint.names is not None))
+    target = check_destination(destination, sources, blueprint, force=force)
     stem = f"{target.name[:40]}.{secrets.token_hex(4)}"
     partial, aside = target.with_name(f"{stem}.partial"), target.with_name(f"{stem}.replaced")
 
@@ -56,10 +57,8 @@ def atomic_output(
             restrict(partial, origins("") if origins and not folder else sources)
             yield partial
             # Something may have taken the name during a long run.
-            check_destination(destination, sources, force=force, names=names, shards=shards)
-            old = (
-                earlier_files(destination, sources, is_split=bool(shards)) if names is None else []
-            )
+            check_destination(destination, sources, blueprint, force=force)
+            old = earlier_files(destination, sources, blueprint)
             for path in (*(partial.rglob("*") if folder else ()), *[partial] * (not shards)):
                 _sync(path)
                 name = "" if path == partial else path.relative_to(partial).as_posix()

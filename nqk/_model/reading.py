@@ -90,6 +90,17 @@ def read_bytes(source: SourceFile, limit: int) -> bytes:
         return file.read()
 
 
+def read_text_file(path: Path) -> str:
+    """A small file of UTF-8 or UTF-16 text, which may be a pipe."""
+    with path.open("rb") as file:
+        if len(content := file.read(LARGEST_JSON + 1)) > LARGEST_JSON:
+            raise CheckpointError(f"{path} is over the limit of {LARGEST_JSON:,} bytes")
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 or UTF-16 text: {error}") from None
+
+
 def read_json(source: SourceFile) -> Any:
     """The file's value. It may be UTF-8 or UTF-16, with or without a byte-order mark."""
     return parse_json(read_bytes(source, LARGEST_JSON), source.path)

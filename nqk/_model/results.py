@@ -25,13 +25,15 @@ class TensorResult:
     """False if it was copied as it stood."""
     reason: str | None = None
     """Why it was copied, or did not get the format that was asked for."""
+    eligible: bool = True
+    """False if no option could have given it another format, as with a norm."""
     relative_error: float | None = None
     """None if it was copied, and in a dry run."""
     largest_error: float | None = None
     output_error: float | None = None
     """If it was calibrated: the relative error that rounding gives its layer's output."""
     plain_output_error: float | None = None
-    """The same without calibration."""
+    """The same with round-to-nearest."""
     raised_damp: float | None = None
     """The damping, if it needed more than was asked for."""
 
@@ -66,3 +68,13 @@ class FileResult:
 
     def __repr__(self) -> str:
         return f"<FileResult: {self.destination!r}, {self.format}, {self.bytes:,} bytes>"
+
+
+@dataclass(frozen=True)
+class PresetSize:
+    """The file that a preset would give a model."""
+
+    preset: str
+    file_bytes: int
+    bits_per_weight: float
+    needs_importance: bool

@@ -1,7 +1,7 @@
 """A model's tensors as they lie in its files, read a slab at a time from any container."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -177,6 +177,8 @@ class Model:
     """Those that hold the tensors, and the settings by which they are read."""
     notes: Sequence[str] = ()
     """What the user should know of how it was read."""
+    is_searched_for_damage = False
+    """Whether `nqk report` reads all its tensors for that, and not only its scales."""
 
     @property
     def is_remote(self) -> bool:
@@ -187,6 +189,14 @@ class Model:
         quantized = (tensor for tensor in self.tensors if tensor.type.is_quantized)
         return [CodedMatrix(tensor.type.name, tensor.size, [tensor], []) for tensor in quantized]
 
-    def downloaded(self, *, companions: bool) -> "Model":
-        """The model with its weights here, and with its other files if `companions`."""
+    def settings(self) -> object:
+        """Those that options may have changed, so that the files alone do not tell them."""
+        return None
+
+    def paths(self) -> list[Path]:
+        """Every file and folder here that belongs to it."""
+        return [self.path, *(file.path for file in self.files)]
+
+    def downloaded(self, copies: Iterable[str] | None = ()) -> "Model":
+        """The model with its weights and the `copies` here. None means all that loaders read."""
         return self

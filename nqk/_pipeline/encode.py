@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import nqk
+from nqk._errors import keyword
 from nqk._formats import BlockFormat
 from nqk._model.damage import refuse_non_finite
 from nqk._model.plan import Step
@@ -57,7 +58,7 @@ class Encoder:
     def __init__(self, step: Step, *, saturate: bool = False) -> None:
         self._step, self._saturate = step, saturate
         self._importance = step.importance.read(step.tensor.shape[-1]) if step.importance else None
-        self._solved = step.solved.read() if step.solved else None
+        self._calibrated = step.calibrated.read() if step.calibrated else None
         has_two_levels = step.storage and step.storage.has_global_scale
         self._global_scale = _global_scale([step.tensor, *step.peers]) if has_two_levels else None
 
@@ -98,8 +99,8 @@ class Encoder:
         return encoded, Tally(values.size, encoded.nbytes, seconds, *sums)
 
     def _encoded(self, storage: Storage, first: int, values: NDArray[Any]) -> Encoded:
-        if self._solved is not None:
-            return _part_of(self._solved, first, values.size)
+        if self._calibrated is not None:
+            return _part_of(self._calibrated, first, values.size)
         if storage.is_cast:
             return nqk.cast(values, storage.format.name, saturate=self._saturate)
         importance = self._importance
@@ -122,7 +123,7 @@ class Encoder:
         name = storage.format.name
         what = f"{storage} with {storage.scale_dtype} scales" if storage.scale_dtype else name
         limit = ", whose largest value is 65,504" if name == "float16" else ""
-        advice = "" if self._saturate else "; --exclude keeps a tensor as it is"
+        advice = "" if self._saturate else f"; {keyword('exclude')} keeps a tensor as it is"
         raise nqk.QuantizationError(
             f"tensor {tensor.name} holds {float(values.flat[position]):g} at"
             f" {tensor.index_of(first + position)}, which is too large for {what}{limit}{advice}"

@@ -1,22 +1,37 @@
-"""What each type would cost each tensor, as a file that a run for another size can use."""
+"""The predicted KL divergence of each candidate, and the file that keeps it for another size."""
 
 import hashlib
 import json
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, keyword
+from nqk._model.container import MixedContainer
+from nqk._model.destination import check_destination
+from nqk._model.output import atomic_output
+from nqk._model.plan import Step
 from nqk._model.reading import LARGEST_JSON, SourceFile, check_json_size, read_bytes
 from nqk._model.tensors import StoredTensor
+from nqk._pipeline.encode import rehearsals
+from nqk._pipeline.trials import Sample
+from nqk._runtime.ahead import compile_together
+
+if TYPE_CHECKING:
+    from nqk._calibration.calibration import Calibration
 
 _KIND, _VERSION = "nqk measurements", 1
 _WEIGHTS_IN_A_FINGERPRINT = 4096
-WAYS = ("weights", "imatrix", "calibration")
+_TRIED_WEIGHTS, _TRIED_WITH_CALIBRATION = 1 << 14, 1 << 18
+_BASES = {
+    "calibration": "their measured effect on the model's predictions",
+    "imatrix": "their error under the importance matrix, and their tensors' roles",
+    "weights": "their error and their tensors' roles (calibration would choose better)",
+}
 
 
 def fingerprint(tensors: Iterable[StoredTensor]) -> str:
@@ -34,23 +49,27 @@ def fingerprint(tensors: Iterable[StoredTensor]) -> str:
 class Measurements:
     model: str
     """Its fingerprint."""
-    way: str
+    basis: str
     costs: dict[str, dict[str, float]]
     """By tensor and then by type: the KL divergence that it would add."""
+    path: Path | None = None
+    """The file that they were read from."""
+
+    def describe(self) -> str:
+        return _BASES[self.basis] + (f", as {self.path} has kept it" if self.path else "")
 
     def as_json(self) -> str:
         costs = {
             name: {kind: cost if math.isfinite(cost) else None for kind, cost in by_type.items()}
             for name, by_type in self.costs.items()
         }
-        return json.dumps(
-            {"kind": _KIND, "version": _VERSION, **vars(self), "costs": costs}, indent=1
-        )
+        facts = {"kind": _KIND, "version": _VERSION, "model": self.model, "way": self.basis}
+        return json.dumps(facts | {"costs": costs}, indent=1)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         check_json_size(content := read_bytes(SourceFile.at(path), LARGEST_JSON), path)
-        return cls.parse(content, path)
+        return replace(cls.parse(content, path), path=path)
 
     @classmethod
     def parse(cls, text: str | bytes, path: Path) -> Self:
@@ -64,7 +83,7 @@ class Measurements:
                     for name, by_type in found["costs"].items()
                 }
                 is_sound = all(c >= 0 for by_type in costs.values() for c in by_type.values())
-                if is_sound and found["way"] in WAYS:
+                if is_sound and found["way"] in _BASES:
                     return cls(found["model"], found["way"], costs)
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
             raise damaged from None
@@ -73,3 +92,68 @@ class Measurements:
                 f"{path} is of version {found['version']}, which needs a newer nqk"
             )
         raise damaged
+
+
+def measure(
+    container: MixedContainer,
+    candidates: Sequence[Sequence[Step]],
+    sources: Sequence[Path],
+    calibration: "Calibration | None",
+) -> Measurements:
+    """Measures each tensor that has several candidates, unless a file has that already."""
+    choices, budget = [own for own in candidates if own[1:]], container.request.budget
+    basis, path = "calibration" if calibration else container.basis, budget and budget.measurements
+    model = fingerprint(container.model.tensors) if path else ""
+    if path and path.exists():
+        needed = (
+            (step.tensor.name, container.stored_as(step)[0]) for own in choices for step in own
+        )
+        return _checked(Measurements.read(path), model, basis, needed)
+    if path:
+        check_destination(path, sources, force=False)
+    if calibration and (saved := calibration.store.load("costs")):
+        costs = Measurements.parse(str(saved["json"]), calibration.store.folder).costs
+    else:
+        costs = dict(_costs(container, choices, calibration))
+    measured = Measurements(model, basis, costs)
+    if calibration:
+        calibration.store.save("costs", {"json": measured.as_json()})
+    if path:
+        with atomic_output(path, sources, force=False) as partial:
+            partial.write_text(measured.as_json(), encoding="utf-8")
+    return measured
+
+
+def _checked(
+    kept: Measurements, model: str, basis: str, needed: Iterable[tuple[str, str]]
+) -> Measurements:
+    lacking = next(((n, kind) for n, kind in needed if kind not in kept.costs.get(n, ())), None)
+    if kept.model != model:
+        problem = "was measured on another model"
+    elif kept.basis not in (basis, "calibration"):
+        problem = f"was measured by {kept.basis}, and this run goes by {basis}"
+    elif lacking:
+        problem = f"has no measurement of {lacking[0]} as {lacking[1]}"
+    else:
+        return kept
+    raise CheckpointError(f"{kept.path} {problem}; give {keyword('measurements')} a new name")
+
+
+def _costs(
+    container: MixedContainer, choices: Sequence[Sequence[Step]], calibration: "Calibration | None"
+) -> Iterator[tuple[str, dict[str, float]]]:
+    if container.request.compiles_ahead:
+        compile_together(rehearsals(step for own in choices for step in own))
+    measured = calibration.sensitivities() if calibration else {}
+    weights = _TRIED_WITH_CALIBRATION if calibration else _TRIED_WEIGHTS
+    for done, own in enumerate(choices, 1):
+        known = measured.get((tensor := own[0].tensor).name)
+        sample = Sample(tensor, known or container.sensitivity(tensor), weights)
+        scale = 1.0 if known else container.kl_for_squared_error(tensor, sample.mean_square())
+        costs = {
+            container.stored_as(step)[0]: scale
+            * sample.cost(step.storage, is_guided=bool(known or step.importance))
+            for step in own
+        }
+        yield tensor.name, {kind: cost if cost >= 0 else math.inf for kind, cost in costs.items()}
+        container.request.report_stage("Trying types", done, len(choices))

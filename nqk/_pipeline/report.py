@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import nqk
-from nqk._containers.gguf.model import GgufModel
+from nqk._containers.registry import container_of, outputs_for
 from nqk._errors import CheckpointError
 from nqk._formats import short_name
 from nqk._model.damage import Damage, find_damage
 from nqk._model.plan import Step
+from nqk._model.results import PresetSize
 from nqk._model.tensors import CodedMatrix, Model, StoredTensor
 from nqk._pipeline.encode import Encoder, Tally, rehearsals
-from nqk._pipeline.preset_sizes import PresetSize, preset_sizes
 from nqk._runtime.ahead import compile_meanwhile, compile_together
 from nqk._storage import Storage
 
@@ -81,18 +81,22 @@ def downloaded(model: Model, storages: Sequence[Storage]) -> Model:
     """The model with its weights here. The kernels compile meanwhile."""
     if model.is_remote:
         compile_meanwhile(rehearsals(_steps(filter(_is_matrix, model.tensors), storages)))
-    return model.downloaded(companions=False)
+    return model.downloaded()
 
 
 def make_report(
     source: str, model: Model, storages: Sequence[Storage], progress: Callable[[int, int], None]
 ) -> Report:
     """Measures every matrix. `progress` is given the weights just done, and the total."""
-    tensors, is_gguf, coded = model.tensors, isinstance(model, GgufModel), model.coded_matrices()
-    if is_gguf and not tensors:
-        raise CheckpointError(f"{source} is a GGUF file with no tensors")
+    tensors, searches_all, coded = (
+        model.tensors,
+        model.is_searched_for_damage,
+        model.coded_matrices(),
+    )
+    if searches_all and not tensors:
+        raise CheckpointError(f"{source} holds no tensors")
     scales = [tensor for matrix in coded for tensor in matrix.scales]
-    searched = tensors if is_gguf else scales
+    searched = tensors if searches_all else scales
     set_aside = dict.fromkeys((tensor.name for tensor in scales), "a quantized matrix's scales")
     work = sum(t.size for t in searched)
     work += sum(t.size for t in tensors if t.name not in set_aside and _is_matrix(t))
@@ -100,7 +104,9 @@ def make_report(
     def advance(done: int) -> None:
         progress(done, work)
 
-    damaged = [found for t in searched for found in find_damage(t, advance, is_scales=not is_gguf)]
+    damaged = [
+        found for t in searched for found in find_damage(t, advance, is_scales=not searches_all)
+    ]
     set_aside |= dict.fromkeys((damage.name for damage in damaged), "damaged")
     matrices, skipped = [], []
     for tensor in tensors:
@@ -113,7 +119,7 @@ def make_report(
         raise CheckpointError(f"{source} holds no matrix of floats to quantize{example}")
     kept_bytes = sum(tensor.bytes for tensor in skipped)
     tallies = _measure(matrices, storages, advance) if matrices else {}
-    counted = coded if matrices or not is_gguf else []
+    counted = coded if matrices or not searches_all else []
     weights = sum(tensor.size for tensor in matrices) + sum(matrix.size for matrix in counted)
     nbytes = sum(tensor.nbytes for tensor in matrices) + sum(matrix.nbytes for matrix in counted)
     return Report(
@@ -131,8 +137,15 @@ def make_report(
         skipped=skipped,
         stored=_stored_totals(tensors, coded),
         damaged=damaged if searched else None,
-        presets=preset_sizes(model) if matrices else [],
+        presets=_preset_sizes(source, model) if matrices else [],
     )
+
+
+def _preset_sizes(source: str, model: Model) -> list[PresetSize]:
+    sizes = (
+        size for kind in outputs_for(container_of(source)) for size in kind.preset_sizes(model)
+    )
+    return sorted(sizes, key=lambda size: size.file_bytes)
 
 
 def _reason_to_skip(tensor: StoredTensor) -> str | None:

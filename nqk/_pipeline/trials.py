@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import nqk
-from nqk._calibration.sensitivity import Sensitivity
-from nqk._containers.gguf.tensor_types import storage_of
-from nqk._model.tensors import StoredTensor, StoredType
+from nqk._model.plan import Sensitivity
+from nqk._model.tensors import StoredTensor
+from nqk._storage import Storage
 
 Floats = NDArray[np.float32]
 
@@ -43,7 +43,6 @@ class Sample:
             chances if chances.any() else chances + 1, max(weights // tensor.shape[-1], 8)
         )
         values, experts = _read_rows(tensor, drawn), drawn // rows.shape[1]
-        self._own_type = tensor.type
         self._parts = [(values[experts == e], columns[e] / peaks[e]) for e in np.unique(experts)]
         self._unit = float(chances.sum()) / len(drawn)
 
@@ -60,19 +59,18 @@ class Sample:
         values = np.concatenate([values for values, _ in self._parts])
         return float(np.square(values, dtype=np.float64).mean())
 
-    def cost(self, kind: StoredType, *, is_guided: bool) -> float:
+    def cost(self, storage: Storage | None, *, is_guided: bool) -> float:
         """Infinite if the type cannot hold the weights. `is_guided` gives its search importance."""
-        if kind == self._own_type:
+        if storage is None:
             return 0.0
         try:
             with warnings.catch_warnings(action="ignore"):
-                cost = self._weighted(list(self._squared_errors(kind, is_guided)))
+                cost = self._weighted(list(self._squared_errors(storage, is_guided)))
         except nqk.QuantizationError:
             return math.inf
         return cost if math.isfinite(cost) else math.inf
 
-    def _squared_errors(self, kind: StoredType, is_guided: bool) -> Iterator[Floats]:
-        storage = storage_of(kind)
+    def _squared_errors(self, storage: Storage, is_guided: bool) -> Iterator[Floats]:
         is_guided = is_guided and getattr(storage.format, "uses_importance", False)
         for values, importance in self._parts:
             if storage.is_cast:

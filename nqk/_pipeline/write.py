@@ -3,22 +3,24 @@
 import pickle
 import queue
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import nqk
 from nqk._model.blueprint import Slot
 from nqk._model.output import atomic_output
-from nqk._model.plan import Plan, Request, Step
+from nqk._model.plan import Plan, Step
+from nqk._model.request import Request
 from nqk._pipeline.encode import Encoder, Tally, rehearsals
 from nqk._runtime.ahead import compile_together
 
 _SECONDS_WITHOUT_WORKERS = 20  # long enough for Dask to restart one that died
 
 
-def write(plan: Plan, request: Request) -> dict[str, Tally]:
+def write(plan: Plan, request: Request, sources: Sequence[Path]) -> dict[str, Tally]:
     """Makes the output whole or not at all. Returns each tensor's tally."""
     done, total = 0, sum(step.tensor.size for step in plan.steps)
 
@@ -30,16 +32,8 @@ def write(plan: Plan, request: Request) -> dict[str, Tally]:
 
     if request.compiles_ahead:
         compile_together(rehearsals(plan.steps))
-    destination, sources = Path(request.destination), plan.sources(request)
-    blueprint = plan.blueprint
-    with atomic_output(
-        destination,
-        sources,
-        force=request.force,
-        names=blueprint.names,
-        shards=blueprint.shards,
-        origins=plan.origins,
-    ) as root:
+    destination, blueprint, force = Path(request.destination), plan.blueprint, request.force
+    with atomic_output(destination, sources, blueprint, force=force, origins=plan.origins) as root:
         blueprint.create(root)  # Workers create nothing, so a late one leaves nothing behind.
         if request.executor is not None:
             return dict(_write_on(request.executor, plan, root, advance))
@@ -83,47 +77,32 @@ def _run_task(version: str, arguments: bytes) -> Tally:
 def _write_on(
     executor: Executor, plan: Plan, root: Path, advance: Callable[[int], None]
 ) -> Iterator[tuple[str, Tally]]:
+    """`executor` may also be a Dask client, whose own futures outlive a lost worker."""
     pending: dict[Future[Any], Step] = {}
     finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
-    repeated: set[str] = set()
-
-    def submit(step: Step) -> None:
-        task = pickle.dumps(_Task(step, plan.blueprint.slots[step.tensor.name], root))
-        pending[future := executor.submit(pickle.loads, task)] = step
-        future.add_done_callback(finished.put)
-
     try:
         # The largest first, so that the workers finish together.
         for step in sorted(plan.steps, key=lambda step: -step.tensor.size):
-            submit(step)
+            task = pickle.dumps(_Task(step, plan.blueprint.slots[step.tensor.name], root))
+            pending[future := executor.submit(pickle.loads, task)] = step
+            future.add_done_callback(finished.put)
         advance(0)
         while pending:
-            step = pending.pop(future := _next_finished(finished, executor))
-            # Dask's executor gives this error if a worker dies just after handing over a result.
-            if isinstance(future.exception(), TypeError) and step.tensor.name not in repeated:
-                repeated.add(step.tensor.name)
-                submit(step)
-                continue
-            yield step.tensor.name, (tally := future.result())
+            future = _next_finished(finished, executor)
+            yield pending.pop(future).tensor.name, (tally := future.result())
             advance(tally.weights)
     finally:
         for future in pending:
             future.cancel()
 
 
-def _next_finished(finished: "queue.SimpleQueue[Future[Any]]", executor: Executor) -> Future[Any]:
-    staffed = time.monotonic()
-    while time.monotonic() - staffed < _SECONDS_WITHOUT_WORKERS:
-        try:
+def _next_finished(finished: "queue.SimpleQueue[Future[Any]]", executor: Any) -> Future[Any]:
+    """Dask would wait for ever with no workers. A client with its own cluster may start some."""
+    is_remote_cluster = hasattr(executor, "nthreads") and executor.cluster is None
+    last_seen = time.monotonic()
+    while time.monotonic() - last_seen < _SECONDS_WITHOUT_WORKERS:
+        with suppress(queue.Empty):
             return finished.get(timeout=1)
-        except queue.Empty:
-            staffed = time.monotonic() if _has_workers(executor) else staffed
+        if not is_remote_cluster or executor.nthreads():
+            last_seen = time.monotonic()
     raise ValueError(f"the Dask cluster has had no workers for {_SECONDS_WITHOUT_WORKERS} seconds")
-
-
-def _has_workers(executor: Executor) -> bool:
-    """Only Dask waits for ever without any. A cluster that adapts is about to start some."""
-    client = getattr(executor, "_client", None)
-    if client is None or not hasattr(client, "nthreads"):
-        return True
-    return bool(getattr(client.cluster, "_adaptive", None) or client.nthreads())

@@ -20,8 +20,6 @@ _DROP_INS = {
     "modelopt": "onnx",
 }
 HOST_NAMES = tuple(_DROP_INS)
-# A bare `patch()` has always run beside any version of these, so a misfit is only a warning.
-_OPTIONAL = ("bitsandbytes",)
 _INHERITED = object()
 
 
@@ -189,13 +187,10 @@ def patch(*hosts: str) -> Patch:
     targets = []
     for name in dict.fromkeys(hosts or filter(_is_installed, HOST_NAMES)):
         try:
-            found = list(_targets(name))
-            for target in found if name in _OPTIONAL else ():
-                Swap(*target)
-            targets += found
+            targets += list(_targets(name))
         except ImportError as error:
             # Keras without a backend, or ModelOpt without its ONNX tools, must not stop the rest.
-            if hosts or (isinstance(error, MisfitError) and name not in _OPTIONAL):
+            if hosts or isinstance(error, MisfitError):
                 raise
             warnings.warn(f"{name} is not patched: {error}", stacklevel=2)
     return Patch(targets)

@@ -12,7 +12,7 @@ import nqk
 from nqk._api.arrays import as_array, as_floats, as_tensor
 from nqk._api.gptq import GPTQ_FORMATS
 from nqk._api.values import largest_finite_magnitude
-from nqk._patterns import matches, unmatched
+from nqk._model.selection import Selection
 from nqk._storage import Storage
 from nqk.compat._torch_padding import Padding
 
@@ -91,7 +91,7 @@ def _layers(root: Any, exclude: Sequence[str]) -> tuple[list[_Layer], dict[str, 
         is_table = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
         for leaf, tensor in (own | matrices).items():
             names.append(name := f"{path}.{leaf}".lstrip("."))
-            stays = is_table or matches(name, exclude)
+            stays = is_table or Selection((), exclude).reason_to_keep(name)
             if tensor is None or torch.nn.parameter.is_lazy(tensor):
                 unknown += [] if stays else [name]
                 others += [own[leaf]] if tensor is None and leaf in own else []
@@ -105,8 +105,7 @@ def _layers(root: Any, exclude: Sequence[str]) -> tuple[list[_Layer], dict[str, 
                 layer = layers.setdefault(_view(tensor), _Layer(name, tensor.detach(), {}))
                 if (leaf == "weight" and tensor.ndim == 2) or leaf in _ARGUMENTS:
                     layer.modules[path] = module, _ARGUMENTS.get(leaf, [0])
-    for pattern in unmatched(exclude, names):
-        raise ValueError(f"exclude={pattern!r} matches no linear layer's weight or other parameter")
+    Selection((), exclude).check(names)
     chosen = [layer for view, layer in layers.items() if view not in meant_to_stay]
     shared, within = _overlapping(chosen, [t for t in others if t.is_cpu and t.numel()])
     left = {*shared, *within}

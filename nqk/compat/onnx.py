@@ -7,8 +7,9 @@ from collections.abc import Iterable as _Iterable
 from dataclasses import replace as _replace
 
 import nqk as _nqk
-from nqk import _patterns
 from nqk._api.host_layouts import matmul_nbits as _matmul_nbits
+from nqk._model.options import as_names as _as_names
+from nqk._model.selection import Selection as _Selection
 from nqk.compat import _hosts
 
 _hosts.import_host("onnx", "onnx")
@@ -77,14 +78,11 @@ def quantize_matmuls(
         raise TypeError(f"model must be an onnx.ModelProto, not {type(model).__name__}")
     storage = _matmuls.nbits_storage(format, block, symmetric, search_scales)
     root, size = _onnx_graph.Scope(model.graph), storage.block or 1
-    patterns = [exclude] if isinstance(exclude, str) else [*exclude]
-    names = {w: {w.name, *(node.name for node in w.nodes)} for w in _matmuls.find_weights(root)}
-    for pattern in _patterns.unmatched(patterns, set().union(*names.values())):
-        raise ValueError(f"exclude={pattern!r} matches no MatMul with a constant weight")
-    excluded = {w for w in names if any(_patterns.matches(name, patterns) for name in names[w])}
-    reasons = {w: "excluded" if w in excluded else w.reason_to_keep(size) for w in names}
+    selection, found = _Selection((), _as_names(exclude, "exclude")), [*_matmuls.find_weights(root)]
+    selection.check([name for weight in found for name in (*weight.node_names, weight.name)])
+    reasons = {weight: weight.reason_to_keep(weight.name, storage, selection) for weight in found}
     if not (weights := [weight for weight, reason in reasons.items() if not reason]):
-        causes = "; ".join(f"{weight.name} is {reason}" for weight, reason in reasons.items())
+        causes = "; ".join(f"{weight.name}: {reason}" for weight, reason in reasons.items())
         raise ValueError(
             f"no weight can be quantized: {causes or 'no MatMul has a constant one':.300}"
         )

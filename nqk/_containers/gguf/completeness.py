@@ -11,7 +11,7 @@ from nqk._model.completeness import absent_blocks, absent_layers, refuse_missing
 
 # By general.type or general.architecture. No preset would convert any of their tensors.
 _NOT_MODELS = {
-    "imatrix": "an importance matrix, not a model; name the model, and pass this with --imatrix",
+    "imatrix": "an importance matrix, not a model; name the model, and pass this as its imatrix",
     "adapter": "an adapter, not a model; merge it into its model with llama-export-lora first",
     "controlvector": "a control vector, not a model",
 }

@@ -1,140 +1,214 @@
-"""Plans a GGUF file as llama-quantize would."""
+"""GGUF as a container: it plans the file that llama-quantize would write."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import Any, cast
 
+from nqk._containers.gguf import importance
 from nqk._containers.gguf.architectures import RUN_BY_LLAMA_CPP
-from nqk._containers.gguf.choice import Chooser
+from nqk._containers.gguf.choice import TypePolicy
 from nqk._containers.gguf.completeness import check_gguf
 from nqk._containers.gguf.edits import with_overrides, without_layers
-from nqk._containers.gguf.imatrix import Imatrix
-from nqk._containers.gguf.importance import chosen_imatrix, importance_notes, with_importance
+from nqk._containers.gguf.families.records import FAMILIES
+from nqk._containers.gguf.header import is_gguf
 from nqk._containers.gguf.metadata import Metadata, first_integer, value_of
 from nqk._containers.gguf.model import GgufModel
-from nqk._containers.gguf.presets import FILE_TYPES, MIX, Preset, find_preset
+from nqk._containers.gguf.options import GgufOptions
+from nqk._containers.gguf.presets import FILE_TYPES, PRESETS, find_preset
+from nqk._containers.gguf.priors import GuessedImportance, Priors, guessed_sensitivity
 from nqk._containers.gguf.roles import Architecture
 from nqk._containers.gguf.tensor_types import DECODABLE, type_of
-from nqk._containers.gguf.writer import Layout
-from nqk._errors import CheckpointError, OptionError
+from nqk._containers.gguf.writer import Layout, shard_pattern
+from nqk._errors import CheckpointError, HubUnreachableError, OptionError, keyword
+from nqk._formats import NEED_IMPORTANCE
 from nqk._model.blueprint import Blueprint
-from nqk._model.destination import is_spelled_as_folder
-from nqk._model.plan import Plan, Request, Step, targets_of
-from nqk._model.tensors import Model, StoredType
-
-if TYPE_CHECKING:
-    from nqk._containers.safetensors.model import Checkpoint
+from nqk._model.container import MixedContainer
+from nqk._model.plan import Importance, Plan, Sensitivity, Step, targets_of
+from nqk._model.request import Request
+from nqk._model.results import PresetSize
+from nqk._model.tensors import Model, StoredTensor, StoredType
 
 _QUANTIZATION_VERSION = 2
 
 
-def as_gguf(model: Model) -> GgufModel:
-    if isinstance(model, GgufModel):
-        return model
-    from nqk._containers.gguf.from_checkpoint.model import (
-        CheckpointAsGguf,  # It imports the gguf package.
+def _type(step: Step) -> StoredType:
+    return type_of(step.storage) if step.storage else step.tensor.type
+
+
+class Gguf(MixedContainer):
+    name, suffix, other_suffixes, options = "GGUF", ".gguf", (".bin", ".ggml"), GgufOptions
+    converts = ("safetensors",)
+    formats = (
+        f"as in llama-quantize, {', '.join(PRESETS)}. The source is any GGUF file, or a checkpoint"
+        f" of these model types: {', '.join(sorted(FAMILIES))}."
     )
+    holds, open = staticmethod(is_gguf), staticmethod(GgufModel)
+    model: GgufModel
 
-    return CheckpointAsGguf(cast("Checkpoint", model))
-
-
-def check_gguf_options(request: Request) -> None:
-    given = {
-        "--block": request.block is not None,
-        "--symmetric": request.symmetric,
-        "--search-scales": request.search_scales,
-    }
-    request.refuse(given, "safetensors and ONNX")
-    if (destination := request.destination).lower().endswith(".safetensors"):
-        raise OptionError(f"{destination}: a GGUF source is written as GGUF")
-    if is_spelled_as_folder(destination):
-        raise OptionError(f"{destination}: GGUF is one file, so name a file, such as out.gguf")
-    if not request.has_budget:
-        find_preset(request.format)
-
-
-def plan_gguf(
-    source: GgufModel, request: Request, picked: Mapping[str, StoredType] | None = None
-) -> Plan:
-    """Under a budget, the plan is the smallest until types are `picked`."""
-    check_gguf_options(request)
-    whole = with_overrides(source, request.override_kv)
-    model = without_layers(whole, request.prune_layers)
-    # llama-quantize's rules count the layers as they were before pruning.
-    architecture = Architecture.of(whole)
-    check_gguf(model)
-    imatrix = chosen_imatrix(request)
-    chooser = Chooser(model, architecture, request, imatrix, picked or {})
-    request.check_patterns([tensor.name for tensor in model.tensors])
-    tensors = model.tensors
-    if request.keep_split:
-        tensors = sorted(tensors, key=lambda t: (model.files.index(t.file), t.offset))
-    steps = [chooser.step(tensor) for tensor in tensors]
-    _check_decodable(steps, request)
-    notes = [*model.notes, *chooser.idle_options()]
-    steps = with_importance(steps, imatrix) if imatrix else steps
-    if not request.calibration:
-        notes += importance_notes(steps, chooser.preset, imatrix, dry_run=request.dry_run)
-    metadata = _output_metadata(model, _file_type(chooser.preset, steps), imatrix, request)
-    blueprint = _lay_out(model, metadata, steps, request)
-    if len(shards := blueprint.shards) > 1:
-        notes.append(f"The model is in {len(shards)} files. llama.cpp takes the first one's name.")
-    return Plan(model, chooser.preset.name, steps, blueprint, notes, chooser.options)
-
-
-def _lay_out(
-    model: GgufModel, metadata: Metadata, steps: Sequence[Step], request: Request
-) -> Blueprint:
-    keep_shapes = model.architecture not in RUN_BY_LLAMA_CPP
-    layout = Layout(metadata, model.alignment, targets_of(steps), keep_shapes)
-    tensors, name = [step.tensor for step in steps], Path(request.destination).name
-    if request.keep_split:
-        files = model.files[: model.files.index(tensors[-1].file) + 1]
-        return layout.in_shards([[t for t in tensors if t.file == file] for file in files], name)
-    whole, limit = layout.in_one_file(tensors), request.split_max_size
-    if limit is None or whole.nbytes <= limit:
-        return whole
-    return layout.in_shards(layout.shards_within(limit, tensors), name)
-
-
-def _check_decodable(steps: Sequence[Step], request: Request) -> None:
-    for tensor in (step.tensor for step in steps if step.storage):
-        stored = f"{tensor.file.path}: the tensor {tensor.name} is already {tensor.type.name}"
-        if tensor.type not in DECODABLE:
-            raise CheckpointError(f"{stored}, which nqk can copy but not decode")
-        if tensor.type.is_quantized and not request.allow_requantize:
-            raise CheckpointError(
-                f"{stored}, and quantizing again adds to its error;"
-                " start from floats, or pass --allow-requantize"
+    @classmethod
+    def view(cls, source: Model, request: Request) -> GgufModel:
+        request.options.check(request)
+        if not request.budget:
+            find_preset(request.format)  # before any tokenizer is fetched
+        if isinstance(source, GgufModel):
+            return source
+        if request.options.keep_split:
+            raise OptionError(
+                f"{keyword('keep_split')} needs a GGUF source; use {keyword('split_max_size')}"
             )
+        # It imports the gguf package, which is slow.
+        from nqk._containers.gguf.from_checkpoint.model import CheckpointAsGguf
 
+        return CheckpointAsGguf(cast(Any, source))
 
-def _file_type(preset: Preset, steps: Sequence[Step]) -> int | None:
-    """llama.cpp has no number for a mix, which takes that of the type that most weights have."""
-    if preset is not MIX:
-        return preset.file_type
-    weights: Counter[str] = Counter()
-    for step in steps:
-        weights[(type_of(step.storage) if step.storage else step.tensor.type).name] += (
-            step.tensor.size
+    @classmethod
+    def preset_sizes(cls, source: Model) -> Iterator[PresetSize]:
+        options = GgufOptions(allow_requantize=True)
+        request = Request(
+            source="", destination="any", format="COPY", options=options, dry_run=True
         )
-    return FILE_TYPES.get(weights.most_common(1)[0][0], FILE_TYPES[preset.base])
+        try:
+            model = cls.view(source, request)
+            weights = sum(tensor.size for tensor in model.tensors) or 1
+            for name in (name for name, preset in PRESETS.items() if preset.base):
+                container = cls(model, replace(request, format=name))
+                plan = container.lay_out([step for (step,) in container.candidates()])
+                bits, starved = 8 * plan.blueprint.tensor_bytes / weights, importance.first_starved
+                yield PresetSize(name, plan.blueprint.nbytes, bits, bool(starved(plan.steps, name)))
+        except (CheckpointError, OptionError) as error:
+            if isinstance(error, HubUnreachableError):
+                raise
 
+    def __init__(self, model: GgufModel, request: Request) -> None:
+        options = self._options = cast(GgufOptions, request.options)
+        whole = with_overrides(model, dict(options.override_kv))
+        super().__init__(without_layers(whole, options.prune_layers), request)
+        check_gguf(self.model)
+        self._imatrix = importance.chosen_imatrix(options)
+        self._entries = self._imatrix.entries if self._imatrix else {}
+        self.basis = "imatrix" if self._imatrix else "weights"
+        self._preset = None if request.budget else find_preset(request.format)
+        # llama-quantize's rules count the layers as they were before pruning.
+        architecture = Architecture.of(whole)
+        self._policy = TypePolicy(self.model, architecture, self._preset, request, self._entries)
 
-def _output_metadata(
-    model: GgufModel, file_type: int | None, imatrix: Imatrix | None, request: Request
-) -> Metadata:
-    """The source's, with the keys that llama-quantize sets moved to the end, as it does."""
-    changed = {"general.quantization_version": value_of(_QUANTIZATION_VERSION)}
-    if file_type is not None:
-        changed["general.file_type"] = value_of(file_type)
-    elif first_integer(model.metadata, "general.file_type") is not None:
-        changed["general.file_type"] = model.metadata["general.file_type"]
-    count = f"{model.architecture}.block_count"
-    pruned = {count: model.metadata[count]} if request.prune_layers else {}
-    overrides = {key: model.metadata[key] for key in request.override_kv}
-    metadata = model.metadata
-    for later in (changed, overrides, imatrix.provenance() if imatrix else {}, pruned):
-        metadata = {key: value for key, value in metadata.items() if key not in later} | later
-    return metadata
+    def candidates(self) -> list[list[Step]]:
+        tensors, files = self.model.tensors, self.model.files
+        self.request.selection.check([tensor.name for tensor in tensors])
+        if self._options.keep_split:
+            tensors = sorted(tensors, key=lambda t: (files.index(t.file), t.offset))
+        return [self._with_importance(self._policy.candidates(tensor)) for tensor in tensors]
+
+    def _with_importance(self, steps: list[Step]) -> list[Step]:
+        """The steps of one tensor. Those whose type has a search get its columns' importance."""
+        guide: Importance | None = (
+            importance.entry_for(steps, self._imatrix) if self._imatrix else None
+        )
+        if self.request.budget and not (guide or self.request.is_calibrated):
+            guide = self._priors.importance(steps[0].tensor)
+        return [replace(s, importance=guide) if importance.is_searched(s) else s for s in steps]
+
+    def lay_out(self, steps: Sequence[Step]) -> Plan:
+        self._check_decodable(steps)
+        name = self._preset.name if self._preset else "mixed"
+        notes = [*self.model.notes, *self._policy.idle_options()]
+        if not self.request.is_calibrated:
+            notes += importance.notes(steps, name, self._imatrix, dry_run=self.request.dry_run)
+        notes += (
+            f"{step.tensor.name} is rounded with most care for the columns that the last norm"
+            " enlarges. A saved plan holds only types, so with a preset it gives a worse model."
+            for step in steps
+            if isinstance(step.importance, GuessedImportance)
+        )
+        blueprint = self._blueprint(steps)
+        blueprint.siblings = shard_pattern(Path(self.request.destination).name)
+        if len(shards := blueprint.shards) > 1:
+            notes.append(
+                f"The model is in {len(shards)} files. llama.cpp takes the first one's name."
+            )
+        return Plan(self.model, name, steps, blueprint, notes)
+
+    def _check_decodable(self, steps: Sequence[Step]) -> None:
+        for tensor in (step.tensor for step in steps if step.storage):
+            stored = f"{tensor.file.path}: the tensor {tensor.name} is already {tensor.type.name}"
+            if tensor.type not in DECODABLE:
+                raise CheckpointError(f"{stored}, which nqk can copy but not decode")
+            if tensor.type.is_quantized and not self._options.allow_requantize:
+                raise CheckpointError(
+                    f"{stored}, and quantizing again adds to its error; start from floats, or pass"
+                    f" {keyword('allow_requantize', True)}"
+                )
+
+    def _blueprint(self, steps: Sequence[Step]) -> Blueprint:
+        model, keep_shapes = self.model, self.model.architecture not in RUN_BY_LLAMA_CPP
+        layout = Layout(self._metadata(steps), model.alignment, targets_of(steps), keep_shapes)
+        tensors, name = [step.tensor for step in steps], Path(self.request.destination).name
+        if self._options.keep_split:
+            files = model.files[: model.files.index(tensors[-1].file) + 1]
+            return layout.in_shards([[t for t in tensors if t.file == f] for f in files], name)
+        whole, limit = layout.in_one_file(tensors), self._options.split_max_size
+        if limit is None or whole.nbytes <= limit:
+            return whole
+        return layout.in_shards(layout.shards_within(limit, tensors), name)
+
+    def _file_type(self, steps: Sequence[Step]) -> int | None:
+        """llama.cpp has no number for a mix, which takes that of its commonest type."""
+        if self._preset:
+            return self._preset.file_type
+        weights: Counter[str] = Counter()
+        for step in steps:
+            weights[_type(step).name] += step.tensor.size
+        return FILE_TYPES.get(weights.most_common(1)[0][0], FILE_TYPES["q8_0"])
+
+    def _metadata(self, steps: Sequence[Step]) -> Metadata:
+        """The source's, with the keys that llama-quantize sets moved to the end, as it does."""
+        metadata, count = self.model.metadata, f"{self.model.architecture}.block_count"
+        changed = {"general.quantization_version": value_of(_QUANTIZATION_VERSION)}
+        if (file_type := self._file_type(steps)) is not None:
+            changed["general.file_type"] = value_of(file_type)
+        elif first_integer(metadata, "general.file_type") is not None:
+            changed["general.file_type"] = metadata["general.file_type"]
+        overrides = {key: metadata[key] for key, _ in self._options.override_kv}
+        pruned = {count: metadata[count]} if self._options.prune_layers else {}
+        for later in (
+            changed,
+            overrides,
+            self._imatrix.provenance() if self._imatrix else {},
+            pruned,
+        ):
+            metadata = {key: value for key, value in metadata.items() if key not in later} | later
+        return metadata
+
+    @cached_property
+    def _priors(self) -> Priors:
+        return Priors(self.model)
+
+    def stored_as(self, step: Step) -> tuple[str, int]:
+        """As llama.cpp counts them, bits for each weight leave out the padding."""
+        nbytes, budget = _type(step).nbytes(step.tensor.size), self.request.budget
+        return _type(step).name, nbytes + -nbytes % (
+            self.model.alignment if budget and budget.size else 1
+        )
+
+    def sensitivity(self, tensor: StoredTensor) -> Sensitivity:
+        guide = self._entries.get(tensor.name) or self._priors.importance(tensor)
+        return guessed_sensitivity(tensor, guide)
+
+    def kl_for_squared_error(self, tensor: StoredTensor, mean_square: float) -> float:
+        return self._priors.relative_cost(tensor.name, mean_square) / (
+            tensor.size * mean_square or 1
+        )
+
+    def advice_for_less(self, candidates: Sequence[Sequence[Step]]) -> str:
+        types, smallest = self._options.types, (own[0] for own in candidates if own[1:])
+        helps = (
+            not NEED_IMPORTANCE.isdisjoint(map(str.lower, types))
+            if types
+            else any(_type(step).block_size == 256 for step in smallest)
+        )
+        if self._imatrix or self.request.is_calibrated or not helps:
+            return ""
+        return f"; {keyword('calibrate')} or {keyword('imatrix')} allows smaller types"

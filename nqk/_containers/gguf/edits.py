@@ -1,4 +1,4 @@
-"""A GGUF model as `--prune-layers` and `--override-kv` leave it. Its files are not touched."""
+"""A GGUF model with layers pruned or metadata overridden. Its files are not touched."""
 
 import copy
 import math
@@ -10,7 +10,7 @@ from typing import Any
 from nqk._containers.gguf import architectures as gguf
 from nqk._containers.gguf.metadata import Metadata, decoded, only_elements, value_of
 from nqk._containers.gguf.model import GgufModel, layer_of
-from nqk._errors import OptionError
+from nqk._errors import OptionError, keyword
 
 Override = bool | int | float | str
 
@@ -39,12 +39,14 @@ def without_layers(model: GgufModel, pruned: Collection[int]) -> GgufModel:
         return model
     count = model.setting("block_count") or 0
     for layer in (layer for layer in sorted(pruned) if not 0 <= layer < count):
-        raise OptionError(f"--prune-layers: there is no layer {layer}; {model.path} has {count}")
+        raise OptionError(
+            f"{keyword('prune_layers')}: there is no layer {layer}; {model.path} has {count}"
+        )
     # The last layers may serve only multi-token prediction, and stay last.
     kept = [layer for layer in range(count) if layer not in pruned]
     first_mtp = count - (model.setting(_MTP) or 0)
     if not (main := [layer for layer in kept if layer < first_mtp]):
-        raise OptionError("--prune-layers would leave no layer")
+        raise OptionError(f"{keyword('prune_layers')} would leave no layer")
     prefix = f"{model.architecture}."
     lists = {
         key: elements
@@ -67,7 +69,7 @@ def without_layers(model: GgufModel, pruned: Collection[int]) -> GgufModel:
 
 
 def _check_depth_may_change(model: GgufModel, old: int, new: int) -> None:
-    name, refusal = model.architecture, f"--prune-layers: {model.path}"
+    name, refusal = model.architecture, f"{keyword('prune_layers')}: {model.path}"
     for key in filter(model.setting, _BY_NUMBER):
         raise OptionError(f"{refusal} has layers that depend on their numbers ({key})")
     if name in gguf.NUMBERED:
@@ -116,7 +118,8 @@ def _check_layers_keep_kinds(
         if kind(place) != kind(layer):
             advice = f"; prune the last layers, or runs of {math.lcm(*periods)}" if periods else ""
             raise OptionError(
-                f"--prune-layers would make layer {layer} number {place}, where llama.cpp expects"
+                f"{keyword('prune_layers')} would make layer {layer} number {place}, where"
+                " llama.cpp expects"
                 f" a layer of another kind{advice}"
             )
 
@@ -131,35 +134,43 @@ def with_overrides(model: GgufModel, overrides: Mapping[str, Override]) -> GgufM
     edited = _with_metadata(model, {key: value_of(value) for key, value in overrides.items()})
     edited.architecture = name
     if name != model.architecture and model.setting("block_count") != edited.setting("block_count"):
-        raise OptionError(f"--override-kv: {model.path} has no settings for a {name}")
+        raise OptionError(f"{keyword('override_kv')}: {model.path} has no settings for a {name}")
     for tensor in sorted(_tensors_that_fit(model) - _tensors_that_fit(edited)):
-        raise OptionError(f"--override-kv: with these settings, {tensor} would not fit the model")
+        raise OptionError(
+            f"{keyword('override_kv')}: with these settings, {tensor} would not fit the model"
+        )
     limits = {f"{name}.expert_used_count": (1, edited.setting("expert_count"))}
     if tokens := decoded(model.metadata, "tokenizer.ggml.tokens"):
         limits |= {key: (0, len(tokens) - 1) for key in overrides if key.endswith("_token_id")}
     for key, (least, most) in limits.items():
         if most and isinstance(given := overrides.get(key), int) and not least <= given <= most:
-            raise OptionError(f"--override-kv: {key} must be from {least} to {most}, not {given}")
+            raise OptionError(
+                f"{keyword('override_kv')}: {key} must be from {least} to {most}, not {given}"
+            )
     return edited
 
 
 def _check_override(key: str, value: Override, old: Any, architecture: str) -> None:
     if not key or _LAYOUT_KEYS.fullmatch(key):
-        raise OptionError(f"--override-kv cannot set {key!r}")
+        raise OptionError(f"{keyword('override_kv')} cannot set {key!r}")
     if type(value) not in (bool, int, float, str):
         raise TypeError(f"override_kv: {key} must be a bool, int, float or str, not {value!r}")
     needed = gguf.key_type(architecture, key) if old is None else type(old)
     if needed and needed is not type(value):
         raise OptionError(
-            f"--override-kv: {key} is {_TYPE_NAMES[needed]}"
+            f"{keyword('override_kv')}: {key} is {_TYPE_NAMES[needed]}"
             f" {'for llama.cpp' if old is None else 'in the model'}, not {_TYPE_NAMES[type(value)]}"
         )
     if isinstance(value, int) and not 0 <= value < 1 << 32:
-        raise OptionError(f"--override-kv: {key} must be from 0 to 2^32 - 1, not {value}")
+        raise OptionError(
+            f"{keyword('override_kv')}: {key} must be from 0 to 2^32 - 1, not {value}"
+        )
     if isinstance(value, float) and (math.isnan(value) or abs(value) > _LARGEST_FLOAT):
-        raise OptionError(f"--override-kv: {key} must be a finite float32, not {value}")
+        raise OptionError(f"{keyword('override_kv')}: {key} must be a finite float32, not {value}")
     if key == f"{architecture}.rope.scaling.type" and value not in _ROPE_SCALINGS:
-        raise OptionError(f"--override-kv: {key} must be one of {', '.join(_ROPE_SCALINGS)}")
+        raise OptionError(
+            f"{keyword('override_kv')}: {key} must be one of {', '.join(_ROPE_SCALINGS)}"
+        )
 
 
 def _tensors_that_fit(model: GgufModel) -> set[str]:

@@ -25,7 +25,7 @@ _LONGEST_RECORDED_TEXT = 127
 
 
 @dataclass(frozen=True)
-class Importance:
+class Entry:
     """One tensor's sums of squared activations: one for each column of each expert."""
 
     name: str
@@ -51,20 +51,10 @@ class Importance:
         return np.reshape(means, (-1, columns))
 
 
-@dataclass(frozen=True, eq=False)
-class GuessedImportance:
-    """Stands in for an entry that no file has."""
-
-    columns: NDArray[np.float32]
-
-    def read(self, columns: int) -> NDArray[np.float32]:
-        return self.columns.reshape(1, columns)
-
-
 @dataclass(frozen=True)
 class Imatrix:
     path: Path
-    entries: dict[str, Importance]
+    entries: dict[str, Entry]
     dataset: str | None
     chunks: int
 
@@ -102,7 +92,7 @@ def _from_gguf(source: SourceFile) -> Imatrix:
             and sums.size % counts.size == 0
         ):
             raise CheckpointError(f"{path} is damaged: the sums and counts of {name} do not match")
-        entries[name] = Importance(name, sums, counts)
+        entries[name] = Entry(name, sums, counts)
     if not entries:
         raise CheckpointError(f"{path} is a GGUF file, but not an importance matrix")
     dataset = first_string(header.metadata, "imatrix.datasets")
@@ -122,7 +112,7 @@ def _from_dat(cursor: Cursor) -> Imatrix:
         what = f"the entry for {name}"
         calls, size = cursor.fields("iI", what)
         sums = StoredTensor(name, (size,), _FLOAT, cursor.source, cursor.position)
-        entries[name] = Importance(name, sums, calls)
+        entries[name] = Entry(name, sums, calls)
         cursor.skip(sums.nbytes, what)
     if cursor.position == cursor.size:
         return Imatrix(cursor.path, entries, None, 0)

@@ -25,6 +25,8 @@ def in_file_order(tensors: Iterable[StoredTensor]) -> list[StoredTensor]:
 
 
 class GgufModel(Model):
+    is_searched_for_damage = True
+
     def __init__(self, path: Path) -> None:
         """Of a split model, `path` is the first file."""
         first = read_header(start := SourceFile.at(path))
@@ -50,6 +52,9 @@ class GgufModel(Model):
                 f"{path} promises {expected} tensors, and its shards hold {len(tensors)}"
             )
         self.tensors = in_file_order(tensors.values())
+
+    def settings(self) -> object:
+        return self.metadata
 
     def setting(self, key: str) -> int | None:
         """A whole number from the architecture's own metadata, such as its block_count."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from nqk._containers.gguf.roles import Architecture, Role
 from nqk._containers.gguf.tensor_types import FLOAT_ALIASES
 from nqk._errors import OptionError, unknown_name
-from nqk._formats import full_name
+from nqk._formats import NEED_IMPORTANCE, full_name
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,16 @@ class Preset:
     rules: Mapping[Role, Sequence[Rule]] = field(default_factory=dict)
     spares_attention: bool = True
     """Whether values and keys get more bits in a Mixtral, and values in a 70B, before any rule."""
+
+    def type_at(self, role: Role, position: Position) -> str:
+        spares, model = self.spares_attention, position.model
+        if spares and role in (Role.VALUE, Role.KEY) and model.experts == 8:
+            return "q8_0"
+        rules = self.rules.get(role, ())
+        holding = (name for name, *tests in rules if all(test(position) for test in tests))
+        name = next(holding, str(self.base))
+        is_coarse = name in ("q3_k", "q4_k")
+        return "q5_k" if spares and role is Role.VALUE and model.is_70b and is_coarse else name
 
 
 def _first(tensors: int) -> Condition:
@@ -218,8 +228,6 @@ _ROWS = [
     Preset("COPY", None, None),
 ]
 PRESETS = {row.name: row for row in _ROWS}
-MIX = Preset("MIX", None, "q8_0")
-"""Stands for the types that `--size` or `--bits` will choose."""
 FILE_TYPES = {row.base: row.file_type for row in reversed(_ROWS)}
 
 _ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", **FLOAT_ALIASES}
@@ -230,3 +238,8 @@ def find_preset(name: str) -> Preset:
     if spelled.upper() not in PRESETS:
         raise OptionError(str(unknown_name("GGUF preset", name, [*map(str.lower, PRESETS)])))
     return PRESETS[spelled.upper()]
+
+
+def needing_importance(preset: str | None) -> frozenset[str]:
+    """The types that llama-quantize refuses to write under this preset without importance."""
+    return NEED_IMPORTANCE | ({"q2_k"} if preset == "Q2_K_S" else set())

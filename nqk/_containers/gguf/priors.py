@@ -1,21 +1,23 @@
 """How much a tensor's error matters, where the model is not run to find out.
 
-A tensor's harm is the KL divergence that it adds, over its relative squared error.
+A tensor's cost is the KL divergence that it adds, over its relative squared error.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nqk._calibration.sensitivity import Sensitivity
-from nqk._containers.gguf.imatrix import GuessedImportance, Importance
+from nqk._containers.gguf.imatrix import Entry
 from nqk._containers.gguf.metadata import decoded
 from nqk._containers.gguf.model import GgufModel, layer_of
 from nqk._containers.gguf.roles import Role, role_of
+from nqk._model.plan import Sensitivity
 from nqk._model.tensors import StoredTensor
 
-# Of all the layers together: about the geometric mean of what --calibrate traces in GPT-2,
+# Of all the layers together: about the geometric mean of what calibration measures in GPT-2,
 # SmolLM2-135M and SmolLM2-360M.
-_HARMS = {
+_COSTS = {
     Role.QUERY: 1.3,
     Role.KEY: 1.4,
     Role.VALUE: 2.2,
@@ -27,9 +29,19 @@ _HARMS = {
 }
 _OF_EMBEDDING, _OF_USUAL_HEAD = 0.5, 3.0
 _KL_FOR_LOGIT_VARIANCE = 0.3  # A half, less what the likeliest token's certainty hides.
-_LOUDEST_COLUMNS = 0.99  # Those above this quantile are loud for only a few tokens.
+_OUTLIER_QUANTILE = 0.99  # Columns above it are outliers in only a few tokens.
 _LARGEST_GAIN = 16  # times the median
 _LEAST_UNEVENNESS = 4  # The mean importance, where the median is 1, that is worth heeding.
+
+
+@dataclass(frozen=True, eq=False)
+class GuessedImportance:
+    """Stands in for an entry that no importance matrix has."""
+
+    columns: NDArray[np.float32]
+
+    def read(self, columns: int) -> NDArray[np.float32]:
+        return self.columns.reshape(1, columns)
 
 
 class Priors:
@@ -38,7 +50,8 @@ class Priors:
         self._roles = {role_of(tensor.name) for tensor in model.tensors}
         self._head = "output.weight" if Role.HEAD in self._roles else "token_embd.weight"
         norm = next((t for t in model.tensors if t.name == "output_norm.weight"), None)
-        self._gains = np.abs(norm.read().ravel(), dtype=np.float64) if norm else np.zeros(0)
+        gains = norm.read() if norm and not model.is_remote else np.zeros(0)
+        self._gains = np.abs(gains.ravel(), dtype=np.float64)
 
     def importance(self, tensor: StoredTensor) -> GuessedImportance | None:
         """For a head whose error is mostly in the few columns that the last norm enlarges."""
@@ -47,30 +60,26 @@ class Priors:
             return None
         if not (np.isfinite(gains).all() and (usual := np.median(gains)) > 0):
             return None
-        # A small gain may only tame a huge feature, so no column counts for less than usual.
+        # A small gain may only shrink an outlier channel, so no column counts for less than usual.
         columns = np.square(np.square(np.clip(gains / usual, 1, _LARGEST_GAIN)))
         is_uneven = columns.mean() > _LEAST_UNEVENNESS
         return GuessedImportance(columns.astype(np.float32)) if is_uneven else None
 
-    def scale(self, tensor: StoredTensor, mean_square: float) -> float:
-        """What turns the tensor's summed squared error into KL divergence."""
-        return self._harm(tensor.name, mean_square) / (tensor.size * mean_square or 1)
-
-    def _harm(self, name: str, mean_square: float) -> float:
+    def relative_cost(self, name: str, mean_square: float) -> float:
         role, layer = role_of(name), layer_of(name)
         if role in (Role.EMBEDDING, Role.HEAD):
-            harm = _OF_EMBEDDING if role is Role.EMBEDDING else 0
-            return harm + (self._of_head(mean_square) if name == self._head else 0)
-        harm = _HARMS[role]
+            cost = _OF_EMBEDDING if role is Role.EMBEDDING else 0
+            return cost + (self._of_head(mean_square) if name == self._head else 0)
+        cost = _COSTS[role]
         if "attn_qkv" in name:
-            harm += _HARMS[Role.QUERY] + _HARMS[Role.KEY]
+            cost += _COSTS[Role.QUERY] + _COSTS[Role.KEY]
         if "gate_up" in name or (role is Role.UP and Role.GATE not in self._roles):
-            harm = _HARMS[Role.GATE] + _HARMS[Role.UP]
+            cost = _COSTS[Role.GATE] + _COSTS[Role.UP]
         if role in (Role.GATE, Role.UP, Role.DOWN):
-            harm *= {1: 2.5, 2: 1.5}.get(self._layers - layer, 1)
+            cost *= {1: 2.5, 2: 1.5}.get(self._layers - layer, 1)
         if role is Role.DOWN and layer < self._layers / 8:
-            harm *= 1.5
-        return harm / self._layers
+            cost *= 1.5
+        return cost / self._layers
 
     def _of_head(self, mean_square: float) -> float:
         """Its error reaches the logits directly, times the size of the last norm's output."""
@@ -86,7 +95,7 @@ class Priors:
 
 
 def guessed_sensitivity(
-    tensor: StoredTensor, entry: Importance | GuessedImportance | None
+    tensor: StoredTensor, entry: Entry | GuessedImportance | None
 ) -> Sensitivity:
     """All rows count alike, and so do the columns unless an importance knows better."""
     experts, width = (1, *tensor.shape)[-3], tensor.shape[-1]
@@ -95,8 +104,8 @@ def guessed_sensitivity(
         columns = _over_their_mean(entry.read(width))
     elif entry and entry.sums.size == experts * width:
         given = entry.read(width)
-        loudest = np.quantile(given, _LOUDEST_COLUMNS, axis=1, keepdims=True)
-        columns = _over_their_mean(np.minimum(given, loudest))
+        largest = np.quantile(given, _OUTLIER_QUANTILE, axis=1, keepdims=True)
+        columns = _over_their_mean(np.minimum(given, largest))
     return Sensitivity(np.ones((len(columns), tensor.size // columns.size), np.float32), columns)
 
 

@@ -39,7 +39,7 @@ FLOAT_ALIASES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 def find_writable(name: str) -> StoredType:
     """The type that a user's name, in any letter case, stands for."""
-    kind = TYPES.get(FLOAT_ALIASES.get(full_name(name), name.lower()))
+    kind = TYPES.get(FLOAT_ALIASES.get(full_name(name), full_name(name)))
     known = [kind.name for kind in _WRITABLE]
     if kind is None:
         raise OptionError(str(unknown_name("tensor type", name, known)))

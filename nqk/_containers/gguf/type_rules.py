@@ -1,23 +1,26 @@
-"""Types by tensor name, as `--tensor-type` and `--tensor-type-file` give them."""
+"""Types by tensor name, as patterns in an option or in a file."""
 
 import re
 from pathlib import Path
 
-from nqk._errors import OptionError
-from nqk._inference.text import decoded_file
+from nqk._errors import OptionError, keyword
+from nqk._model.reading import read_text_file
+
+Rule = tuple[str, str]
+"""A regular expression, and the type of the tensors that it matches."""
 
 
-def split_rule(text: str) -> tuple[str, str]:
+def split_rule(text: str) -> Rule:
     pattern, _, type_name = text.rpartition("=")
     if not pattern or not type_name:
         raise OptionError(f"{text!r} is not REGEX=TYPE, such as attn_v=q8_0")
     return pattern, type_name
 
 
-def read_rules(path: Path) -> list[tuple[str, str]]:
+def read_rules(path: Path) -> list[Rule]:
     """As in llama-quantize, any white space parts one rule from the next."""
-    rules: list[tuple[str, str]] = []
-    for number, line in enumerate(decoded_file(path).replace("\ufeff", "").splitlines(), 1):
+    rules: list[Rule] = []
+    for number, line in enumerate(read_text_file(path).replace("\ufeff", "").splitlines(), 1):
         try:
             rules += map(split_rule, line.split())
         except OptionError as error:
@@ -32,5 +35,5 @@ def compiled(pattern: str) -> re.Pattern[str]:
         return re.compile(pattern, re.IGNORECASE)
     except (re.error, OverflowError, RecursionError) as error:
         raise OptionError(
-            f"--tensor-type: {pattern} is not a regular expression: {error}"
+            f"{keyword('tensor_types')}: {pattern} is not a regular expression: {error}"
         ) from None

@@ -1,5 +1,6 @@
 """Lays out a GGUF output: one file, or shards as llama-gguf-split makes them."""
 
+import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from itertools import accumulate, dropwhile
 from nqk._containers.gguf.header import MAGIC
 from nqk._containers.gguf.metadata import Metadata, pack_string, split_keys, value_of
 from nqk._containers.gguf.tensor_types import type_of
-from nqk._errors import OptionError
+from nqk._errors import OptionError, keyword
 from nqk._model.blueprint import LONE_FILE, Blueprint, Slot
 from nqk._model.tensors import StoredTensor, StoredType
 from nqk._storage import Storage
@@ -17,6 +18,15 @@ _VERSION = 3
 _USUAL_ALIGNMENT = 32
 
 Shards = Sequence[Sequence[StoredTensor]]
+
+
+def _stem(name: str) -> str:
+    return name[:-5] if name.lower().endswith(".gguf") else name
+
+
+def shard_pattern(name: str) -> str:
+    """A regular expression for the names of the shards of an output of this name."""
+    return rf"{re.escape(_stem(name))}-\d{{5}}-of-\d{{5}}\.gguf"
 
 
 @dataclass(frozen=True)
@@ -34,11 +44,10 @@ class Layout:
 
     def in_shards(self, shards: Shards, name: str) -> Blueprint:
         """The shards are named after `name`, which none of them has."""
-        stem = name[:-5] if name.lower().endswith(".gguf") else name
         blueprint, total = Blueprint(is_split=True), sum(map(len, shards))
         for number, tensors in enumerate(shards):
             keys = split_keys(number, len(shards), total) if len(shards) > 1 else {}
-            file = f"{stem}-{number + 1:05}-of-{len(shards):05}.gguf"
+            file = f"{_stem(name)}-{number + 1:05}-of-{len(shards):05}.gguf"
             self._add_file(blueprint, file, self._metadata_of(number) | keys, tensors)
         return blueprint
 
@@ -54,7 +63,9 @@ class Layout:
         used, later = empty(0), empty(1)
         if limit < (needed := max(used, later + largest)):
             what = "the metadata" if needed == used else name
-            raise OptionError(f"--split-max-size: {what} needs a file of {needed:,} bytes")
+            raise OptionError(
+                f"{keyword('split_max_size')}: {what} needs a file of {needed:,} bytes"
+            )
         shards: list[list[StoredTensor]] = [[]]
         for tensor, size in zip(tensors, sizes, strict=True):
             if used + size > limit:

@@ -1,52 +1,78 @@
-"""Plans an ONNX output, in which MatMulNBits takes the place of MatMul."""
+"""ONNX as a container: MatMulNBits takes the place of each MatMul with a constant weight.
 
+The onnx package is optional, so the other files of this folder are imported on first use.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from nqk._containers.onnx.matmuls import Weight, nbits_storage
-from nqk._containers.onnx.model import OnnxModel, TransposedWeight
-from nqk._containers.onnx.writer import lay_out
-from nqk._errors import OptionError
-from nqk._model.plan import EXCLUDED, Plan, Request, Step, check_some_quantized, targets_of
+from nqk._errors import MissingExtraError, OptionError, keyword
+from nqk._model.container import Container
+from nqk._model.options import GroupOptions
+from nqk._model.plan import Plan, Step, check_some_quantized, targets_of
+from nqk._model.request import Request
 from nqk._model.tensors import StoredTensor
-from nqk._patterns import matches
-from nqk._storage import Storage
+
+if TYPE_CHECKING:
+    from nqk._containers.onnx.model import OnnxModel
 
 
-def plan_onnx(model: OnnxModel, request: Request) -> Plan:
-    request.refuse_gguf_options()
-    if request.calibration or request.include:
-        raise OptionError(
-            f"{'--include' if request.include else '--calibrate'} does not apply to ONNX"
-        )
-    try:
-        storage = nbits_storage(
-            request.format, request.block, bool(request.symmetric), request.search_scales
-        )
-    except ValueError as error:
-        raise OptionError(str(error)) from None
-    nodes = [node.name for weight in model.weights.values() for node in weight.nodes if node.name]
-    request.check_patterns([*(tensor.name for tensor in model.tensors), *nodes])
-    steps = [_step(t, model.weights.get(t.name), storage, request) for t in model.tensors]
-    check_some_quantized(steps)
-    name = Path(request.destination).name
-    blueprint = lay_out(model, name, storage, list(targets_of(steps)))
-    notes = [
-        f"The weights are in {data}, which must stay beside it." for data in blueprint.shards[1:]
-    ]
-    return Plan(model, str(storage), steps, blueprint, notes)
+class Onnx(Container):
+    name, suffix, other_suffixes, options = "ONNX", ".onnx", None, GroupOptions
+    formats = "int4 or int8."
+    model: "OnnxModel"
 
+    @staticmethod
+    def open(path: Path) -> "OnnxModel":
+        if not find_spec("onnx"):
+            raise MissingExtraError(
+                'ONNX needs onnx; in nqk\'s folder, run `pip install ".[onnx]"`'
+            )
+        from nqk._containers.onnx.model import OnnxModel
 
-def _step(tensor: StoredTensor, weight: Weight | None, storage: Storage, request: Request) -> Step:
-    """Exporters number their weights, so a pattern may also match a node's name."""
-    names = tensor.name, *(node.name for node in (weight.nodes if weight else ()))
-    if any(matches(name, request.exclude) for name in names):
-        reason: str | None = EXCLUDED
-    else:
-        reason = weight.reason_to_keep(storage.block or 1) if weight else "not a MatMul's weight"
-    if reason is None:
-        return Step(tensor, replace(storage, scale_dtype=tensor.type.label))
-    stored = tensor.stored if isinstance(tensor, TransposedWeight) else tensor
-    if stored.size == 1:  # A graph may fill with NaN on purpose, so this is not read as a number.
-        stored = replace(stored, type=replace(stored.type, dtype=None))
-    return Step(stored, None, reason, allows_infinity=True)
+        return OnnxModel(path)
+
+    def __init__(self, model: "OnnxModel", request: Request) -> None:
+        from nqk._containers.onnx.matmuls import nbits_storage
+
+        super().__init__(model, request)
+        if request.is_calibrated or request.include:
+            option = keyword("include" if request.include else "calibrate")
+            raise OptionError(f"{option} does not apply to ONNX")
+        try:
+            self._storage = nbits_storage(request.format, **vars(request.options))
+        except ValueError as error:
+            raise OptionError(str(error)) from None
+
+    def candidates(self) -> list[list[Step]]:
+        tensors, weights = self.model.tensors, self.model.weights.values()
+        nodes = [name for weight in weights for name in weight.node_names]
+        self.request.selection.check([*(tensor.name for tensor in tensors), *nodes])
+        return [[self._step(tensor)] for tensor in tensors]
+
+    def _step(self, tensor: StoredTensor) -> Step:
+        weight, selection = self.model.weights.get(tensor.name), self.request.selection
+        if weight:
+            reason = weight.reason_to_keep(tensor.name, self._storage, selection)
+        else:
+            reason = selection.reason_to_keep(tensor.name) or "not a MatMul's weight"
+        if reason is None:
+            return Step(tensor, replace(self._storage, scale_dtype=tensor.type.label))
+        stored = getattr(tensor, "stored", tensor)  # A copy is not transposed.
+        if stored.size == 1:  # A graph may fill with NaN on purpose, so this is read as bytes.
+            stored = replace(stored, type=replace(stored.type, dtype=None))
+        return Step(stored, None, reason, allows_infinity=True)
+
+    def lay_out(self, steps: Sequence[Step]) -> Plan:
+        from nqk._containers.onnx.writer import lay_out
+
+        check_some_quantized(steps)
+        path = Path(self.request.destination)
+        blueprint = lay_out(self.model, path, self._storage, list(targets_of(steps)))
+        notes = [
+            f"The weights are in {n}, which must stay beside it." for n in blueprint.shards[1:]
+        ]
+        return Plan(self.model, str(self._storage), steps, blueprint, notes)

@@ -10,6 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from nqk._containers.onnx.graph import FIRST_IR_WITH_CONSTANTS, Scope, Value, is_standard
 from nqk._containers.onnx.rewrite import remove_values
 from nqk._formats import FORMATS, NBITS_BLOCKS, with_options
+from nqk._model.selection import Selection
 from nqk._storage import Storage
 
 DOMAIN, OPERATOR = "com.microsoft", "MatMulNBits"
@@ -19,14 +20,16 @@ _USUAL_BLOCK = 32
 _OVERRIDABLE = "also one of the graph's inputs, so a caller may replace it; remove it from those"
 
 
-def nbits_storage(format: str, block: object, symmetric: bool, searches: bool) -> Storage:
+def nbits_storage(
+    format: str, block: object, symmetric: bool | None, search_scales: bool
+) -> Storage:
     """MatMulNBits counts its codes from 0, so int4 and uint4 mean the same."""
-    name, size, symmetric, scale_dtype = with_options(format, block, symmetric, None)
+    name, size, symmetric, scale_dtype = with_options(format, block, bool(symmetric), None)
     if (name := str(name).removeprefix("u")) not in ("int4", "int8") or scale_dtype:
         raise ValueError(f"ONNX cannot be written as {format!r}; choose int4 or int8")
     if (size := _USUAL_BLOCK if size is None else size) not in NBITS_BLOCKS:
         raise ValueError(f"ONNX Runtime takes blocks of {', '.join(map(str, NBITS_BLOCKS))}")
-    return Storage(FORMATS[f"u{name}"], int(size), bool(symmetric), None, bool(searches))
+    return Storage(FORMATS[f"u{name}"], int(size), bool(symmetric), None, bool(search_scales))
 
 
 @dataclass(eq=False)
@@ -43,14 +46,19 @@ class Weight:
     def name(self) -> str:
         return self.values[0].name
 
-    def reason_to_keep(self, block: int) -> str | None:
-        if self.obstacle:
-            return self.obstacle
+    @property
+    def node_names(self) -> list[str]:
+        """Exporters number their weights, so a pattern may match one of these instead."""
+        return [node.name for node in self.nodes if node.name]
+
+    def reason_to_keep(self, name: str, storage: Storage, selection: Selection) -> str | None:
+        if reason := selection.reason_to_keep(name, *self.node_names) or self.obstacle:
+            return reason
         if self.tensor.data_type not in SCALE_TYPES:
             return "neither float32 nor float16, which MatMulNBits needs on a CPU"
         if len(self.tensor.dims) != 2 or min(self.tensor.dims) < 1:
             return "not a single matrix"
-        return "narrower than a block" if self.tensor.dims[0] < block else None
+        return "narrower than a block" if self.tensor.dims[0] < (storage.block or 1) else None
 
     def follow(self, first: Value) -> None:
         self.values, seen = [first], {first}

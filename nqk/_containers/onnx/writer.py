@@ -4,8 +4,10 @@ The output has external data if the source has. Otherwise the new initializers e
 """
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -51,15 +53,16 @@ def _nothing(slab: Any, is_first: bool) -> list[NDArray[Any]]:
     return [slab[:0]]
 
 
-def lay_out(model: OnnxModel, name: str, storage: Storage, chosen: Sequence[str]) -> Blueprint:
-    """This uses up the model's graph. `name` is the output's."""
+def lay_out(model: OnnxModel, path: Path, storage: Storage, chosen: Sequence[str]) -> Blueprint:
+    """This uses up the model's graph. `path` is the output's."""
     weights = [model.weights[tensor] for tensor in chosen]
     added = dict(zip(chosen, use_nbits(model.proto, model.root, weights, storage), strict=True))
     blueprint = (
-        _with_data_file(model, name, storage, added)
+        _with_data_file(model, path.name, storage, added)
         if model.external
         else _as_one_file(model, storage, added)
     )
+    blueprint.siblings = re.escape(f"{path.name}.data") if model.external or path.exists() else ""
     for tensor in (tensor for tensor in model.tensors if tensor.name not in blueprint.slots):
         file = next(iter(blueprint.files))  # Its head holds this tensor already.
         blueprint.slots[tensor.name] = Slot(

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from nqk._containers.safetensors import model_types as known
 from nqk._containers.safetensors.model import Config
-from nqk._errors import CheckpointError, some_of
+from nqk._errors import CheckpointError, keyword, some_of
 from nqk._formats import COMPRESSED_MINIFLOATS, ROW
-from nqk._model.plan import EXCLUDED, Step
+from nqk._model.plan import Step
 from nqk._model.tensors import StoredTensor
 from nqk._storage import CASTS, FLOAT8, Storage
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _HELD_EXACTLY = {"bfloat16": ("bfloat16",), "float16": ("float16",), "float32": CASTS}
-_CAST_ADVICE = "a cast such as --format bfloat16 works on any checkpoint"
+_CAST_ADVICE = "a cast to a format such as bfloat16 works on any checkpoint"
 _SERVERS_BLOCKS = (ROW, 32, 64, 128)
 _SIZES = (
     *("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
@@ -53,7 +53,7 @@ def check_loadable(config: Config | None, place: str) -> None:
     if model_type not in known.MODEL_TYPES:
         raise CheckpointError(
             f"nqk does not know which layers transformers can load quantized in a {model_type!r}"
-            f" model (see `nqk quantize --help`); {_CAST_ADVICE}"
+            f" model; {_CAST_ADVICE}"
         )
     _check_values(config, place, model_type)
     _check_values(config.get("text_config") or {}, f"{place}'s text_config", model_type)
@@ -75,12 +75,12 @@ def _check_values(config: Config, place: str, model_type: str) -> None:
 def check_experts(config: Config, storage: Storage) -> None:
     """Refuses a format in which transformers would not restore the model's experts."""
     if storage.is_integer:
-        loads, advice = storage.symmetric, "leave out --no-symmetric"
+        loads, advice = storage.symmetric, f"leave out {keyword('symmetric', False)}"
     elif storage.is_microscaled:
         loads = storage.format.bits < 8 and not storage.has_global_scale and _is_bfloat16(config)
         advice = "choose int4, int8 or float8, or for a bfloat16 model mxfp4 or mxfp6"
     else:
-        loads, advice = storage.block == ROW, "pass --block row"
+        loads, advice = storage.block == ROW, f"pass {keyword('block')} row"
     if (model_type := config["model_type"]) in known.MIXTURES and not loads:
         raise CheckpointError(
             f"transformers cannot load a {model_type} model's experts as {storage}; {advice}"
@@ -98,16 +98,17 @@ def scale_dtype(config: Config, tensor: StoredTensor) -> str:
     return next((str(name) for name in named if name in CASTS[:2]), "float32")
 
 
-def after_cast(config: Config, storage: Storage, steps: Sequence[Step]) -> tuple[Config, list[str]]:
+def after_cast(
+    config: Config, storage: Storage, kept: Sequence[StoredTensor]
+) -> tuple[Config, list[str]]:
     """The new config, and notes on it. transformers loads floats in the type that it names."""
-    dtype = storage.format.name
-    changed, kept = _with_dtype(config, dtype), (s.tensor for s in steps if s.reason == EXCLUDED)
+    changed = _with_dtype(config, dtype := storage.format.name)
     rounded = [tensor.name for tensor in kept if tensor.type.label not in _HELD_EXACTLY[dtype]]
     if not rounded or changed == config:
         return changed, []
     return config, [
         f"config.json keeps its dtype, since loading the model as {dtype} would round"
-        f" what --exclude kept: {some_of(rounded)}."
+        f" what {keyword('exclude')} kept: {some_of(rounded)}."
     ]
 
 
@@ -271,11 +272,14 @@ def _server_notes(storage: Storage, quantized: set[str], kept: set[str]) -> Iter
     """The choices that vLLM and SGLang reject, by a reading of their sources."""
     start = "transformers loads this checkpoint, but vLLM and SGLang"
     if storage.format.name == "int8" and storage.has_zero_points:
-        yield f"{start} reject int8 with zero points in their usual kernels; pass --symmetric."
+        yield (
+            f"{start} reject int8 with zero points in their usual kernels; pass"
+            f" {keyword('symmetric', True)}."
+        )
     if storage.is_integer and storage.block not in _SERVERS_BLOCKS:
-        yield f"{start} take only --block 32, 64, 128 or row in their usual kernels."
+        yield f"{start} take only {keyword('block')} 32, 64, 128 or row in their usual kernels."
     if not (storage.is_integer or storage.is_microscaled) and storage.block != ROW:
-        yield f"{start} reject float8 in groups; pass --block row."
+        yield f"{start} reject float8 in groups; pass {keyword('block', 'row')}."
     if storage.format.bits == 6:
         yield "transformers and vLLM load this checkpoint, but SGLang has no MXFP6."
     if split := sorted(joint for joint, own in _fused_groups(quantized).items() if own & kept):

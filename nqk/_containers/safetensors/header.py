@@ -10,6 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from nqk._errors import CheckpointError
+from nqk._model.folders import Folder
 from nqk._model.reading import (
     LARGEST_JSON,
     SourceFile,
@@ -62,6 +63,16 @@ class Shard:
     tensors: list[StoredTensor]
     """In the order of their bytes."""
     metadata: Mapping[str, str]
+
+
+def shard_in(folder: Folder, name: str) -> Shard:
+    """Reads a file's header. No weight is fetched for it."""
+    if (file := folder.file(name)).location:
+        return read_shard(file)
+    header = folder.remote_header(name)
+    return shard_of(
+        file, {n: vars(entry) for n, entry in header.tensors.items()}, header.metadata, 0
+    )
 
 
 def read_shard(source: SourceFile) -> Shard:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from nqk._containers.safetensors import model_types as known
 from nqk._containers.safetensors.model import Checkpoint
 from nqk._errors import CheckpointError
+from nqk._model.selection import matches
 from nqk._model.tensors import StoredTensor
-from nqk._patterns import matches
 
 _MOST_EXPERTS = 10_000  # in a layer
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}

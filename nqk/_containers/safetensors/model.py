@@ -1,13 +1,15 @@
 """A safetensors checkpoint: one file, a folder, or a diffusers pipeline of several folders."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from nqk._containers.safetensors.companions import Companions, find_companions
 from nqk._containers.safetensors.compressed import find_coded
-from nqk._containers.safetensors.header import Shard
+from nqk._containers.safetensors.header import Shard, shard_in
 from nqk._containers.safetensors.names import (
     ADAPTER_STEM,
     CONFIG,
@@ -15,6 +17,8 @@ from nqk._containers.safetensors.names import (
     NUMBERED,
     PIPELINE_INDEX,
     base_of,
+    is_companion,
+    is_index,
     variant_of,
 )
 from nqk._containers.safetensors.shards import choose_files, read_shards, without_weights
@@ -127,16 +131,29 @@ class Checkpoint(Model):
         own = {name for part in self.parts for name in (*self.parts[part], *self.shards[part])}
         found = find_companions(self.folder, own, self.parts, self.named, destination, card=card)
         for name in (name for name in found.files if base_of(name) == _ADAPTER):
-            for tensor in (t for t in self.folder.shard(name).tensors if _WRAPPERS.search(t.name)):
+            for tensor in (
+                t for t in shard_in(self.folder, name).tensors if _WRAPPERS.search(t.name)
+            ):
                 raise CheckpointError(
                     f"{tensor.file.path} has names such as {tensor.name}, which PEFT would pass"
                     " over; name that file first, to rename them, or move it away"
                 )
         return found
 
-    def downloaded(self, *, companions: bool) -> "Checkpoint":
+    def paths(self) -> list[Path]:
+        """With the files that loaders read beside it, whose links may lead anywhere."""
+        path = self.path
+        if path.is_dir():
+            found = (*path.glob("*"), *path.glob("*/*"))
+            others = [place for place in found if place.is_symlink() or place.parent.is_symlink()]
+        else:
+            others = [*path.parent.glob("*")] if path.with_name(CONFIG).exists() else []
+        is_read = (is_companion, is_index, lambda name: name.endswith(".jinja"))
+        return [*super().paths(), *(p for p in others if any(test(p.name) for test in is_read))]
+
+    def downloaded(self, copies: Iterable[str] | None = ()) -> "Checkpoint":
         weights = [name for part in self.shards.values() for name in part]
-        others = self.companions(card=False).files if companions else ()
+        others = self.companions(card=False).files if copies is None else copies
         if not self.folder.download([*others, *weights]):
             return self
         return Checkpoint(self.folder, self.named)

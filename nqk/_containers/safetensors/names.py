@@ -4,7 +4,6 @@ import posixpath
 import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
-from pathlib import PureWindowsPath
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 PIPELINE_INDEX, SENTENCE_MODULES = "model_index.json", "modules.json"
@@ -82,12 +81,6 @@ _DESKTOP_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 def base_of(name: str) -> str:
     """The last part of a path within a folder."""
     return name.removesuffix("/").rpartition("/")[2]
-
-
-def is_within_folder(name: str) -> bool:
-    """By the name alone, since the hub's cache is made of links. It knows both separators."""
-    spelled = PureWindowsPath(name)
-    return not spelled.anchor and ".." not in spelled.parts
 
 
 def is_index(name: str) -> bool:

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from nqk._containers.safetensors import names
 from nqk._containers.safetensors.names import base_of
 from nqk._errors import CheckpointError
-from nqk._model.folders import Folder
+from nqk._model.folders import Folder, is_within_folder
 from nqk._model.reading import read_bytes, read_json
 
 _LARGEST_CODE, _LARGEST_CARD = 1_000_000, 20_000_000  # bytes
@@ -81,7 +81,7 @@ def pictures(folder: Folder) -> set[str]:
 def _within(*parts: str) -> str | None:
     """The path in its plain spelling, or None if it leaves the folder."""
     name = posixpath.normpath(posixpath.join(*parts))
-    return ("" if name == "." else name) if names.is_within_folder(name) else None
+    return ("" if name == "." else name) if is_within_folder(name) else None
 
 
 def _json(folder: Folder, name: str, kind: type) -> Any:

@@ -3,12 +3,13 @@
 import posixpath
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 from nqk._containers.safetensors import names
-from nqk._containers.safetensors.header import Shard
+from nqk._containers.safetensors.header import Shard, shard_in
 from nqk._containers.safetensors.names import NUMBERED, base_of, is_index, variant_of
 from nqk._errors import CheckpointError
-from nqk._model.folders import Folder
+from nqk._model.folders import Folder, is_within_folder
 from nqk._model.reading import PICKLE_ADVICE, read_json
 
 _HEADERS_AT_ONCE = 8  # On the hub, each is a request.
@@ -72,7 +73,7 @@ def read_shards(folder: Folder, chosen: list[str]) -> tuple[dict[str, Shard], li
     listed = _read_index(folder, chosen[0]) if is_index(chosen[0]) else {}
     files = list(listed) if is_index(chosen[0]) else chosen
     with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
-        shards = dict(zip(files, pool.map(folder.shard, files), strict=True))
+        shards = dict(zip(files, pool.map(partial(shard_in, folder), files), strict=True))
     everywhere, unlisted = set[str]().union(*listed.values()), []
     for file, wanted in listed.items():
         held = {tensor.name for tensor in shards[file].tensors}
@@ -95,7 +96,7 @@ def _read_index(folder: Folder, name: str) -> dict[str, set[str]]:
         raise CheckpointError(f"{place} has no weight_map from tensor names to file names")
     shards: dict[str, set[str]] = {}
     for tensor, shard in weight_map.items():
-        if not names.is_within_folder(shard):
+        if not is_within_folder(shard):
             raise CheckpointError(f"{place} names a shard outside its folder: {shard}")
         path = posixpath.normpath(posixpath.join(posixpath.dirname(name), shard))
         shards.setdefault(path, set()).add(tensor)

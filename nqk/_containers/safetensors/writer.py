@@ -3,14 +3,23 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from nqk._containers.safetensors import compressed
 from nqk._containers.safetensors.header import LENGTH_BYTES, TYPE_OF_DTYPE, Entry, Shard
 from nqk._containers.safetensors.model import Checkpoint, Config
-from nqk._containers.safetensors.names import CONFIG, INDEX_SUFFIX, LOADERS_STEMS, base_of
+from nqk._containers.safetensors.names import (
+    CONFIG,
+    INDEX_SUFFIX,
+    LOADERS_STEMS,
+    base_of,
+    is_companion,
+    is_litter,
+    is_written_name,
+)
 from nqk._errors import CheckpointError
 from nqk._model.blueprint import LONE_FILE, Blueprint, Slot
 from nqk._model.reading import SourceFile
@@ -57,7 +66,24 @@ def lay_out_folder(
     blueprint.copies = {
         name: companions[name] for name in companions if name not in blueprint.files
     }
+    blueprint.reason_to_spare = partial(_reason_to_spare, blueprint.names or ())
     return blueprint
+
+
+def _reason_to_spare(names: Collection[str], folder: Path) -> str | None:
+    """A folder is replaced whole, so a slip of the keys must not cost a folder of other work."""
+    expected = {*names, *(parent.as_posix() for name in names for parent in Path(name).parents)}
+    has_files = has_weights = False
+    for entry in folder.rglob("*"):
+        name, is_file = entry.relative_to(folder).as_posix(), not entry.is_dir()
+        if is_file and (is_litter(name) or name == ".gitattributes"):
+            continue
+        if not (name in expected or (is_file and (is_written_name(name) or is_companion(name)))):
+            return (
+                f"{name}, which is not a file that nqk writes" if is_file else f"the folder {name}"
+            )
+        has_files, has_weights = True, has_weights or entry.suffix == ".safetensors"
+    return "files, but no checkpoint" if has_files and not has_weights else None
 
 
 def _without_local_path(config: Config) -> Config:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import nqk
 from devtools.llama_cpp import run, tokens_of
-from nqk._containers.gguf.families.rearrangement import UNCHANGED, Rearrangement
+from nqk._model.rearrangement import UNCHANGED, Rearrangement
 from nqk._containers.gguf.families.records import FAMILIES
 from nqk._containers.gguf.families.rope import TABLES
 from nqk._containers.registry import open_model

@@ -10,8 +10,8 @@ import numpy as np
 from nqk._containers.gguf.families import parts
 from nqk._containers.gguf.families.family import every
 from nqk._containers.gguf.families.parts import Part, Settings, linear, norm
-from nqk._containers.gguf.families.rearrangement import Order, Rearrangement, interleaved
 from nqk._containers.gguf.families.settings import Values, positive, unheld
+from nqk._model.rearrangement import Order, Rearrangement, interleaved
 
 
 def qwen35_derive(s: Settings) -> Values:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TypeAlias
 
-from nqk._containers.gguf.families.rearrangement import UNCHANGED, Rearrangement, interleaved
+from nqk._model.rearrangement import UNCHANGED, Rearrangement, interleaved
 
 Settings: TypeAlias = SimpleNamespace
 """A model's settings by transformers' names, with its `family` and what follows from them."""

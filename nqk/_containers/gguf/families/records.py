@@ -11,8 +11,8 @@ from typing import Any
 from nqk._containers.gguf.families import hybrids, parts
 from nqk._containers.gguf.families.family import Allowed, Family, every
 from nqk._containers.gguf.families.parts import HEAD, Part, Settings, linear
-from nqk._containers.gguf.families.rearrangement import Rearrangement
 from nqk._containers.gguf.families.settings import Values
+from nqk._model.rearrangement import Rearrangement
 
 _SIZES = {
     "vocab_size": "vocab_size",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from nqk._containers.gguf.families.rearrangement import Order, Rearrangement
+from nqk._model.rearrangement import Order, Rearrangement
 from nqk._model.tensors import Bytes, Reader, StoredTensor
 
 _STRIP = 64  # rows; few enough that transposing them stays in the cache

@@ -1,7 +1,8 @@
 """A checkpoint under GGUF's names, which the rest of the pipeline takes for a GGUF file."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from nqk._containers.gguf.families import naming
@@ -124,8 +125,11 @@ class CheckpointAsGguf(GgufModel):
         if left_out := naming.modules_of([*others, *placement.left_out]):
             yield f"Left out, as llama.cpp does not run them from this file: {', '.join(left_out)}."
 
-    def downloaded(self, *, companions: bool) -> "CheckpointAsGguf":
-        if (here := self._checkpoint.downloaded(companions=False)) is self._checkpoint:
+    def paths(self) -> list[Path]:
+        return [*self._checkpoint.paths(), *super().paths()]
+
+    def downloaded(self, copies: Iterable[str] | None = ()) -> "CheckpointAsGguf":
+        if (here := self._checkpoint.downloaded()) is self._checkpoint:
             return self
         here.config()  # So that it counts among the files.
         (twin := copy.copy(self))._adopt(here)

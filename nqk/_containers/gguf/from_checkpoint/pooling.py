@@ -9,8 +9,9 @@ from nqk._containers.gguf.families.parts import Settings
 from nqk._containers.gguf.families.settings import Values
 from nqk._containers.gguf.from_checkpoint.computed import Joined
 from nqk._containers.gguf.from_checkpoint.side_files import SideFiles
-from nqk._containers.safetensors.names import CONFIG, SENTENCE_MODULES, is_within_folder
+from nqk._containers.safetensors.names import CONFIG, SENTENCE_MODULES
 from nqk._errors import CheckpointError
+from nqk._model.folders import is_within_folder
 from nqk._model.tensors import StoredTensor
 
 _TYPES = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}

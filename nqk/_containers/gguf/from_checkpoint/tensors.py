@@ -9,11 +9,11 @@ import numpy as np
 
 from nqk._containers.gguf.families import naming
 from nqk._containers.gguf.families.parts import HEAD, Part, Settings
-from nqk._containers.gguf.families.rearrangement import UNCHANGED
 from nqk._containers.gguf.from_checkpoint.computed import Joined, Rearranged
 from nqk._containers.gguf.roles import reason_to_keep
 from nqk._containers.gguf.tensor_types import FLOAT_ALIASES, TYPES
 from nqk._errors import CheckpointError, some_of
+from nqk._model.rearrangement import UNCHANGED
 from nqk._model.tensors import StoredTensor, StoredType
 
 _F32 = TYPES["f32"]

@@ -20,7 +20,7 @@ _LARGEST_TOKEN = 3  # times the median token's norm
 _DAMP_GROWTH, _TRIES = 10, 4
 
 
-def tamed(*arrays: torch.Tensor) -> torch.Tensor:
+def outlier_token_weights(*arrays: torch.Tensor) -> torch.Tensor:
     """A factor for each token, so that a few huge ones, such as the first, do not rule the sums."""
     factors = torch.ones(len(arrays[0]), 1)
     for norms in (values.norm(dim=1, keepdim=True) for values in arrays):
@@ -124,10 +124,10 @@ def surviving_shares(inputs: torch.Tensor, is_held: torch.Tensor) -> torch.Tenso
 class LayerInput:
     """The damped Hessian of what some layers read. They share its factors."""
 
-    def __init__(self, moments: Moments, damp: float | None, *, is_of_writer: bool = False) -> None:
+    def __init__(self, moments: Moments, damp: float | None, *, is_residual: bool = False) -> None:
         """A given `damp` is a share of the mean diagonal. A writer's `Z` is the output wanted of
         it, and any other layer's is how far its input is from the original's."""
-        self._is_of_writer, self._held = is_of_writer, None
+        self._is_residual, self._held = is_residual, None
         self.damp = _USUAL_DAMP if damp is None else damp
         self._is_damp_given = damp is not None
         if damp is None and moments.held and (seen := moments.hessian()).any():
@@ -173,9 +173,9 @@ class LayerInput:
         """`W + share * E'Y H^-1`, which undoes some of the error `E` so far, and that share."""
         if not (len(self._cross) and (share := self._share(matrix))):
             return matrix, 0.0
-        cross = self._cross - self.times(matrix) if self._is_of_writer else matrix @ self._cross
+        cross = self._cross - self.times(matrix) if self._is_residual else matrix @ self._cross
         change = torch.cholesky_solve(cross.T, self._factor).T
-        if self._is_of_writer:  # The widest input has one reader, and its factor is a gigabyte.
+        if self._is_residual:  # The widest input has one reader, and its factor is a gigabyte.
             del self._factor
         return matrix + share * change, share
 
@@ -183,7 +183,7 @@ class LayerInput:
         if self._held is None:
             return 1.0 if self._is_damp_given else _USUAL_SHARE
         held, other, echo, foretold = self._held
-        if self._is_of_writer:
+        if self._is_residual:
             error, undone = other - matrix @ held, foretold - matrix @ echo
         else:
             error, undone = matrix @ other, matrix @ foretold

@@ -1,7 +1,7 @@
 """One pass forward and back, which shows how much each layer's error moves the predictions.
 
 Labels are drawn from the model itself, so squared gradients give the Fisher information, which is
-the curvature of the KL divergence. Each block's input waits on disk for the way back.
+the curvature of the KL divergence. Each block's input waits on disk for the backward pass.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,30 +12,29 @@ import numpy as np
 import torch
 
 import nqk
-from nqk._calibration.inputs import surviving_shares, tamed
+from nqk._calibration.hessians import outlier_token_weights, surviving_shares
 from nqk._calibration.layers import Experts, Matrix, Wiring, layers_of, stream_of
-from nqk._calibration.sensitivity import Sensitivity
 from nqk._calibration.store import Store
-from nqk._errors import CheckpointError
 from nqk._inference.model import StreamedModel, forwards_replaced
+from nqk._model.plan import Sensitivity
 
 _TOKENS_AT_THE_HEAD = 256
 
 
 class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
-    """A block that keeps nothing in memory. `way_back` runs it again to find its gradient."""
+    """A block that keeps nothing in memory. `backward_pass` runs it again to find its gradient."""
 
     @staticmethod
-    def forward(context: Any, stream: torch.Tensor, run: Any, way_back: Any) -> Any:
-        context.way_back = way_back
+    def forward(context: Any, stream: torch.Tensor, run: Any, backward_pass: Any) -> Any:
+        context.backward_pass = backward_pass
         return run(stream)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> Any:
-        return context.way_back(gradient), None, None
+        return context.backward_pass(gradient), None, None
 
 
-class Trace:
+class BackwardPass:
     """`run` fills `tables`, and `layers` if `has_layers`. Both go by the file's names."""
 
     def __init__(
@@ -130,15 +129,14 @@ class Trace:
             with forwards_replaced(dict(self._forwards(block, is_watched))):
                 return stream_of(forward(stream, *more, **named))
 
-        def way_there(stream: torch.Tensor) -> torch.Tensor:
+        def forward_pass(stream: torch.Tensor) -> torch.Tensor:
             store.save(saved, {"stream": stream.detach().numpy()})
             advance()
             with model.loaded(model.weights_of(block), is_block=True):
                 return run(stream, is_watched=False)
 
-        def way_back(gradient: torch.Tensor) -> torch.Tensor:
-            if not (arrays := store.load(saved)):
-                raise CheckpointError(f"{store.folder} lost the {saved}; run this again")
+        def backward_pass(gradient: torch.Tensor) -> torch.Tensor:
+            arrays = store.require(saved)
             store.remove(saved)
             stream = torch.from_numpy(arrays["stream"]).requires_grad_()
             with model.loaded(model.weights_of(block), is_block=True), torch.enable_grad():
@@ -148,7 +146,7 @@ class Trace:
             advance()
             return gradient
 
-        return self._wiring.as_output(_Recomputed.apply(hidden_states, way_there, way_back))
+        return self._wiring.as_output(_Recomputed.apply(hidden_states, forward_pass, backward_pass))
 
     def _forwards(self, block: Any, is_watched: bool) -> Iterator[tuple[Any, Any]]:
         for layer in layers_of(self._model, block):
@@ -171,7 +169,7 @@ class Trace:
         weights: torch.Tensor,
     ) -> torch.Tensor:
         shares, outputs = self._shares(inputs) if is_watched else 1.0, []
-        # One gather for all, since the way back would make an array of every token for each.
+        # One gather for all, since the backward pass would make an array of every token for each.
         order = numbers.flatten().argsort(stable=True)
         counts = numbers.flatten().bincount(minlength=experts.count).tolist()
         places = order // numbers.shape[1]
@@ -191,7 +189,10 @@ class Trace:
     def _shares(self, inputs: torch.Tensor) -> torch.Tensor:
         if self._last_shares[0] is not inputs:  # Several layers in a row read the same.
             rows = inputs.detach().flatten(0, -2)
-            self._last_shares = inputs, surviving_shares(rows * tamed(rows), self._is_held)
+            self._last_shares = (
+                inputs,
+                surviving_shares(rows * outlier_token_weights(rows), self._is_held),
+            )
         return self._last_shares[1]
 
     def _note(

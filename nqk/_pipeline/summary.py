@@ -1,0 +1,64 @@
+"""What `quantize_file` returns, from the plan and from what writing it measured."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from nqk._errors import some_of
+from nqk._formats import NVFP4_WARNING_ERROR
+from nqk._model.plan import Plan, Step, targets_of
+from nqk._model.request import Request
+from nqk._model.results import FileResult, TensorResult
+from nqk._pipeline.encode import Tally
+
+
+def summarize(plan: Plan, request: Request, tallies: Mapping[str, Tally]) -> FileResult:
+    measured = {name: tallies[name] for name in targets_of(plan.steps) if name in tallies}
+    tensors = tuple(_result(plan, step, measured.get(step.tensor.name)) for step in plan.steps)
+    total = sum(measured.values(), Tally())
+    sources = {*plan.model.files, *plan.blueprint.copies.values()}
+    destination, shards = Path(request.destination), plan.blueprint.shards
+    return FileResult(
+        source=request.source,
+        destination=str(destination.with_name(shards[0]) if shards else destination),
+        format=plan.format,
+        dry_run=request.dry_run,
+        source_bytes=sum(tensor.source_bytes for tensor in tensors),
+        bytes=sum(tensor.bytes for tensor in tensors),
+        source_file_bytes=sum(file.size for file in sources),
+        file_bytes=plan.blueprint.nbytes,
+        relative_error=total.relative_error if total.weights else None,
+        largest_error=total.largest_error if total.weights else None,
+        tensors=tensors,
+        notes=(*plan.notes, *_out_of_range_for_nvfp4(tensors)),
+    )
+
+
+def _out_of_range_for_nvfp4(tensors: Iterable[TensorResult]) -> Iterator[str]:
+    errors = {t.name: t.relative_error or 0 for t in tensors if t.format == "nvfp4"}
+    if names := [name for name in errors if errors[name] > NVFP4_WARNING_ERROR]:
+        names.sort(key=lambda name: -errors[name])
+        yield (
+            f"ggml's nvfp4 has no scale for a whole tensor, and loses up to {errors[names[0]]:.0%}"
+            f" of {some_of(names)}, whose weights are out of its range. iq4_nl has the same size."
+        )
+
+
+def _result(plan: Plan, step: Step, tally: Tally | None) -> TensorResult:
+    tensor, slot = step.tensor, plan.blueprint.slots[step.tensor.name]
+    fit = step.calibrated.fit if step.calibrated else None
+    return TensorResult(
+        name=tensor.name,
+        shape=tensor.shape,
+        source_format=tensor.type.label,
+        format=slot.format,
+        source_bytes=tensor.nbytes,
+        bytes=slot.nbytes,
+        quantized=step.storage is not None,
+        reason=step.reason,
+        eligible=step.storage is not None or step.is_eligible,
+        relative_error=tally.relative_error if tally else None,
+        largest_error=tally.largest_error if tally else None,
+        output_error=fit.error if fit else None,
+        plain_output_error=fit.round_to_nearest_error if fit else None,
+        raised_damp=fit.damp if fit and fit.was_damp_raised else None,
+    )
