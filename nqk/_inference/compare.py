@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from nqk._containers.registry import open_model
+from nqk._containers.safetensors.model import Checkpoint
 from nqk._errors import CheckpointError
 from nqk._inference.chats import prepared
 from nqk._inference.model import StreamedModel, borrowed_torch, check_runnable
@@ -50,6 +51,9 @@ def compare(
     opened = [open_model(original, revision), *map(open_model, quantized)]
     for remote in (model for model in opened if model.is_remote):
         check_runnable(remote, context)
+    fetched = [
+        note for model in opened if isinstance(model, Checkpoint) for note in model.folder.notes
+    ]
     with borrowed_torch():
         opened = [model.downloaded(companions=True) for model in opened]
         first, *others = [StreamedModel(model) for model in opened]
@@ -78,7 +82,7 @@ def compare(
             name,
             sum(file.size for file in files.files),
             own,
-            (*tokenizer.notes, *_notes(first, model)),
+            (*fetched, *tokenizer.notes, *_notes(first, model)),
         )
         for name, files, model, own in zip(quantized, opened[1:], others, scores, strict=True)
     ]

@@ -124,9 +124,9 @@ def _function(described: dict[str, Any]) -> dict[str, Any]:
 
 def _messages(place: str, fields: dict[str, Any]) -> list[Message]:
     def turns(role: str, said: Any) -> list[Message]:
-        items = said if isinstance(said, list) else [said]
-        if not all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in items):
-            items = [] if said is None else [{"role": role, "content": said}]
+        items = listed if isinstance(listed := _parsed(said), list) and listed else [said]
+        if not all(map(_is_turn, items)):
+            items = [] if said in (None, []) else [{"role": role, "content": said}]
         return [_message(place, item) for item in items]
 
     found, answer = [_message(place, m) for m in _listed(place, fields, *_TURNS)], None
@@ -150,7 +150,9 @@ def _messages(place: str, fields: dict[str, Any]) -> list[Message]:
     elif found[-1]["role"] != "assistant":  # Otherwise such a column repeats that turn or rates it.
         answer = _first(fields, _ANSWER)
     reply = turns("assistant", answer)
-    found = reply if found[-1:] and found[-1] in reply[:-1] else found + reply  # It may be whole.
+    if found and found[-1] in reply[:-1]:  # The answer repeats the chat before it.
+        found, reply = max(found, reply[:-1], key=len), reply[-1:]
+    found += reply
     if (reasoning := _first(fields, _REASONING)) and found and found[-1]["role"] == "assistant":
         found[-1].setdefault("reasoning_content", _content(place, reasoning))
     for system in turns("system", _first(fields, _SYSTEM)) if found else ():
@@ -159,6 +161,11 @@ def _messages(place: str, fields: dict[str, Any]) -> list[Message]:
         elif system["content"] not in found[0]["content"]:  # Templates take only one.
             found[0]["content"] = f"{system['content']}\n\n{found[0]['content']}"
     return found
+
+
+def _is_turn(item: Any) -> bool:
+    keys = set(map(field_name, item)) if isinstance(item, dict) else set()
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "text", "tool_calls"})
 
 
 def _message(place: str, message: Any) -> Message:

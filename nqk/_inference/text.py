@@ -263,7 +263,10 @@ def _csv_rows(path: Path, file: Any, start: str, encoding: str) -> Iterator[Reco
         return
     delimiter, skipped = max(",;\t", key=header.count), start.split("\n").index(header)
     parsing = csv.ParseOptions(
-        delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
+        delimiter=delimiter,
+        newlines_in_values=True,
+        ignore_empty_lines=False,
+        invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
     )
     names = csv.read_csv(py_buffer(f"{header}\n".encode()), parse_options=parsing).column_names
     reading = csv.ReadOptions(

@@ -99,7 +99,7 @@ def _layers(root: Any, exclude: Sequence[str]) -> tuple[list[_Layer], dict[str, 
                 others.append(tensor)
                 meant_to_stay |= {_view(tensor)} if stays else set()
                 is_large = sum(size > 1 for size in tensor.shape) > 1 and tensor.numel() >= large
-                unknown += [name] if is_large and not stays else []
+                unknown += [name] if is_large and not (stays or leaf.endswith("bias")) else []
             elif tensor.numel():
                 as_floats(tensor[:0], name)  # It refuses other devices and types.
                 layer = layers.setdefault(_view(tensor), _Layer(name, tensor.detach(), {}))

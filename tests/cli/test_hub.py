@@ -106,7 +106,7 @@ def report_from(tmp_path, monkeypatch):
 
     def run(listener, name=NAME, *more, command="report", format="int4", **environment):
         return run_process(
-            *(command, name, *more, f"--format={format}", "--json"),
+            *(command, name, *more, *[f"--format={format}"] * bool(format), "--json"),
             command=[sys.executable, "-c", HURRIED],
             PAUSES=str(tmp_path / "pauses"),
             HF_ENDPOINT=f"http://127.0.0.1:{listener.getsockname()[1]}",
@@ -268,6 +268,24 @@ def test_the_cache_serves_only_if_it_has_all_that_the_output_needs(
     convert(hub.socket).json()
     next((tmp_path / "cache").rglob(lost)).unlink()
     assert f"its cache lacks {NAME}/{lost}" in convert(no_hub).refusal(3)
+
+
+@pytest.mark.torch
+def test_compare_waits_out_faults_and_needs_the_tokenizer(report_from, hub, no_hub, tmp_path):
+    from tests.calibration.support import save_checkpoint
+
+    def compare(listener):
+        arguments = NAME, hub.folder, "--context=8", "--chunks=1"
+        return report_from(listener, *arguments, command="compare", format=None)
+
+    hub.folder = tmp_path / "model"
+    save_checkpoint(hub.folder, "llama")
+    hub.faults = {("GET", "model"): [(429, {})], ("GET", "tokenizer.json"): [(503, {})]}
+    assert compare(hub.socket).json()["kl_divergence"] == 0
+    assert not any(hub.faults.values())
+    assert compare(no_hub).json()["notes"][0].startswith("Read from the cache")
+    next((tmp_path / "cache").rglob("tokenizer_config.json")).unlink()
+    assert f"its cache lacks {NAME}/tokenizer_config.json" in compare(no_hub).refusal(3)
 
 
 def test_a_cache_that_another_program_filled(report_from, hub, no_hub, tmp_path):

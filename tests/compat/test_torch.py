@@ -1,6 +1,7 @@
 """`nqk.compat.torch`."""
 
 import copy
+import importlib
 
 import pytest
 import torch
@@ -90,6 +91,44 @@ def test_experts_are_rounded_and_a_computed_weight_is_named():
     with pytest.warns(nqk.QuantizationWarning, match=r"computed.*: 1\.weight"):
         results = ours.round_weights(torch.nn.ModuleList([experts, normed]), "int4")
     assert torch.equal(experts.down_proj.flatten(0, 1), ours.dequantize(results["0.down_proj"]))
+
+
+@pytest.mark.filterwarnings("ignore:::(torch|transformers)")
+@pytest.mark.parametrize(
+    ("family", "kind", "name", "as_rows"),
+    [
+        ("gpt_oss", "GptOssExperts", "down_proj", lambda weight: weight.mT),
+        ("llama4", "Llama4TextExperts", "gate_up_proj", lambda weight: weight.mT),
+        ("dbrx", "DbrxExpertGLU", "w2", lambda weight: weight.view(2, 64, 32).mT),
+        ("jetmoe", "JetMoeParallelExperts", "weight", lambda weight: weight),
+    ],
+)
+def test_experts_blocks_run_along_their_inputs(family, kind, name, as_rows):
+    config = transformers.PretrainedConfig(num_local_experts=2, moe_num_experts=2, hidden_size=32)
+    config.update({"intermediate_size": 64, "ffn_hidden_size": 64})
+    config.update({"hidden_act": "silu", "ffn_act_fn": {}, "swiglu_limit": 7, "swiglu_alpha": 1})
+    code = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    experts = getattr(code, kind)(*((2, 32, 64) if family == "jetmoe" else [config]))
+    for stack in experts.parameters():
+        torch.nn.init.normal_(stack)
+    rows = as_rows(experts.get_parameter(name))
+    expected = ours.round_weights(linear(rows.flatten(0, 1).clone()), "int4")["weight"]
+    ours.round_weights(experts, "int4")
+    assert torch.equal(rows.flatten(0, 1), ours.dequantize(expected))
+
+
+def test_recurrent_layers_are_rounded():
+    results = ours.round_weights(layer := torch.nn.LSTM(32, 32), "int4")
+    assert list(results) == ["weight_ih_l0", "weight_hh_l0"]
+    assert torch.equal(layer.weight_hh_l0, ours.dequantize(results["weight_hh_l0"]))
+
+
+@pytest.mark.parametrize(("width", "expected"), [(32, [6, 10]), (64, [6, 10, 10])])
+def test_attentions_projections_see_their_inputs(monkeypatch, width, expected):
+    attention = torch.nn.MultiheadAttention(32, 2, kdim=width, vdim=width)
+    memory = torch.ones(5, 2, width)
+    sample = {"value": memory, "key": memory, "query": torch.ones(3, 2, 32)}
+    assert rows_seen(monkeypatch, attention, sample) == expected
 
 
 SMALL = {"vocab_size": 50, "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 32}

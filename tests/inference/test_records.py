@@ -82,6 +82,15 @@ LAYOUTS = {
         },
         ([SYSTEM, *EARLIER, ASKED, ANSWER], {}),
     ),
+    "an answer in a column": (
+        {"system": "Be", "messages": [SYSTEM | {"content": "brief."}, ASKED], "output": "It is 2."},
+        ([SYSTEM | {"content": "Be\n\nbrief."}, ASKED, ANSWER], {}),
+    ),
+    "a preference": ({"prompt": "Add\n\n1", "chosen": [ASKED, ANSWER]}, ([ASKED, ANSWER], {})),
+    "reasoning in a column": (
+        {"question": "Add\n\n1", "reasoning": "So.", "answer": "It is 2."},
+        ([ASKED, ANSWER | {"reasoning_content": "So."}], {}),
+    ),
     "parts": (
         {
             "chat_template_kwargs": {"enable_thinking": False},

@@ -171,6 +171,11 @@ def test_an_array_of_strings_is_not_prose(tmp_path):
     assert read(tmp_path, '["a\\nb", "c"]') == "a\nb\n\nc"
 
 
+def test_a_prompt_beside_a_text_is_kept_once(tmp_path):
+    records = '{"prompt": "a", "text": "b"}\n{"prompt": "c", "text": "c d"}'
+    assert read(tmp_path, records) == "a\n\nb\n\nc d"
+
+
 def test_a_folder_and_a_missing_file(tmp_path):
     with pytest.raises(TextError, match="is a folder"):
         read_text(tmp_path)
@@ -199,14 +204,19 @@ def table(rows, delimiter=","):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.CSV", ";"), ("a.tsv", "\t")])
 def test_a_table_gives_its_text_column(tmp_path, name, delimiter, encoding):
-    rows = [[], ["id", "Text"], *enumerate(PARTS), [], [2, "007"], [3, "NA"]]
+    rows = [[], ["id", "Text"], *enumerate(PARTS), [], ["  "], [2, "007"], [3, "NA"]]
     assert read(tmp_path, table(rows, delimiter).encode(encoding), name) == TEXT + "\n\n007\n\nNA"
 
 
-@pytest.mark.parametrize(("suffix", "compress"), [(".gz", gzip.compress), (".bz2", bz2.compress)])
+@pytest.mark.parametrize(
+    ("suffix", "compress"),
+    [(".gz", gzip.compress), (".bz2", bz2.compress), (".zst", pyarrow.Codec("zstd").compress)],
+)
 def test_compressed_files(tmp_path, suffix, compress):
     for inner, content in (*forms("\n"), (".csv", table(zip(["text", *PARTS])))):
-        assert read(tmp_path, compress(content.encode("utf-16")), f"a{inner}{suffix}") == TEXT
+        assert (
+            read(tmp_path, bytes(compress(content.encode("utf-16"))), f"a{inner}{suffix}") == TEXT
+        )
 
 
 def save_lines(path, lines):
@@ -215,20 +225,22 @@ def save_lines(path, lines):
         return
     records = [json.dumps({"text": line}) for line in lines]
     forms = {".txt": lines, ".csv": ["text", *lines], ".json": ["[", ",".join(records), "]"]}
-    path.write_text("\n".join(forms.get(path.suffix, records)))
+    content = "\n".join(forms.get(path.suffix, records)).encode()
+    path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
 
 
 @pytest.mark.parametrize(
-    "name", ["a.txt", "a.jsonl", "a.json", "a.csv", "500.parquet", "9999.parquet"]
+    "name", ["a.txt", "a.jsonl", "a.json", "a.csv", "a.jsonl.gz", "500.parquet", "9999.parquet"]
 )
 def test_a_large_file_is_sampled_from_all_over(tmp_path, monkeypatch, name):
     for limit, size in {"MOST_READ": 10**6, "_LEAST_KEPT": 10**5, "_BLOCK": 4096}.items():
         monkeypatch.setattr(reader, limit, size)
-    save_lines(path := tmp_path / name, [letter * 500 for letter in "abcd" for _ in range(1500)])
-    found = joined(text := read_text(path, 100, spread=True))
-    assert (10**5 < len(found) < 2.1 * 10**5, text.notes) == (True, ())
+    lines = [letter * 480 + f"{n**9:020}"[-20:] for letter in "abcd" for n in range(1500)]
+    save_lines(path := tmp_path / name, lines)
+    found = joined(read_text(path, 100, spread=True))
+    assert 10**5 < len(found) < 2.1 * 10**5
     assert [found.count(c) / len(found) for c in "abcd"] == pytest.approx([0.25] * 4, abs=0.15)
-    assert set(joined(read_text(path, 100))) == {"a", "\n"}
+    assert set(joined(read_text(path, 100))) == set("a\n0123456789")
 
 
 @pytest.mark.parametrize(
@@ -240,10 +252,16 @@ def test_a_large_file_is_sampled_from_all_over(tmp_path, monkeypatch, name):
         ("a.csv.gz", "text\na\n", "\n"),
     ],
 )
-def test_a_gzip_bomb_is_not_read_to_its_end(tmp_path, monkeypatch, name, head, line):
-    monkeypatch.setattr(reader, "MOST_READ", 10**7)
+def test_a_gzip_bomb_is_refused(tmp_path, monkeypatch, name, head, line):
+    monkeypatch.setattr(reader, "MOST_READ", 10**6)
     block = gzip.compress(line.encode() * 10**6)
-    (path := tmp_path / name).write_bytes(gzip.compress(head.encode()) + block * 1000)
-    text = read_text(path, 100, spread=True)
-    assert len(joined(text)) < 5 * 10**6
-    assert text.notes[0].startswith(f"Only the start of {path} was read.")
+    (path := tmp_path / name).write_bytes(gzip.compress(head.encode()) + block * 3)
+    with pytest.raises(TextError, match=f"{name} unpacks to over 1,000,000 bytes and 100 times"):
+        read_text(path, 100, spread=True)
+
+
+def test_a_parquet_bomb_is_refused(tmp_path):
+    column = pyarrow.DictionaryArray.from_arrays(np.zeros(10**4, np.int32), ["a" * 10**6])
+    parquet.write_table(pyarrow.table({"text": column}), tmp_path / "a.parquet", store_schema=False)
+    with pytest.raises(TextError, match=r"a\.parquet unpacks to over 128,000,000 bytes"):
+        read_text(tmp_path / "a.parquet", 100, spread=True)

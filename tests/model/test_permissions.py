@@ -8,7 +8,8 @@ import pytest
 import nqk
 from devtools.generate_checkpoint import generate
 from nqk._model.permissions import permitted
-from tests.cli.support import INDEX, SHARDS
+from tests.cli.support import INDEX, SHARDS, run_here
+from tests.containers.onnx.test_quantize import external_model
 from tests.support.checkpoints import add_files
 
 
@@ -54,6 +55,18 @@ def test_gguf_and_the_files_about_it(quantize, tmp_path, out, private, mode, is_
     assert quantize(model, f"{out}.gguf", "--bits=7", *files, *split).status == 0
     found = [stat.S_IMODE(path.stat().st_mode) for path in out.parent.iterdir()]
     assert found == [mode] * (3 + is_split)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o644])
+def test_onnx_and_its_plot(capsys, tmp_path, out, mode):
+    source = external_model(tmp_path, (32, 8))
+    (tmp_path / "weights").write_bytes(bytes(range(64)) * 16)
+    (tmp_path / "weights").chmod(mode)
+    tmp_path.chmod(0o755)
+    nqk.quantize_file(source, f"{out}.onnx", "int4")
+    assert run_here(capsys, "report", source, "--format=int4", f"--plot={out}.svg").status == 0
+    found = {path.name: stat.S_IMODE(path.stat().st_mode) for path in out.parent.iterdir()}
+    assert found == dict.fromkeys(["out.onnx", "out.onnx.data", "out.svg"], mode)
 
 
 def test_a_private_output_stays_private_when_it_is_replaced(llama, out):

@@ -75,13 +75,13 @@ def find_companions(
     if named and not any(map(folder.has, (names.CONFIG, names.ADAPTER_CONFIG))):
         return found  # A lone file's neighbours are not its own, unless a config says so.
     skipped = destination and os.path.realpath(destination)
-    listings = _listings(folder, {*model_folders(folder, parts), *names.LOADERS_FOLDERS})
-    present = [name for listing in listings.values() for name in listing]
+    inners = {*model_folders(folder, parts), *names.LOADERS_FOLDERS}
+    walked = _walk(folder, {f"{inner}_" for inner in inners})
+    present = [name for inner, entries in walked if inner in inners for name in entries]
     for_loaders = set(filter(names.is_for_loaders, present))
     for_loaders |= code_files(folder, present)
     for_card = {*filter(names.is_for_card, present), *pictures(folder)} if card else set()
     wanted = for_loaders | for_card
-    ways = {f"{parent}/" for name in wanted for parent in PurePosixPath(name).parents}
 
     def reason_to_leave(name: str, inner: str, neighbours: list[str]) -> str | None:
         if names.is_weights(name) and names.is_spare(name, neighbours, beside_model=inner in parts):
@@ -97,28 +97,24 @@ def find_companions(
             return None if has_weights else _ORPHAN
         return None
 
-    waiting = [""]
-    for inner in waiting:
-        for name in (neighbours := folder.entries(inner)):
-            if name in own or os.path.realpath(folder.path / name) == skipped:
-                continue
-            if name in ways:
-                waiting.append(name)
-            elif reason := reason_to_leave(name, inner, neighbours):
+    for inner, neighbours in _walk(folder, wanted, skipped):
+        for name in (name for name in neighbours if name not in own):
+            if reason := reason_to_leave(name, inner, neighbours):
                 found.left_out.setdefault(reason, []).append(name)
             else:
                 found.files[name] = _checked(folder, name, is_vital=name in for_loaders)
     return found
 
 
-def _listings(folder: Folder, inners: Collection[str]) -> dict[str, list[str]]:
-    """The entries of each of the folders that exists."""
-    ways = {f"{parent}/" for inner in inners for parent in PurePosixPath(inner, "_").parents}
-    waiting, found = [""], {}
-    for inner in waiting:
-        found[inner] = folder.entries(inner)
-        waiting += [name for name in found[inner] if name in ways]
-    return {inner: listing for inner, listing in found.items() if inner in inners}
+def _walk(
+    folder: Folder, wanted: Collection[str], skipped: str | None = None
+) -> Iterator[tuple[str, list[str]]]:
+    """Each folder on the way to the wanted files, with those entries that lead to no other."""
+    ways = {f"{parent}/" for name in wanted for parent in PurePosixPath(name).parents}
+    for inner in (waiting := [""]):
+        entries = [n for n in folder.entries(inner) if os.path.realpath(folder.path / n) != skipped]
+        waiting += [name for name in entries if name in ways]
+        yield inner, [name for name in entries if name not in ways]
 
 
 def _checked(folder: Folder, name: str, *, is_vital: bool) -> SourceFile:

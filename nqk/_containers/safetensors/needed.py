@@ -50,6 +50,7 @@ def model_folders(folder: Folder, parts: Iterable[str]) -> set[str]:
 def code_files(folder: Folder, found: Collection[str]) -> set[str]:
     """The code that the configs among `found` name, all that it imports, and the data it names."""
     waiting = {name for name in found if names.USUAL_CODE.fullmatch(base_of(name))}
+    waiting -= {name for name in waiting if "processing" in name}  # It may be a trainer's.
     waiting |= {"custom_generate/generate.py"}
     for name in found:
         for module in _modules_named_by(folder, name):

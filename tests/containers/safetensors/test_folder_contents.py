@@ -24,6 +24,7 @@ LEFT = (
     *(".env", "train.jsonl", "train.py", "preprocessing_data.py", "training_args.bin", "loss.png"),
     *("wandb_config.json", "trainer_state.json", "license_key.txt", "license.json", "vocab.csv"),
     *("notice_to_staff.txt", "embeddings.pt", "ema.safetensors", "config_prod.json"),
+    "processing_data.py",
 )
 LEFT_FOLDERS = (
     *("onnx/model.onnx", "original/consolidated.00.pth", ".git/HEAD", "wandb/run/config.json"),

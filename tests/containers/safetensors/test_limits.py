@@ -27,6 +27,12 @@ CASES = {
     "nests its JSON over 100": ("config.json", lambda: b'{"a":' * 500 + b"0" + b"}" * 500),
     "5,000,000 JSON values": ("config.json", lambda: b'{"a":[' + b"[]," * 20_000_000 + b"0]}"),
     "2,000,000 JSON values": ("model.safetensors", lambda: empty_tensors(400_000, [0])),
+    "over 200,000 tensors": ("model.safetensors", lambda: empty_tensors(200_001, [0])),
+    "100,000 of each": (
+        "model.gguf",
+        lambda: b"GGUF" + struct.pack("<IQQ", 3, 100_001, 0) + bytes(10**7),
+    ),
+    "limit of 20,000,000 bytes": ("README.md", lambda: b"![" * 10_000_001),
     "over 32 axes": ("model.safetensors", lambda: empty_tensors(1, [0] * 99)),
     "limit is 5,000,000": ("model.gguf", lambda: gguf_with_array(5_000_001)),
     "limit of 1,000,000 bytes": ("modeling_a.py", lambda: b"a\n" * 1_000_000),
@@ -41,3 +47,11 @@ def test_refused_with_the_limit(tmp_path, cause):
     message = capped_refusal("quantize", source, tmp_path / "out", "--format=bf16")
     assert cause in message
     assert name in message
+
+
+def test_code_of_too_many_files(tmp_path):
+    model = save_llama(tmp_path / "model")
+    for number in range(1001):
+        (model / f"modeling_{number}.py").touch()
+    message = capped_refusal("quantize", model, tmp_path / "out", "--format=bf16")
+    assert "its code has over 1,000 files" in message
