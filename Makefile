@@ -101,6 +101,7 @@ test-wheel: $(INSTALLED)-test
 lint: $(INSTALLED)-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
+	$(VENV)/bin/lint-imports --no-cache
 	$(RUN) -m mypy nqk tests/typing_probe.py
 
 BENCH = $(RUN) -m pytest benchmarks/run --quiet --benchmark-quiet --folder=$(BENCH_FOLDER)

@@ -1,4 +1,4 @@
-"""Imports point one way, down the layers."""
+"""Rules on imports beyond the layers, which `make lint` checks with import-linter."""
 
 import ast
 import re
@@ -6,19 +6,11 @@ import subprocess
 import sys
 import tomllib
 from importlib.util import resolve_name
-from pathlib import Path
 
 import pytest
 
 from tests import ROOT
 
-# From the top down. The package's own __init__ offers the layers below it by name.
-LAYERS = [
-    *("__main__", "_cli", "_convert", "_calibration", "_inference", "_architectures", "_files"),
-    *("compat", "_storage", "__init__", "_api", "_formats", "_kernels", "_runtime"),
-    *("_patterns", "_errors"),
-]
-DEPTH = {name: depth for depth, name in enumerate(LAYERS)}
 SOURCES = sorted(path.relative_to(ROOT) for path in (ROOT / "nqk").rglob("*.py"))
 DOCUMENTED = {
     *("numba", "numba.__version__", "numba.types", "llvmlite", "llvmlite.__version__"),
@@ -37,28 +29,16 @@ def imported_by(path):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-def upward_imports(path):
-    layer = path.parts[1].removesuffix(".py")
-    assert layer in DEPTH, f"give {layer} a place in LAYERS"
-    for name in imported_by(path):
-        package, part, *_ = [*name.split("."), "__init__"]
-        points_up = package == "nqk" and DEPTH.get(part, DEPTH["__init__"]) < DEPTH[layer]
-        # The package also offers `patch` and `quantize_file` from above. They load on first use.
-        if package in ("tests", "benchmarks", "cffi") or (points_up and layer != "__init__"):
-            yield name
-
-
-@pytest.mark.parametrize("path", SOURCES, ids=str)
-def test_no_import_points_up(path):
-    assert not list(upward_imports(path))
-
-
-def test_an_import_inside_a_function_is_seen(tmp_path, monkeypatch):
-    (tmp_path / "nqk" / "_files").mkdir(parents=True)
-    path = Path("nqk", "_files", "late.py")
-    (tmp_path / path).write_text("def f():\n    from .._calibration import job\n")
-    monkeypatch.setitem(globals(), "ROOT", tmp_path)
-    assert list(upward_imports(path)) == ["nqk._calibration.job"]
+def test_no_file_imports_the_init_of_a_package_that_holds_it():
+    """That could close a circle, and import-linter looks for circles only among siblings."""
+    modules = {".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in SOURCES}
+    found = []
+    for path in SOURCES:
+        holders = {".".join(folder.parts) for folder in path.parents[:-2]}
+        for name in imported_by(path):
+            if (name if name in modules else name.rpartition(".")[0]) in holders:
+                found.append((path, name))
+    assert found == []
 
 
 def private_uses(path):
