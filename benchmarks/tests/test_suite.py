@@ -1,6 +1,7 @@
 """The benchmarks run, and their peers do the same work as nqk. No time here is a close call."""
 
 import functools
+import itertools
 import pickle
 import threading
 import time
@@ -160,9 +161,11 @@ def bench(monkeypatch, tmp_path):
 
 
 def test_a_run_gives_verdicts_and_saves_itself_with_the_code(bench, tmp_path):
-    outcome = bench("--save", "-k", "half_away or test_memory")
+    slowed = "-p", "benchmarks.tests.slow_round", "--side=2048"
+    outcome = bench("--save", *slowed, "-k", "half_away or test_memory")
     table = outcome.stdout.partition("ratios of paired times")[2].splitlines()
-    assert sum(line.endswith((" met", " MISSED")) for line in table) == 1 + len(MEMORY_CASES)
+    verdicts = [line.split()[-1] for line in table if line.startswith(("round", "memory:"))]
+    assert verdicts == ["MISSED"] + ["met"] * len(MEMORY_CASES), outcome.stdout
     (run,) = runs_in(tmp_path)
     assert [len(times) for times in run.measurements.seconds["round half_away"].values()] == [3, 3]
     assert sources.read(snapshot_in(tmp_path)) == sources.read(sources.TREE) != {}
@@ -191,10 +194,25 @@ def test_a_comparison_needs_a_snapshot(bench):
     assert "run `make bench`" in bench("--compare", status=4).stderr
 
 
-def test_start_up_gives_a_verdict_for_every_figure():
-    outcome = run_python("-m", "benchmarks.start_up", "--rounds=1")
-    verdicts = [line for line in outcome.stdout.splitlines() if line.endswith((" met", " MISSED"))]
-    assert len(verdicts) == len(start_up.FIRST_CALLS) + len(start_up.small_calls())
+def test_start_up_gives_a_verdict_for_every_figure(monkeypatch, capsys):
+    """Every call runs, but its time is made up: only the first of each table is too slow."""
+
+    def process_seconds(program, clock, run=start_up.process_seconds):
+        assert run(program, clock) > 0
+        return 2.1 if program.endswith(start_up.FIRST_CALLS[0]) else 1.0
+
+    def microseconds(call):
+        call()
+        return next(times)
+
+    times = itertools.chain([22.0], itertools.repeat(1.0))
+    monkeypatch.setattr(start_up, "process_seconds", process_seconds)
+    monkeypatch.setattr(start_up, "microseconds", microseconds)
+    start_up.print_first_results(1, "wall")
+    start_up.print_overheads(1)
+    verdicts = [line.split()[-1] for line in capsys.readouterr().out.splitlines() if line[0] == " "]
+    tables = start_up.FIRST_CALLS, start_up.small_calls()
+    assert verdicts == ["met" if row else "MISSED" for rows in tables for row in range(len(rows))]
 
 
 def test_gptq_beats_plain_rounding_on_held_out_tokens_of_a_real_model():

@@ -75,8 +75,8 @@ def test_a_failed_add_changes_nothing(bad):
     before = hessian.matrix.copy()
     with pytest.raises(nqk.QuantizationError) as caught:
         hessian.add(spoiled(x.astype(np.float64), bad, (2900, 5)))
-    assert np.isfinite(bad) or "(2900, 5)" in str(caught.value)
-    with pytest.raises(ValueError, match=r"7.*8|8.*7"):
+    assert ("would overflow" if np.isfinite(bad) else "(2900, 5)") in str(caught.value)
+    with pytest.raises(ValueError, match=r"shape \(8, 7\); this Hessian needs \(\.\.\., 8\)"):
         hessian.add(x[:8, :7])
     assert_same(hessian.matrix, before)
     assert hessian.samples == 3000

@@ -1,7 +1,6 @@
 """What an author of a converter meets: examples, help, names, types and suggestions."""
 
 import pydoc
-import re
 import typing
 
 import numpy as np
@@ -81,9 +80,10 @@ def test_a_spelling_that_conflicts(format, options, cause):
     ],
 )
 def test_an_error_suggests_only_what_works(call, wrong):
-    with pytest.raises(ValueError, match=r"choose from|nearest") as refusal:
+    lead = "the nearest are " if wrong == "nvfp" else "choose from "
+    with pytest.raises(ValueError, match=lead) as refusal:
         call(wrong)
-    for name in re.split("choose from |nearest are ", str(refusal.value))[1].split(", "):
+    for name in str(refusal.value).partition(lead)[2].split(", "):
         call(name)
 
 

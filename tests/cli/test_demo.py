@@ -44,6 +44,6 @@ def test_says_so_and_uses_a_generated_checkpoint(demo, tmp_path):
 @pytest.mark.parametrize("model", ["owner/modle", "my modle.safetensors"])
 def test_a_model_that_was_asked_for_has_no_stand_in(demo, model):
     outcome = demo(f"MODEL={model}")
-    assert outcome.status != 0
+    assert outcome.status == 2  # make's, when a recipe fails
     assert model in outcome.err
     assert outcome.out == ""

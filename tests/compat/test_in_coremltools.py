@@ -84,21 +84,21 @@ def test_float16_differs_only_where_the_host_fails(mode, bits, signed):
 
 
 @pytest.mark.parametrize(
-    ("weight", "bits", "mode", "sizes"),
+    ("weight", "bits", "mode", "sizes", "error"),
     [
-        ([[1.0]], 8, "LINEAR", [0, 0]),
-        (np.ones((2, 2), int), 8, "LINEAR", [0, 0]),
-        (np.ones((2, 2)), 8, "LINEAR", [0]),
-        (np.ones((2, 2)), 8, "CUBIC", [0, 0]),
-        (np.ones((2, 2)), 5, "LINEAR", [0, 0]),
-        (np.ones((2, 0)), 8, "LINEAR", [1, 0]),
+        ([[1.0]], 8, "LINEAR", [0, 0], ValueError),
+        (np.ones((2, 2), int), 8, "LINEAR", [0, 0], ValueError),
+        (np.ones((2, 2)), 8, "LINEAR", [0], AssertionError),
+        (np.ones((2, 2)), 8, "CUBIC", [0, 0], AssertionError),
+        (np.ones((2, 2)), 5, "LINEAR", [0, 0], KeyError),
+        (np.ones((2, 0)), 8, "LINEAR", [1, 0], ValueError),
     ],
 )
-def test_the_hosts_exceptions(weight, bits, mode, sizes):
+def test_the_hosts_exceptions(weight, bits, mode, sizes, error):
     arguments = weight, bits, True, mode, np.int8, sizes
-    with pytest.raises((ValueError, AssertionError, KeyError)) as theirs:
+    with pytest.raises(error) as theirs:
         host.compute_qparams(*arguments)
-    with nqk.patch("coremltools"), pytest.raises(theirs.type) as mine:
+    with nqk.patch("coremltools"), pytest.raises(error) as mine:
         host.compute_qparams(*arguments)
     assert mine.value.args == theirs.value.args
 
@@ -151,7 +151,9 @@ def test_linear_quantize_weights_keeps_zero_tiny_and_huge_channels(mode, dtype):
     assert not complaints
     assert ((scale > 0) & np.isfinite(scale)).all()
     assert not data[0].any()
-    assert offset is None or offset[0] == 0
+    assert (offset is None) == (theirs[2] is None)
+    if theirs[2] is not None:
+        assert offset[0] == 0
     error = abs(host.dequantize_by_scale_and_zp(data, scale, offset) - weight.astype(float))
     assert (error[:4] <= 0.6 * scale[:4].astype(float)).all()
     assert error[1].max() < 1e-7

@@ -53,7 +53,8 @@ def test_per_tensor_scale_through_the_host(op, scales):
     "options", [{"code": "uint8"}, {"code": "int4"}, {"zero": None}, {"scales": "blocked"}]
 )
 def test_what_the_host_gets_wrong_works_once_patched(options):
-    with pytest.raises((RuntimeError, onnx.shape_inference.InferenceError)):
+    error = onnx.shape_inference.InferenceError if "code" in options else RuntimeError
+    with pytest.raises(error):
         assert_folds(qdq_utils.qdq_to_dq, layer_model("MatMul", **options))
     with nqk.patch("modelopt"):
         assert_folds(qdq_utils.qdq_to_dq, layer_model("MatMul", **options))

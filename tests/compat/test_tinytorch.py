@@ -26,9 +26,10 @@ def test_parity(dtype):
         if peak(x) <= np.finfo(np.float32).max:
             assert_twins(*calls)
             continue
-        for call, error in zip(calls, (ValueError, Refused), strict=True):
-            with pytest.raises(error, match=r"float32's range|NOT_FINITE"):
-                call()
+        with pytest.raises(ValueError, match="float32's range"):
+            calls[0]()
+        with pytest.raises(Refused, match="NOT_FINITE"):
+            calls[1]()
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float32", "int64"])

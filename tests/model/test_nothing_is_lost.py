@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -214,23 +213,25 @@ def test_an_interrupt_at_any_rename_leaves_one_whole_set(out, monkeypatch, is_si
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "status", "cause"),
     [
-        "--save-plan=rules.txt --tensor-type-file=rules.txt",
-        "--save-plan=model/config.json",
-        "--save-plan=base/tokenizer.json",
-        "--save-plan=hard.txt",
-        "--plot=soft.png",
-        "--save-plan=a.png --plot=a.png",
-        "--save-plan=kept.json --measurements=kept.json",
-        "--save-plan=out-00001-of-00001.gguf --split-max-size=1GB",
-        "--measurements=out-00001-of-00001.gguf --split-max-size=1GB",
-        "--measurements=out.gguf.0123456789ab.calibration/kept.json",
-        "--save-plan=out.gguf/plan.txt",
-        "--tensor-type-file=out.gguf",
+        ("--save-plan=rules.txt --tensor-type-file=rules.txt", 1, "is the source"),
+        ("--save-plan=model/config.json", 1, "inside the source"),
+        ("--save-plan=base/tokenizer.json", 1, "is the source"),
+        ("--save-plan=hard.txt", 1, "is the source"),
+        ("--plot=soft.png", 1, "inside the source"),
+        ("--save-plan=a.png --plot=a.png", 2, "named twice"),
+        ("--save-plan=kept.json --measurements=kept.json", 2, "named twice"),
+        ("--save-plan=out-00001-of-00001.gguf --split-max-size=1GB", 2, "may need"),
+        ("--measurements=out-00001-of-00001.gguf --split-max-size=1GB", 2, "may need"),
+        ("--measurements=out.gguf.0123456789ab.calibration/kept.json", 2, "may need"),
+        ("--save-plan=out.gguf/plan.txt", 2, "named twice"),
+        ("--tensor-type-file=out.gguf", 2, "named twice"),
     ],
 )
-def test_no_output_takes_another_files_place(quantize, model, tmp_path, monkeypatch, options):
+def test_no_output_takes_another_files_place(
+    quantize, model, tmp_path, monkeypatch, options, status, cause
+):
     monkeypatch.chdir(tmp_path)
     for name in ("rules.txt", *["out.gguf"] * options.endswith("=out.gguf")):
         Path(name).write_text("attn_v=q8_0")
@@ -242,8 +243,8 @@ def test_no_output_takes_another_files_place(quantize, model, tmp_path, monkeypa
     Path("soft.png").symlink_to(model / "model.safetensors")
     before = contents(tmp_path)
     outcome = quantize(model, "out.gguf", "--bits=6", "--force", *options.split())
-    assert re.search("the source|named twice|may need", outcome.err)
-    assert (outcome.status > 0, contents(tmp_path)) == (True, before)
+    assert cause in outcome.err
+    assert (outcome.status, contents(tmp_path)) == (status, before)
 
 
 def test_a_plot_spares_every_file_of_the_models(capsys, model, out):

@@ -27,10 +27,10 @@ def run_capped(*arguments, seconds=15, megabytes=1000):
     )
 
 
-def capped_refusal(*arguments, **caps):
+def capped_refusal(*arguments, status=1, **caps):
     """The message with which `nqk ARGUMENTS` refuses its input, within the caps."""
     done = run_capped(*arguments, **caps)
-    assert done.returncode in (1, 2), (done.returncode, done.stderr)
+    assert done.returncode == status, (done.returncode, done.stderr)
     assert "Traceback" not in done.stderr, done.stderr
     assert "memory" not in done.stderr.lower(), done.stderr
     return done.stderr

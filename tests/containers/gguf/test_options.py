@@ -85,6 +85,16 @@ def test_a_file_of_types(model, out, tmp_path, encoding):
         ({"override_kv": {"llama.rope.scaling.type": "dynamic"}}, "one of none, linear"),
         ({"override_kv": {"llama.feed_forward_length": 64}}, "ffn_down.weight would not fit"),
         ({"override_kv": {"general.architecture": "qwen2"}}, "no settings for a qwen2"),
+        ({"override_kv": {"tokenizer.ggml.pre": "llama-3"}}, "a rule that llama.cpp knows"),
+        ({"override_kv": {"tokenizer.ggml.model": "gpt2"}}, "tokens are not of that kind"),
+        ({"override_kv": {"tokenizer.ggml.add_eos_token": True}}, "set llama.pooling_type"),
+        ({"override_kv": {"tokenizer.chat_template": "{% if messages %}"}}, "is cut off"),
+        ({"override_kv": {"general.name": "my-phi3"}}, "needs the token <|endoftext|>"),
+        ({"override_kv": {"llama.rope.dimension_count": 32}}, "from 64 to 64"),
+        ({"override_kv": {"llama.rope.freq_base": 0.0}}, "must be positive"),
+        ({"override_kv": {"llama.expert_used_count": 2}}, "from 0 to 0"),
+        ({"override_kv": {"llama.expert_count": 2}}, "from 0 to 0"),
+        ({"override_kv": {"llama.nextn_predict_layers": 1}}, "from 0 to 0"),
         ({"override_kv": {"a": -1}}, "from 0"),
         ({"override_kv": {"a": 1e39}}, "finite float32"),
         ({"include_weights": "attn"}, "only with --imatrix"),
@@ -99,6 +109,19 @@ def test_refusals(model, out, options, cause):
     with pytest.raises(ValueError, match=re.escape(cause)):
         nqk.quantize_file(model, out, "Q8_0", **options)
     assert not contents(out.parent)
+
+
+def test_a_size_changes_only_to_mend_a_file(tmp_path, out):
+    def describe(writer):
+        models.describe_llama(writer, hidden=500)
+        writer.add_ssm_state_size(16)
+
+    tensors = {name: models.weights(shape) for name, shape in models.llama_shapes().items()}
+    source = models.save(tmp_path / "model.gguf", tensors, describe)
+    with pytest.raises(OptionError, match="state_size, which gives tensors' shapes"):
+        nqk.quantize_file(source, out, "COPY", override_kv={"llama.ssm.state_size": 32})
+    nqk.quantize_file(source, out, "COPY", override_kv={"llama.feed_forward_length": 512})
+    assert GgufModel(out).setting("feed_forward_length") == 512
 
 
 def test_a_layer_cannot_take_the_number_of_another_kind(tmp_path, out):
@@ -140,7 +163,7 @@ def test_a_layer_keeps_the_kind_that_its_number_gives(
     tmp_path, out, architecture, layers, keys, refused, allowed
 ):
     source = _layers_alike(tmp_path / "model.gguf", architecture, layers, **keys)
-    with pytest.raises(OptionError, match=r"another kind|computes otherwise"):
+    with pytest.raises(OptionError, match="computes otherwise" if layers == 48 else "another kind"):
         nqk.quantize_file(source, out, "COPY", prune_layers=refused)
     nqk.quantize_file(source, out, "COPY", prune_layers=allowed)
     assert GgufModel(out).setting("block_count") == layers - len(allowed)
