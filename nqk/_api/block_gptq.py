@@ -12,8 +12,8 @@ from nqk._kernels.blocks.codebooks import OCTET
 from nqk._kernels.blocks.nonlinear import nonlinear_levels
 from nqk._kernels.blocks.recipes import RECIPES
 from nqk._kernels.blocks.recode import recoder, step_reader
-from nqk._kernels.blocks.word_gptq import word_solver
 from nqk._kernels.snap import EvenBlockGrid, SolverGrid, UnevenBlockGrid
+from nqk._kernels.word_gptq import word_solver
 from nqk._runtime.parallel import parallel_for
 from nqk._runtime.vector import LANES
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from nqk._errors import MissingExtraError, OptionError, keyword
 from nqk._model.options import Options, as_path, at_least, option, positive_up_to
-from nqk._model.request import Request
 
 SAMPLES, CONTEXT = 64, 512
 SHORTEST_CONTEXT = 4
@@ -58,7 +57,7 @@ class Settings(Options):
     def inputs(self) -> list[Path]:
         return [self.text] if self.text else []
 
-    def check(self, request: Request) -> None:
+    def check(self, *, has_executor: bool) -> None:
         option = keyword("calibrate")
         if not self.calibrate:
             for name in self.given():
@@ -66,7 +65,7 @@ class Settings(Options):
             return
         if self.text and self.seed is not None:
             raise OptionError(f"{keyword('seed')} applies only to sampled text, not to a file")
-        if request.executor is not None:
+        if has_executor:
             raise OptionError(f"{option} runs on one machine, so it takes no {keyword('executor')}")
         require_extra(option)
         if self.text and stat.S_ISDIR(self.text.stat().st_mode):  # before any download

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,6 @@ from numpy.typing import NDArray
 from nqk._containers.gguf.families.naming import experts_apart
 from nqk._inference.tokens import Tokenizer
 from nqk._model.rearrangement import UNCHANGED, Rearrangement
-
-if TYPE_CHECKING:
-    from nqk._inference.adapters import Adapter
 
 Floats = NDArray[np.float32]
 
@@ -46,7 +43,8 @@ class Source:
     divisors: Mapping[str, Floats] = field(default_factory=dict)
     """What to divide some of the model's computed buffers by."""
     notes: tuple[str, ...] = ()
-    adapter: "Adapter | None" = None
+    adapter: Any = None
+    """The `Adapter` that lies beside a checkpoint, if any."""
 
 
 def stacked_experts(

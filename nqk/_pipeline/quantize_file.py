@@ -98,6 +98,7 @@ class Conversion:
         if [format, budget.size, budget.bits].count(None) != 2:
             names = map(keyword, ("format", "size", "bits"))
             raise OptionError("pass one of {}, {} and {}".format(*names))
+        self.settings.check(has_executor=given[Request].get("executor") is not None)
         self._kind, is_folder = registry.judge_destination(
             registry.container_of(source), destination
         )
@@ -123,7 +124,6 @@ class Conversion:
             is_calibrated=bool(self.settings.calibrate),
             **given[Request],
         )
-        self.settings.check(request)
         self._outputs = [budget.measurements] if budget.measurements else []
         self._make_plan(self._kind.view(registry.open_model(source, request.revision), request))
 

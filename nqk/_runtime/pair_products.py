@@ -20,10 +20,9 @@ def _by_registers(builder: Any, left: Any, right: Any, name: str, size: int) -> 
     """Halves the vectors until they fit a register of `size` 16-bit integers."""
     if (count := left.type.count) == size:
         return call(builder, name, ir.VectorType(I32, size // 2), left, right)
-    low, high = (
-        _by_registers(builder, *(shuffled(builder, v, v, span) for v in (left, right)), name, size)
-        for span in (range(count // 2), range(count // 2, count))
-    )
+    spans = range(count // 2), range(count // 2, count)
+    halves = ([shuffled(builder, v, v, span) for v in (left, right)] for span in spans)
+    low, high = (_by_registers(builder, a, b, name, size) for a, b in halves)
     return shuffled(builder, low, high, range(count // 2))
 
 

@@ -15,16 +15,12 @@ from typing import Any, Self
 from nqk._errors import unknown_name
 from nqk.compat._hosts import Hook, Host, MisfitError, import_host
 
-_DROP_INS = {
-    **{name: name for name in ("gguf", "coremltools", "keras", "bitsandbytes")},
-    "modelopt": "onnx",
-}
-HOST_NAMES = tuple(_DROP_INS)
+HOST_NAMES = ("gguf", "coremltools", "keras", "bitsandbytes", "modelopt")
 _INHERITED = object()
 
 
 def declaration(name: str) -> Host:
-    host: Host = import_module(f"nqk.compat._{_DROP_INS[name]}.patch").HOST
+    host: Host = import_module(f"nqk.compat._patches.{name}").HOST
     return host
 
 

@@ -7,10 +7,12 @@ import torch
 import nqk
 from devtools.gguf_models import llama_shapes, save_llama, weights
 from devtools.llama_cpp import run
-from nqk._calibration.inputs import LayerInput, Moments
-from nqk._calibration.job import Job
-from nqk._calibration.settings import choose_settings
+from nqk._calibration.calibration import Calibration
+from nqk._calibration.hessians import LayerInput, Moments
+from nqk._calibration.settings import Settings
 from nqk._containers.gguf.model import GgufModel
+from nqk._model.plan import Step
+from nqk._model.request import Request
 from nqk._storage import Storage
 from tests.calibration.support import SMALL, TEXT, compared, judged, save_checkpoint
 from tests.calibration.test_calibration import stop_at
@@ -51,31 +53,30 @@ def test_bits_go_where_they_matter(source, tmp_path):
         ({"experts": 4}, "blk.1.ffn_up_exps.weight"),
     ],
 )
-def test_sensitivity_foretells_the_divergence(tmp_path, monkeypatch, sizes, name):
-    monkeypatch.setattr("nqk._calibration.gradients.surviving_shares", lambda *_: 1)
+def test_sensitivity_predicts_the_divergence(tmp_path, monkeypatch, sizes, name):
+    monkeypatch.setattr("nqk._calibration.fisher.surviving_shares", lambda *_: 1)
     source, shapes = save_llama(tmp_path / "model.gguf", np.float32, **sizes), llama_shapes(**sizes)
-    settings = choose_settings(TEXT, 16, 64, None, 0.1, None)
-    job = Job(
-        GgufModel(source), {name: Storage(nqk.FORMATS["q4_0"])}, settings, tmp_path / "o", None
-    )
-    with job.store.held():
-        rows, columns = job.sensitivities()[name]
+    model, settings = GgufModel(source), Settings(calibrate=TEXT, damp=0.1, **SMALL)
+    candidates = [[Step(tensor, Storage(nqk.FORMATS["q4_0"]))] for tensor in model.tensors]
+    request = Request(source=str(source), destination=str(tmp_path / "out"))
+    with (calibration := Calibration(model, candidates, request, settings)).store.held():
+        rows, columns = calibration.sensitivities()[name]
     noise = weights(shapes[name], np.float32, seed=99) / 30
     noisy = {name: weights(shapes[name], np.float32, list(shapes).index(name)) + noise}
     other = save_llama(tmp_path / "noisy.gguf", np.float32, noisy, **sizes)
-    foretold = np.einsum("ei,ej,eij", rows, columns, noise.reshape(*rows.shape, -1) ** 2)
+    predicted = np.einsum("ei,ej,eij", rows, columns, noise.reshape(*rows.shape, -1) ** 2)
     # Each token is counted alone, which understates an error that many tokens read.
-    assert 0.6 < compared(source, other).kl_divergence / foretold < 2.4
+    assert 0.6 < compared(source, other).kl_divergence / predicted < 2.4
 
 
-@pytest.mark.parametrize("stage", ["Tracing errors", "Calibrating"])
+@pytest.mark.parametrize("stage", ["Measuring sensitivity", "Calibrating"])
 def test_a_size_resumes(source, tmp_path, stage):
     with pytest.raises(KeyboardInterrupt):
         nqk.quantize_file(source, tmp_path / "resumed.gguf", **SIZED, **stop_at(0.7, stage))
     stages = set()
     progress = {"calibration_progress": lambda stage, *_: stages.add(stage)}
     nqk.quantize_file(source, resumed := tmp_path / "resumed.gguf", **SIZED, **progress)
-    assert ("Tracing errors" in stages) == (stage == "Tracing errors")
+    assert ("Measuring sensitivity" in stages) == (stage == "Measuring sensitivity")
     nqk.quantize_file(source, whole := tmp_path / "whole.gguf", **SIZED)
     assert resumed.read_bytes() == whole.read_bytes()
 

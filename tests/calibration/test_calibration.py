@@ -9,7 +9,7 @@ import torch
 
 import nqk
 from devtools.gguf_models import save_llama, weights
-from nqk._calibration.inputs import Moments
+from nqk._calibration.hessians import Moments
 from nqk._calibration.layers import find_wiring
 from nqk._containers.registry import open_model
 from nqk._inference.model import StreamedModel, borrowed_torch
@@ -58,7 +58,7 @@ def test_checkpoints_of_several_families(tmp_path, model_type):
     auto = save_checkpoint(source := tmp_path / "model", model_type)
     model = StreamedModel(open_model(str(source)))
     with torch.no_grad(), model.loaded(model.outer):
-        assert find_wiring(model, 64).writers == dict.fromkeys(WRITERS[model_type], 1)
+        assert find_wiring(model, 64).residual_gains == dict.fromkeys(WRITERS[model_type], 1)
 
     ours, _ = calibrated(source, "ours", "int4")
     nqk.quantize_file(source, tmp_path / "plain", "int4")
@@ -201,9 +201,9 @@ def test_a_source_that_changes_during_a_calibration(source):
 
 def test_ctrl_c_says_where_the_work_is(source):
     program = """if True:
-        import signal, sys, nqk._cli, nqk._calibration.job as job
-        save = job.Job._save_state
-        job.Job._save_state = lambda *state: (save(*state), signal.raise_signal(signal.SIGINT))
+        import signal, sys, nqk._cli, nqk._calibration.store as store
+        save = store.Work.finish_block
+        store.Work.finish_block = lambda *state: (save(*state), signal.raise_signal(signal.SIGINT))
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.exit(nqk._cli.main())
     """

@@ -69,5 +69,5 @@ def test_run_patches_each_host_as_it_is_imported(tmp_path):
     )
     outcome = run_process("run", tmp_path / "script.py")
     assert (outcome.status, "nqk: warning" in outcome.err) == (0, False), outcome.err
-    expected = [*(f"{host} True" for host in HOST_NAMES), "nqk.compat._onnx.patch"]
+    expected = [*(f"{host} True" for host in HOST_NAMES), "nqk.compat._patches.modelopt"]
     assert outcome.out.splitlines()[-6:] == expected

@@ -7,7 +7,7 @@ import pytest
 import transformers
 from huggingface_hub import hf_hub_download
 
-from nqk._containers.gguf.container import as_gguf
+from nqk._containers.gguf.from_checkpoint.model import CheckpointAsGguf
 from nqk._containers.registry import open_model
 from nqk._inference.chats import prepared
 from nqk._inference.folder_source import folder_tokenizer
@@ -52,7 +52,7 @@ def tokenizer(request):
     (folder,) = {Path(hf_hub_download(MODEL, name)).parent for name in names}
     if request.param == "checkpoint":
         return folder_tokenizer(folder)
-    return gguf_tokenizer(as_gguf(open_model(str(folder))).metadata, folder)
+    return gguf_tokenizer(CheckpointAsGguf(open_model(str(folder))).metadata, folder)
 
 
 def tokens_of(records, tokenizer, folder):

@@ -11,6 +11,8 @@ import pytest
 
 import nqk
 from devtools.generate_checkpoint import generate
+from nqk._containers.gguf.writer import shard_pattern
+from nqk._model.blueprint import Blueprint
 from nqk._model.output import atomic_output
 from tests import ROOT
 from tests.cli.support import INDEX, SHARDS, run_here, run_process
@@ -187,7 +189,9 @@ def test_shards_that_are_the_source_stay(model, out):
 def test_an_interrupt_at_any_rename_leaves_one_whole_set(out, monkeypatch, is_signal):
     def write(count):
         names = [f"out-{n + 1:05}-of-{count:05}.gguf" for n in range(count)]
-        with atomic_output(out, [], force=True, shards=names) as partial:
+        files = dict.fromkeys(names, (b"", 0))
+        shards = Blueprint(files, is_split=True, siblings=shard_pattern(out.name))
+        with atomic_output(out, [], shards, force=True) as partial:
             for name in names:
                 (partial / name).write_text(str(next(numbers)))
         return contents(out.parent)

@@ -8,6 +8,7 @@ import pytest
 
 import nqk
 from nqk._model import output
+from nqk._model.blueprint import Blueprint
 from nqk._model.destination import check_destination
 
 
@@ -19,7 +20,7 @@ def earlier(tmp_path):
 
 
 def replace(folder):
-    with output.atomic_output(folder, [], force=True, names=()) as partial:
+    with output.atomic_output(folder, [], Blueprint(), force=True) as partial:
         (partial / "model.safetensors").write_bytes(b"new")
 
 

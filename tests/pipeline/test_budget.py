@@ -161,7 +161,7 @@ def test_a_saved_plan_gives_the_same_tensors(quantize, model, out, tmp_path):
 def test_measurements_serve_a_second_size(sized, tmp_path, monkeypatch):
     expected = sized(bits=3).tensors
     sized(bits=6, measurements=(kept := tmp_path / "kept.json"))
-    monkeypatch.delattr("nqk._pipeline.budget.Sample")
+    monkeypatch.delattr("nqk._pipeline.measurements.Sample")
     assert sized(bits=3, measurements=kept).tensors == expected
     other = {"blk.2.attn_q.weight": models.weights((256, 256), seed=99)}
     tuned = models.save_llama(tmp_path / "tuned.gguf", replaced=other, layers=4)

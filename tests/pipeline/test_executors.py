@@ -157,7 +157,7 @@ def test_a_cluster_that_loses_its_last_worker(start, out, tmp_path, monkeypatch)
     start(WORKER, address := start(SCHEDULER)[1], tmp_path / "killed", "doomed")
     source = models.save_llama(tmp_path / "in.gguf")
     with Client(address) as client, pytest.raises(ValueError, match="has had no workers"):
-        nqk.quantize_file(source, out, "Q4_0", executor=client.get_executor(pure=False))
+        nqk.quantize_file(source, out, "Q4_0", executor=client)
     assert not contents(out.parent)
 
 
@@ -177,7 +177,7 @@ def test_a_worker_lost_just_after_its_result_arrived(start, out, tmp_path, monke
     start(WORKER, address := start(SCHEDULER)[1], tmp_path)  # a mark that exists
     monkeypatch.setattr(Client, "_gather", gather)
     with Client(address) as client:
-        nqk.quantize_file(source, out, "Q4_0", executor=client.get_executor(pure=False))
+        nqk.quantize_file(source, out, "Q4_0", executor=client)
     assert (len(lost), written(out)) == (1, written(local))
 
 

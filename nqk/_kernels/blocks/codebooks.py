@@ -132,7 +132,7 @@ def _spread(byte: Vector) -> Vector:
 
 
 def unfolder(book: Codebook) -> Callable[..., None]:
-    """The way back. Each code keeps its neighbours in its high bits, which a table ignores."""
+    """The inverse. Each code keeps its neighbours in its high bits, which a table ignores."""
     length, is_shifted, is_even = book.length, book.is_shifted, book.flags == Flags.EVEN_SIGNS
     sharing = book.flags.sharing // OCTET
     nibbles_of = long_table(lambda: (book.words() @ 16 ** np.arange(length)).astype(np.int32))

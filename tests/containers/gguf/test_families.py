@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 
 import nqk
 from devtools.llama_cpp import run, tokens_of
-from nqk._model.rearrangement import UNCHANGED, Rearrangement
 from nqk._containers.gguf.families.records import FAMILIES
 from nqk._containers.gguf.families.rope import TABLES
 from nqk._containers.registry import open_model
 from nqk._errors import CheckpointError
 from nqk._inference.model import StreamedModel
+from nqk._model.rearrangement import UNCHANGED, Rearrangement
 from tests.calibration.support import SMALL, TEXT, compared
 from tests.containers.gguf.family_cases import (
     CASES,

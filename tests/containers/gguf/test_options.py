@@ -9,7 +9,7 @@ import nqk
 from devtools import gguf_models as models
 from nqk._containers.gguf.model import GgufModel
 from nqk._errors import OptionError
-from nqk._model.sizes import parse_size
+from nqk._model.options import as_size
 from tests.support.checkpoints import contents
 
 
@@ -25,13 +25,13 @@ def model(tmp_path_factory):
     [(5, 5), (4.5e9, 45 * 10**8), ("12", 12), ("4.5GB", 45 * 10**8), (" .5 mib", 1 << 19)],
 )
 def test_sizes(size, count):
-    assert parse_size(size, "--size") == count
+    assert as_size(size, "--size") == count
 
 
 @pytest.mark.parametrize("size", [0, True, 4.5, "4.5", "4,5GB", "-1", "GB", float("nan"), "1e9"])
 def test_what_is_no_size(size):
     with pytest.raises(OptionError, match="is not a size"):
-        parse_size(size, "--size")
+        as_size(size, "--size")
 
 
 def test_shards_appear_together_and_replace_nothing_unasked(model, out):

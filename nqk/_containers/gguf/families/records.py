@@ -1,6 +1,6 @@
 """The families that nqk writes as GGUF and runs from GGUF, as of llama.cpp f5e6915c2.
 
-To add one, change the nearest record, and add a case to tests/hosts/family_cases.py.
+To add one, change the nearest record, and add a case to tests/containers/gguf/family_cases.py.
 """
 
 from collections.abc import Iterator, Mapping

@@ -1,0 +1,1 @@
+"""What `nqk.patch` replaces in each library, and the versions that fit."""
