@@ -29,15 +29,26 @@ def check_plan_files(conversion: Conversion, arguments: argparse.Namespace) -> N
         check_plot(arguments.plot)
 
 
+def planned(conversion: Conversion, result: FileResult) -> list[TensorResult]:
+    """The tensors whose type was chosen, even if it is the one that they had."""
+    pairs = zip(conversion.plan.steps, result.tensors, strict=True)
+    return [tensor for step, tensor in pairs if step.storage or step.is_eligible]
+
+
 def save_plan_files(
     conversion: Conversion, result: FileResult, arguments: argparse.Namespace
 ) -> None:
-    force = conversion.request.force
+    force, tensors = conversion.request.force, planned(conversion, result)
     if arguments.save_plan:
         with atomic_output(arguments.save_plan, conversion.sources, force=force) as partial_file:
-            partial_file.write_text(rules(result), encoding="ascii")
+            partial_file.write_text(rules(tensors), encoding="ascii")
     if arguments.plot:
-        save_plot(partial(draw, result), arguments.plot, conversion.sources, force=force)
+        save_plot(
+            partial(draw, tensors, result.destination),
+            arguments.plot,
+            conversion.sources,
+            force=force,
+        )
 
 
 def _pattern(name: str) -> str:
@@ -47,8 +58,8 @@ def _pattern(name: str) -> str:
     )
 
 
-def rules(result: FileResult) -> str:
-    return "".join(f"^{_pattern(t.name)}$={t.format}\n" for t in result.tensors if t.eligible)
+def rules(tensors: list[TensorResult]) -> str:
+    return "".join(f"^{_pattern(t.name)}$={t.format}\n" for t in tensors)
 
 
 def layer_and_role(name: str) -> tuple[int, str]:
@@ -57,18 +68,18 @@ def layer_and_role(name: str) -> tuple[int, str]:
     return (int(found[1] or -1), found[2]) if found else (-1, name)
 
 
-def by_role_and_layer(result: FileResult) -> dict[str, dict[int, TensorResult]]:
+def by_role_and_layer(tensors: list[TensorResult]) -> dict[str, dict[int, TensorResult]]:
     table: dict[str, dict[int, TensorResult]] = {}
-    for tensor in (tensor for tensor in result.tensors if tensor.eligible):
+    for tensor in tensors:
         layer, role = layer_and_role(tensor.name)
         table.setdefault(role, {})[layer] = tensor
     return table
 
 
-def draw(result: FileResult) -> "Figure":
+def draw(tensors: list[TensorResult], destination: str) -> "Figure":
     from matplotlib.figure import Figure
 
-    table = by_role_and_layer(result)
+    table = by_role_and_layer(tensors)
     layers = sorted({layer for row in table.values() for layer in row}) or [-1]
     bits = [
         [8 * t.bytes / math.prod(t.shape) if (t := row.get(n)) else math.nan for n in layers]
@@ -84,7 +95,5 @@ def draw(result: FileResult) -> "Figure":
     axes.set_xticks(range(len(layers)), [str(n) if n >= 0 else "" for n in layers], size=8)
     axes.set_yticks(range(len(table)), list(map(shortened, table)), parse_math=False)
     axes.set_xlabel("Layer")
-    axes.set_title(
-        f"Bits per weight in {shortened(result.destination)}", loc="left", parse_math=False
-    )
+    axes.set_title(f"Bits per weight in {shortened(destination)}", loc="left", parse_math=False)
     return figure

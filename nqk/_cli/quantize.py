@@ -10,7 +10,7 @@ from typing import Any
 from nqk._cli.cluster import cluster_client
 from nqk._cli.flags import add_flags
 from nqk._cli.options import add_shared_options, prepare_process, print_json
-from nqk._cli.plan_files import check_plan_files, save_plan_files
+from nqk._cli.plan_files import check_plan_files, planned, save_plan_files
 from nqk._cli.progress import staged_progress
 from nqk._containers.registry import CONTAINERS
 from nqk._errors import OptionError
@@ -76,4 +76,4 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         from nqk._cli.quantize_summary import lines
 
-        print(*lines(result, has_budget=format is None), sep="\n")
+        print(*lines(result, None if format else planned(conversion, result)), sep="\n")

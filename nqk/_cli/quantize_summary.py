@@ -12,12 +12,13 @@ from nqk._model.results import FileResult, TensorResult
 _WORST = 3
 
 
-def lines(result: FileResult, *, has_budget: bool) -> Iterator[str]:
-    return map(printable, _lines(result, has_budget))
+def lines(result: FileResult, chosen: list[TensorResult] | None) -> Iterator[str]:
+    """Under a budget, `chosen` holds the tensors whose types were chosen."""
+    return map(printable, _lines(result, chosen))
 
 
-def _lines(result: FileResult, has_budget: bool) -> Iterator[str]:
-    how = "with a type for each tensor" if has_budget else f"as {result.format}"
+def _lines(result: FileResult, plan: list[TensorResult] | None) -> Iterator[str]:
+    how = "with a type for each tensor" if plan else f"as {result.format}"
     yield f"{'Would write' if result.dry_run else 'Wrote'} {result.destination} {how}"
     before, after = result.source_file_bytes or 0, result.file_bytes or 0
     share = f" ({after / before:.1%})" if before else ""
@@ -32,10 +33,10 @@ def _lines(result: FileResult, has_budget: bool) -> Iterator[str]:
     yield f"Converted {_amount(quantized)}"
     for format, group in _grouped(quantized, lambda tensor: tensor.format).items():
         yield f"  {format}: {_amount(group)}"
-        if result.dry_run and not has_budget:
+        if result.dry_run and not plan:
             yield from _names(group)
-    if result.dry_run and has_budget:
-        yield from _plan_lines(result)
+    if result.dry_run and plan:
+        yield from _plan_lines(plan)
     if measured := [(t.relative_error, t.name) for t in quantized if t.relative_error]:
         yield from ("", "Worst tensors")
         for error, name in sorted(measured, reverse=True)[:_WORST]:
@@ -51,8 +52,8 @@ def _lines(result: FileResult, has_budget: bool) -> Iterator[str]:
         yield from ("", f"Note: {note}")
 
 
-def _plan_lines(result: FileResult) -> Iterator[str]:
-    table = by_role_and_layer(result)
+def _plan_lines(tensors: list[TensorResult]) -> Iterator[str]:
+    table = by_role_and_layer(tensors)
     yield from ("", "The plan")
     yield from (f"  {role}: {row[-1].format}" for role, row in table.items() if -1 in row)
     table = {role: row for role, row in table.items() if -1 not in row}

@@ -59,7 +59,7 @@ class Step:
     reason: str | None = None
     """Why it is copied, or does not get the format that was chosen for it."""
     is_eligible: bool = False
-    """Of a copy: whether options could have given it another format."""
+    """Of a copy: whether a saved plan must name its type, since a preset would change it."""
     allows_infinity: bool = False
     """In a copy or a cast, as a checkpoint's attention mask needs."""
     importance: Importance | None = None

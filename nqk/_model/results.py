@@ -25,8 +25,6 @@ class TensorResult:
     """False if it was copied as it stood."""
     reason: str | None = None
     """Why it was copied, or did not get the format that was asked for."""
-    eligible: bool = True
-    """False if no option could have given it another format, as with a norm."""
     relative_error: float | None = None
     """None if it was copied, and in a dry run."""
     largest_error: float | None = None

@@ -55,7 +55,6 @@ def _result(plan: Plan, step: Step, tally: Tally | None) -> TensorResult:
         bytes=slot.nbytes,
         quantized=step.storage is not None,
         reason=step.reason,
-        eligible=step.storage is not None or step.is_eligible,
         relative_error=tally.relative_error if tally else None,
         largest_error=tally.largest_error if tally else None,
         output_error=fit.error if fit else None,

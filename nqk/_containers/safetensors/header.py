@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import ml_dtypes
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from nqk._errors import CheckpointError
 from nqk._model.folders import Folder
@@ -76,6 +75,8 @@ def shard_in(folder: Folder, name: str) -> Shard:
 
 
 def read_shard(source: SourceFile) -> Shard:
+    from safetensors import SafetensorError, safe_open  # Other containers need not load it.
+
     with source.open() as file:
         head = file.read(64)
         length = int.from_bytes(head[:LENGTH_BYTES], "little")
