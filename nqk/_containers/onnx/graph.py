@@ -79,6 +79,8 @@ def check_wiring(scope: Scope) -> None:
             raise ValueError(f"a {node.op_type} node reads {name!r}, which nothing defines")
         if not node.output and node.domain in STANDARD_DOMAINS:
             raise ValueError(f"a {node.op_type} node has no output")
+    for name in (output.name for output in scope.graph.output if not scope.find(output.name)):
+        raise ValueError(f"nothing defines the output {name!r}")
     try:
         TopologicalSorter(inputs).prepare()
     except CycleError as error:

@@ -171,7 +171,11 @@ class OnnxModel(Model):
             if location.is_absolute() or ".." in location.parts or not location.parts:
                 raise CheckpointError(outside)
             self._data_files[location] = file = SourceFile.at(self.path.parent / location)
-            if self._data_folders.isdisjoint(file.path.resolve().parents):
+            real, linked = file.path.resolve(), self.path.resolve().parent
+            is_twin = real == linked / location or (
+                real.parent == linked and linked.name == "blobs"
+            )
+            if not is_twin and self._data_folders.isdisjoint(real.parents):
                 raise CheckpointError(f"{outside}: a link takes {location} out of it")
         return self._data_files[location]
 
@@ -202,7 +206,7 @@ def _data_folders(model: Path) -> set[Path]:
     folder = model.parent.resolve()
     cached = (p.parent for p in folder.parents if p.name == "snapshots" and "--" in p.parent.name)
     stores = (place / "blobs" for repo in cached for place in (repo, repo.parent))
-    return {folder, model.resolve().parent, *stores}
+    return {folder, *stores}
 
 
 def _parsed(source: SourceFile) -> ModelProto:

@@ -16,10 +16,13 @@ from nqk._model.folders import Folder
 from nqk._model.reading import read_bytes, read_json
 
 _LARGEST_CODE, _LARGEST_CARD = 1_000_000, 20_000_000  # bytes
-_MOST_CODE_FILES = 1000
+_MOST_CODE_FILES, _LONGEST_PATH = 1000, 1024
 _USUAL_PART = re.compile(r"\d_[A-Z]\w+/|\w*tokenizer/")
 _NAMES_CODE = re.compile(r"((tokenizer|\w*processor)_)?config\.json")
-_DATA_OF_CODE = re.compile(r"\w[\w./-]{0,200}\.(json|txt|model|tiktoken|jinja|np[yz]|cuh?|cpp|h)")
+_DATA_OF_CODE = re.compile(
+    r"(?!(?i:.*(\btrain|secret|credential|password|(api|hf|access|auth).?(key|token)\b)))"
+    r"\w[\w./-]{0,200}\.(json|txt|model|tiktoken|jinja|np[yz]|cuh?|cpp|h)"
+)
 _NOT_SHOWN = re.compile(r"(?ms)<!--.*?(?:-->|\Z)|^```.*?(?:^```|\Z)")
 _PICTURE = re.compile(
     r"""(?ix) (?: !\[ (?:[^][]|\[[^][]{0,99}\]){0,999} \]\( | \b(?:src|srcset|poster)[ ]?= | \]:
@@ -82,7 +85,8 @@ def pictures(folder: Folder) -> set[str]:
 def _within(*parts: str) -> str | None:
     """The path in its plain spelling, or None if it leaves the folder."""
     name = posixpath.normpath(posixpath.join(*parts))
-    return ("" if name == "." else name) if names.is_within_folder(name) else None
+    is_within = len(name) <= _LONGEST_PATH and names.is_within_folder(name)
+    return ("" if name == "." else name) if is_within else None
 
 
 def _json(folder: Folder, name: str, kind: type) -> Any:

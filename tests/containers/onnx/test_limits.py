@@ -112,3 +112,23 @@ def test_the_hub_caches_links_are_followed(tmp_path, store):
     (folder / "weights").symlink_to(tmp_path / store / "data")
     nqk.quantize_file(external_model(folder, W.shape), out := tmp_path / "out.onnx", "int4")
     assert list(op_types(onnx.load(out).graph)) == ["MatMulNBits"]
+
+
+def test_a_linked_model_opens_only_its_own_data(tmp_path):
+    for name in ("links", "real"):
+        (tmp_path / name).mkdir()
+    (source := tmp_path / "links/model.onnx").symlink_to(external_model(tmp_path / "real", (32, 8)))
+    for name in ("weights", "private"):
+        (tmp_path / "real" / name).write_bytes(bytes(1024))
+    (data := tmp_path / "links/weights").symlink_to("../real/weights")
+    assert len(nqk.quantize_file(source, tmp_path / "a.onnx", "int4").tensors) == 1
+    data.unlink()
+    data.symlink_to("../real/private")
+    with pytest.raises(nqk.CheckpointError, match="a link takes weights out"):
+        nqk.quantize_file(source, tmp_path / "b.onnx", "int4")
+
+
+def test_an_output_that_nothing_defines(tmp_path):
+    (model := matmul_model(W)).graph.output[0].name = "lost"
+    with pytest.raises(nqk.CheckpointError, match="nothing defines the output 'lost'"):
+        nqk.quantize_file(saved(tmp_path, model), tmp_path / "out.onnx", "int4")

@@ -58,11 +58,12 @@ def test_code_arrives_with_what_it_imports_and_reads(llama, out):
         "layers/mlp.py": "from ..shared import *",
         "layers/__init__.py": "from .norm import Norm",
         **dict.fromkeys(["helper.py", "rope.py", "layers/norm.py", "words.txt", "split.py"], ""),
+        "other.py": "PRIVATE = 'hf_token.txt', 'train.json'",
         **{"shared.py": "from .net import Net", "pool.py": ""},
         "tokenizer_config.json": json.dumps({"auto_map": {"AutoTokenizer": ["split.Slow", None]}}),
         "modules.json": json.dumps([{"path": "", "type": "pool.Pooling"}]),
     }
-    private = {"train.py", "data.json", "layers/notes.py"}
+    private = {"train.py", "data.json", "layers/notes.py", "hf_token.txt", "train.json"}
     save_llama(llama, CONFIG | {"auto_map": {"AutoModel": "owner/model--net.Net"}})
     before = contents(llama)
     add_files(llama, *private)

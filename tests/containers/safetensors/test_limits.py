@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from tests.support.checkpoints import save_llama
-from tests.support.limits import capped_refusal
+from tests.support.limits import capped_refusal, run_capped
 
 
 def safetensors(header):
@@ -47,6 +47,15 @@ def test_refused_with_the_limit(tmp_path, cause):
     message = capped_refusal("quantize", source, tmp_path / "out", "--format=bf16")
     assert cause in message
     assert name in message
+
+
+def test_a_module_with_an_endless_path_is_not_looked_for(tmp_path):
+    model = save_llama(tmp_path / "model")
+    (model / "modules.json").write_text(json.dumps([{"path": "a/" * 10**6}]))
+    assert (
+        run_capped("quantize", model, tmp_path / "out", "--format=bf16", "--dry-run").returncode
+        == 0
+    )
 
 
 def test_code_of_too_many_files(tmp_path):
