@@ -6,7 +6,6 @@ import json
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, tee
@@ -34,7 +33,7 @@ _RECORD_COST = 200  # Any record takes as long to read as that many more charact
 _LEAST_KEPT = 2_000_000
 _PIECE, _BLOCK, _PARTS = 4096, 1 << 16, 256
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_LINES = (".jsonl", ".ndjson")
 _TOO_LARGE = f"is over the limit of {LARGEST_RECORD:,} characters for a record"
 _NOT_SPACE = re.compile(r"[^\s\ufeff]|\Z")  # Files that were joined keep their marks.
 
@@ -132,10 +131,11 @@ def _passages(path: Path, spread: bool) -> Iterator[Passage]:
                 return
             blocks = _limited(path, chain([head], iter(partial(file.read, _BLOCK), b"")), len)
             texts, trial = tee(_decoded(path, blocks, encoding))
-            is_json = suffix in _JSON_SUFFIXES or _parses_as_records(_json_values(path, trial))
+            is_json = suffix in (".json", *_JSON_LINES) or _are_records(_json_values(path, trial))
             del trial
             is_large, unit = spread and not compression and path.stat().st_size > MOST_READ, "line"
-            if is_large and encoding.startswith("utf-8") and (not is_json or _is_json_lines(path)):
+            has_lines = suffix in _JSON_LINES or not is_json
+            if is_large and encoding.startswith("utf-8") and has_lines:
                 texts, unit = _parts(path, whole_lines=is_json), "sampled line"
             if is_json:
                 yield from _of_records(path, _json_values(path, texts, unit))
@@ -157,12 +157,6 @@ def _limited(path: Path, items: Iterable[T], cost: Callable[[T], int]) -> Iterat
                 " the limit; pass a part of it, as a plain file"
             )
         yield item
-
-
-def _is_json_lines(path: Path) -> bool:
-    with path.open("rb") as file, suppress(ValueError, RecursionError):
-        return isinstance(json.loads(file.readline(LARGEST_RECORD)), dict)
-    return False
 
 
 def _parts(path: Path, *, whole_lines: bool) -> Iterator[str]:
@@ -193,7 +187,7 @@ def _of_records(path: Path, records: Iterable[Record]) -> Iterator[Passage]:
         yield from [passage] if passage.messages else _pieces(passage.text, ends_record=True)
 
 
-def _parses_as_records(values: Iterator[Record]) -> bool:
+def _are_records(values: Iterator[Record]) -> bool:
     """The first two values decide, so that a broken record further on is an error."""
     found: list[Any] = []
     try:

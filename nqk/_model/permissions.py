@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -23,7 +24,8 @@ def permitted(origins: Iterable[Path], group: int | None = None, *, exact: bool 
         mode, is_file = status.st_mode, stat.S_ISREG(status.st_mode)
         if not (is_file or stat.S_ISDIR(mode)):  # A pipe's mode says nothing of its content.
             continue
-        if group not in (None, status.st_gid):  # To the origin, this group's members are others.
+        # To the origin, another group's members are others. Its own may be too, under an ACL.
+        if group not in (None, status.st_gid) or _has_acl(origin):
             mode &= ~_GROUP | (mode & _OTHERS) << 3
         needed = 0o444 if is_file else 0o111
         bits &= _OWNER | sum(who for who in (_GROUP, _OTHERS) if mode & who & needed)
@@ -31,6 +33,13 @@ def permitted(origins: Iterable[Path], group: int | None = None, *, exact: bool 
             # A cache makes the files behind its links read-only, for its own safety.
             bits &= mode | (0o600 if origin.is_symlink() else 0o400) | _OWNER * (not is_file)
     return bits
+
+
+def _has_acl(path: Path) -> bool:
+    """If so, the mode's group bits are the most that any named user has, not the group's own."""
+    with suppress(OSError):
+        return sys.platform == "linux" and "system.posix_acl_access" in os.listxattr(path)
+    return False
 
 
 def restrict(

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 
 import pytest
 
@@ -83,3 +84,10 @@ def test_another_group_gets_only_what_others_had(llama):
     (path := llama / INDEX).chmod(0o640)
     own = path.stat().st_gid
     assert [permitted([path], group, exact=True) for group in (own, own + 1)] == [0o640, 0o600]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems keep ACLs elsewhere")
+def test_one_users_access_does_not_become_the_groups(llama, monkeypatch):
+    (path := llama / INDEX).chmod(0o640)
+    monkeypatch.setattr(os, "listxattr", lambda _: ["system.posix_acl_access"])
+    assert permitted([path], exact=True) == 0o600
