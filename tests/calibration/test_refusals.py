@@ -49,7 +49,7 @@ def test_checkpoint_that_does_not_fit_its_config(tmp_path, refusal):
     save_checkpoint(folder := tmp_path / "model", "llama")
     config = json.loads((folder / "config.json").read_text())
     for change, cause in (
-        ({"intermediate_size": 128}, "has shape (96, 64), and the model's settings need (128, 64)"),
+        ({"intermediate_size": 128}, "sets intermediate_size to 128, and model.layers.0"),
         ({"num_hidden_layers": 3}, "call for model.layers.2, which it lacks"),
         ({"num_hidden_layers": 1}, "settings have no place for model.layers.1."),
     ):

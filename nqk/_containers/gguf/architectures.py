@@ -31,6 +31,11 @@ _PLAIN = """
 PLAIN_DECODERS = frozenset(_PLAIN.split())
 """These end in a norm, and each of their blocks has a feed-forward network."""
 
+ROTATE_WHOLE_HEADS = PLAIN_DECODERS - {"gptneox", "phi2", "phi3", "stablelm"}
+
+READS_AN_EOS = re.compile(r"bert|embed|^t5|^(kokoro|zonos3)$")
+"""Encoders and speech models, whose text may end in an EOS token."""
+
 UNEVEN = frozenset({"deci", "gemma3n", "gemma4"})
 """Some of their blocks lack layers that the others have, or have none at all."""
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from nqk._containers.gguf import architectures as gguf
+from nqk._containers.gguf.families.vocabularies import NEEDED_TO_STRIP, PHI3, RULE_NAMES
 from nqk._containers.gguf.metadata import Metadata, decoded, only_elements, value_of
 from nqk._containers.gguf.model import GgufModel, layer_of
 from nqk._errors import OptionError
@@ -18,6 +19,16 @@ _LAYOUT_KEYS = re.compile(r"general\.alignment|split\..*")
 _LARGEST_FLOAT = 3.4028235e38
 _TYPE_NAMES = {bool: "bool", int: "int", float: "float", str: "str", list: "a list"}
 _ROPE_SCALINGS = "none", "linear", "yarn", "longrope"
+_ADD_EOS = "tokenizer.ggml.add_eos_token"
+# How each kind of tokenizer spells a line feed.
+_LINE_FEEDS = {"gpt2": "\u010a", "llama": "<0x0A>", "gemma4": "<0x0A>"}
+_SIZE = re.compile(
+    r"ssm\.\w+(size|kernel|rank|count)|.*_length\w*(?<!context_length)|vocab_size"
+    r"|.*(head_count|lora_rank|shared_kv_layers|attention_interval)\w*|expert(_shared)?_count"
+)
+_POSITIVE = re.compile(
+    r"^(rope\.(freq_base|scaling\.factor)|attention\.\w+_epsilon|context_length|attn_logit_softc)"
+)
 _MTP = "nextn_predict_layers"
 # Under these, a layer reads another layer or an input by number, or is scaled by its number.
 _BY_NUMBER = (
@@ -56,6 +67,15 @@ def without_layers(model: GgufModel, pruned: Collection[int]) -> GgufModel:
     }
     _check_depth_may_change(model, first_mtp, len(main))
     _check_layers_keep_kinds(model, main, lists)
+    # llama.cpp keeps a cache for each kind of attention, and fails if one has no layer.
+    sliding = lists.get(f"{prefix}attention.sliding_window_pattern", [False] * count)
+    recurrent = {layer_of(t.name) for t in model.tensors if re.search("ssm_|shortconv", t.name)}
+    kinds = [(sliding[layer], layer in recurrent) for layer in range(first_mtp)]
+    for kind in set(kinds) - {kinds[layer] for layer in main}:
+        raise OptionError(
+            f"--prune-layers must keep layer {kinds.index(kind)} or one like it: llama.cpp fails"
+            " if all are of another kind"
+        )
     changed = {key: only_elements(model.metadata[key], kept) for key in lists}
     changed[f"{prefix}block_count"] = value_of(len(kept))
     if first_mtp < count:
@@ -122,9 +142,7 @@ def _check_layers_keep_kinds(
 
 
 def with_overrides(model: GgufModel, overrides: Mapping[str, Override]) -> GgufModel:
-    """Refuses a value with which llama.cpp would not load the model."""
-    if not overrides:
-        return model
+    """Refuses a value with which llama.cpp would not run the model. Mends a decoder's EOS."""
     name = str(overrides.get("general.architecture", model.architecture))
     for key, value in overrides.items():
         _check_override(key, value, decoded(model.metadata, key), name)
@@ -132,15 +150,90 @@ def with_overrides(model: GgufModel, overrides: Mapping[str, Override]) -> GgufM
     edited.architecture = name
     if name != model.architecture and model.setting("block_count") != edited.setting("block_count"):
         raise OptionError(f"--override-kv: {model.path} has no settings for a {name}")
-    for tensor in sorted(_tensors_that_fit(model) - _tensors_that_fit(edited)):
-        raise OptionError(f"--override-kv: with these settings, {tensor} would not fit the model")
-    limits = {f"{name}.expert_used_count": (1, edited.setting("expert_count"))}
-    if tokens := decoded(model.metadata, "tokenizer.ggml.tokens"):
-        limits |= {key: (0, len(tokens) - 1) for key in overrides if key.endswith("_token_id")}
-    for key, (least, most) in limits.items():
-        if most and isinstance(given := overrides.get(key), int) and not least <= given <= most:
-            raise OptionError(f"--override-kv: {key} must be from {least} to {most}, not {given}")
+    changed = {k: value for k, value in overrides.items() if value != decoded(model.metadata, k)}
+    if changed:
+        _check_sizes(model, edited, changed)
+    for key, value in changed.items():
+        if fault := _tokenizer_fault(edited, key, value) or _number_fault(edited, key, value):
+            raise OptionError(f"--override-kv: {key} {fault}")
+    if decoded(edited.metadata, _ADD_EOS) is True and _generates(edited):
+        remedy = f"if the model is for embeddings, set {name}.pooling_type with --override-kv"
+        if _ADD_EOS in overrides:
+            raise OptionError(f"--override-kv: {_ADD_EOS} makes llama.cpp's tools abort; {remedy}")
+        edited.metadata[_ADD_EOS] = value_of(False)
+        note = f"Turned off {_ADD_EOS}, with which llama.cpp's tools abort; {remedy}."
+        edited.notes = [*model.notes, note]
     return edited
+
+
+def _generates(model: GgufModel) -> bool:
+    """Whether it continues a prompt, and is no encoder or embedding model."""
+    name = model.architecture
+    is_causal = decoded(model.metadata, f"{name}.attention.causal") is not False
+    is_decoder = is_causal and name in gguf.RUN_BY_LLAMA_CPP and not gguf.READS_AN_EOS.search(name)
+    return is_decoder and not model.setting("pooling_type")
+
+
+def _check_sizes(model: GgufModel, edited: GgufModel, changed: Collection[str]) -> None:
+    """A size may change only to mend a file whose tensors it contradicts."""
+    before, after = _tensors_that_fit(model), _tensors_that_fit(edited)
+    for tensor in sorted(before - after):
+        raise OptionError(f"--override-kv: with these settings, {tensor} would not fit the model")
+    for key in changed if before == after else ():
+        prefix, _, setting = key.partition(".")
+        if prefix == model.architecture and key in model.metadata and _SIZE.fullmatch(setting):
+            raise OptionError(f"--override-kv cannot change {key}, which gives tensors' shapes")
+
+
+def _tokenizer_fault(model: GgufModel, key: str, value: Override) -> str | None:
+    if key == "tokenizer.ggml.pre" and value not in RULE_NAMES:
+        return f"must be a rule that llama.cpp knows, such as llama-bpe, not {value!r}"
+    if f"{key}.".startswith("tokenizer.chat_template.") and value:
+        # That module imports the gguf package, which is slow.
+        from nqk._containers.gguf.from_checkpoint.chat_templates import template_fault
+
+        fault = template_fault(str(value), is_default=key == "tokenizer.chat_template")
+        return fault and f"is cut off or damaged: {fault}"
+    if key == "tokenizer.ggml.model":
+        tokens = decoded(model.metadata, "tokenizer.ggml.tokens") or ()
+        has_merges = value == "llama" or "tokenizer.ggml.merges" in model.metadata
+        if not (has_merges and _LINE_FEEDS.get(str(value)) in tokens):
+            return f"cannot be {value!r}, since the model's tokens are not of that kind"
+    if key == "general.name" and PHI3.search(str(value)):
+        tokens = decoded(model.metadata, "tokenizer.ggml.tokens") or NEEDED_TO_STRIP
+        if absent := NEEDED_TO_STRIP.difference(tokens):
+            return f"says Phi-3, for which llama.cpp needs the token {min(absent)}; write Phi 3"
+    return None
+
+
+def _number_fault(model: GgufModel, key: str, value: Override) -> str | None:
+    name = model.architecture
+    if isinstance(value, str) or name not in gguf.RUN_BY_LLAMA_CPP:
+        return None
+    setting, experts = key.removeprefix(f"{name}."), model.setting("expert_count") or 0
+    has_window = name in (*gguf.WINDOW_PERIODS, "gemma3n", "gemma4")
+    if value <= 0 and (_POSITIVE.search(setting) or (has_window and key.endswith("_window"))):
+        return f"must be positive, not {value}"
+    has_router = any("ffn_gate_inp" in tensor.name for tensor in model.tensors)
+    mtp_layers = {layer_of(tensor.name) for tensor in model.tensors if ".nextn." in tensor.name}
+    limits = {
+        "expert_used_count": (min(1, experts), experts),
+        "expert_group_count": (0, max(experts - 1, 0)),
+        "expert_count": (0, value if has_router else 0),
+        _MTP: (len(mtp_layers), len(mtp_layers)),
+        "pooling_type": (0, 4),
+    }
+    if key.endswith("_token_id") and (tokens := decoded(model.metadata, "tokenizer.ggml.tokens")):
+        limits[setting] = 0, len(tokens) - 1
+    if setting in ("rope.dimension_count", "rope.dimension_count_swa"):
+        width, heads = model.setting("embedding_length"), model.setting("attention.head_count")
+        own = model.setting("attention.key_length" + "_swa" * setting.endswith("_swa"))
+        head = own or model.setting("attention.key_length") or (width or 0) // (heads or 1)
+        limits[setting] = head if name in gguf.ROTATE_WHOLE_HEADS else 2, head
+        if value % 2:
+            return f"must be even, not {value}"
+    least, most = limits.get(setting, (value, value))
+    return None if least <= value <= most else f"must be from {least} to {most}, not {value}"
 
 
 def _check_override(key: str, value: Override, old: Any, architecture: str) -> None:

@@ -1,19 +1,45 @@
-"""Refuses a checkpoint with a missing or a misnamed tensor."""
+"""Refuses a checkpoint with a missing, misnamed or misshapen tensor, or a damaged tokenizer."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from nqk._containers.safetensors import model_types
+from nqk._containers.safetensors.model import Checkpoint
 from nqk._containers.safetensors.model_types import HEAD, IN_A_BLOCK
 from nqk._errors import CheckpointError
 from nqk._model.completeness import Stack, absent_blocks, absent_layers, refuse_missing, stacks_of
+from nqk._model.reading import read_json
 
 _COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
 _DECODER_COUNT_KEYS = ("num_decoder_layers", "decoder_layers")
 _OTHER_NAMING = re.compile(r"\.(attention\.wq|base_layer)\.weight$")
 _USUAL_CLASS = re.compile(r"(Model|LM|Classification|Answering|Generation|Training)'")
 _LANGUAGE_STACK = re.compile(r"((model|language_model|backbone)\.)+layers\.|transformer\.h\.")
+_SHAPES = {
+    "embed_tokens.weight": ("vocab_size", "hidden_size"),
+    "lm_head.weight": ("vocab_size", "hidden_size"),
+    "layers.0.mlp.down_proj.weight": ("hidden_size", "intermediate_size"),
+}
+_TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
+
+
+def check_contents(model: Checkpoint, model_type: str) -> None:
+    """Refuses a config that the tensors contradict, and a tokenizer file that is not JSON."""
+    folder, config = model.folder, model.config() or {}
+    sizes = config.get("text_config") or config
+    is_usual = model_type in model_types.ENDS_IN_A_NORM | model_types.MULTIMODAL
+    for tensor in model.tensors if is_usual else ():
+        keys = _SHAPES.get(re.sub(r"^((language_)?model\.)*", "", tensor.name), ())
+        for key, length in zip(keys, tensor.shape, strict=False):
+            if sizes.get(key) not in (None, length):
+                raise CheckpointError(
+                    f"{folder.describe('config.json')} sets {key} to {sizes[key]}, and"
+                    f" {tensor.name} has shape {tensor.shape}"
+                )
+    for name in filter(folder.has, _TOKENIZER_FILES):
+        if folder.file(name).location:  # A dry run fetches none from the hub.
+            read_json(folder.fetch(name))
 
 
 def check_checkpoint(place: str, names: Sequence[str], config: Mapping[str, Any]) -> None:

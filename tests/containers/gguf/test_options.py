@@ -150,6 +150,7 @@ def _layers_alike(path, architecture, layers, **keys):
     ("architecture", "layers", "keys", "refused", "allowed"),
     [
         ("gemma2", 6, {}, [1], [1, 2]),
+        ("gemma4", 4, {"sliding_window_pattern": [True, False] * 2}, [1, 3], [1]),
         ("gemma2", 48, {}, [46, 47], [44, 45, 46, 47]),  # 46 layers have another attention scale.
         ("gemma3", 12, {"sliding_window": 8}, [0, 1], range(3, 9)),
         ("gemma3", 12, {"sliding_window": 8, "sliding_window_pattern": 4}, range(6), range(4)),

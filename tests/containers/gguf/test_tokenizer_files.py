@@ -91,6 +91,10 @@ def test_a_tokenizer_far_smaller_than_the_embedding(tmp_path, out):
         (CONFIG, {"added_tokens_decoder": {"0": {"content": "<unk>"}}}, f"{CONFIG} adds '<unk>'"),
         (CONFIG, {"added_tokens_decoder": {"x": {"content": "<unk>"}}}, f"{CONFIG} is damaged"),
         (CONFIG, {"chat_template": {"default": {}}}, f"{CONFIG} is damaged: chat_template["),
+        (CONFIG, {"auto_map": {"AutoTokenizer": ["a.B", None]}}, "the tokenizer's own code"),
+        (CONFIG, {"chat_template": "Entry not found"}, "never reads the messages"),
+        (CONFIG, {"chat_template": "{% raw %}a{% endraw %}" + TEMPLATE}, "has no 'raw' tag"),
+        (CONFIG, {"chat_template": "{%- include 'a' %}" + TEMPLATE}, "has no 'include' tag"),
         (CONFIG, {"chat_template": TEMPLATE[:50]}, f"{CONFIG} has a chat template that is cut"),
     ],
 )

@@ -11,7 +11,9 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import normalizers, pre_tokenizers
 
 import nqk
+from devtools import gguf_models
 from devtools.llama_cpp import in_checkout, program, run, tokens_of
+from nqk._containers.gguf.families.vocabularies import RULE_NAMES
 from nqk._errors import CheckpointError
 from tests.containers.gguf.family_cases import save_case
 from tests.support.tiny_tokenizers import (
@@ -87,6 +89,26 @@ def test_a_tokenizer_saved_for_training_generates(folder):
     assert tokens_of(file := converted(folder), "the miller") == prompt
     options = "-p", "the miller", "-n", 8, "--ignore-eos", "--no-display-prompt", "--temp", 0
     assert run("llama-completion", "-m", file, *options, "-t", 1).strip()
+
+
+def test_a_gguf_source_keeps_its_eos_only_if_it_pools(tmp_path):
+    def describe(writer):
+        gguf_models.describe_llama(writer)
+        writer.add_add_eos_token(True)
+
+    shapes = gguf_models.llama_shapes().items()
+    tensors = {name: gguf_models.weights(shape, "float32") for name, shape in shapes}
+    source = gguf_models.save(tmp_path / "model.gguf", tensors, describe)
+    nqk.quantize_file(source, out := tmp_path / "out.gguf", "Q8_0")
+    assert tokens_of(out, "w1") == tokens_of(source, "w1")[:-1]
+    run("llama-completion", "-m", out, "-p", "w1", "-n", 1, "-t", 1)
+    nqk.quantize_file(source, out, "Q8_0", override_kv={"llama.pooling_type": 3}, force=True)
+    assert tokens_of(out, "w1") == tokens_of(source, "w1")
+
+
+def test_the_names_of_rules_are_llama_cpps():
+    source = in_checkout("src/llama-vocab.cpp").read_text(encoding="utf-8")
+    assert set(re.findall(r'tokenizer_pre == "(.+?)"', source)) == RULE_NAMES
 
 
 def tokens_of_a_chat(file):

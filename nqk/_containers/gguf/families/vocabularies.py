@@ -94,6 +94,19 @@ _NAMED_RULES = {
 }
 RULES = {name: rule for names, rule in _NAMED_RULES.items() for name in names.split()}
 """By the value of tokenizer.ggml.pre."""
+_OTHER_RULES = """
+    afmoe bailingmoe bailingmoe2 chameleon cohere2moe domyn-edge domyn-small exaone-moe flint gemma4
+    granite-embed-multi-311m jais-2 jina-de jina-es jina-v1-en jina-v2-code jina-v2-de jina-v2-es
+    k2-horizon kimi-k2 laguna llada-moe minicpm5 mmbert modern-bert nemotron-3.5-embed roberta-bpe
+    sarvam-moe seed-coder soprano spark2_5 superbpe tekken-num3 tiny_aya ufakzeka whitespace youtu
+    zonos3
+"""
+RULE_NAMES = frozenset((*RULES, *_OTHER_RULES.split()))
+"""All that llama.cpp loads."""
+
+NEEDED_TO_STRIP = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+PHI3 = re.compile(r"(?i)(phi)-?(3)")
+"""By this word in a model's name, llama.cpp strips spaces, or fails if it lacks those tokens."""
 
 END_MARKS = (
     *("</s>", "<EOT>", "<end_of_turn>", "<|end|>", "<|end_of_text|>", "<|endoftext|>"),

@@ -10,6 +10,7 @@ from typing import Any
 import gguf
 import yaml
 
+from nqk._containers.gguf.families.vocabularies import PHI3
 from nqk._containers.gguf.from_checkpoint.side_files import SideFiles
 from nqk._errors import HubUnreachableError
 
@@ -21,7 +22,6 @@ _CARD = "README.md"
 _SCORES = re.compile(r"(?m)^model-index:.*+(?:\n[ #-].*+|\n$)*+")  # Benchmarks can fill megabytes.
 _FRONT_MATTER = re.compile(r"(?s)\s*---[ \t]*\n(.*?)\n---")
 _SAMPLING = {"top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "temperature": "temp"}
-_PHI3 = re.compile(r"(?i)(phi)-?(3)")
 
 
 class _OverLimitError(Exception):
@@ -70,10 +70,9 @@ def general_keys(
         cause = " ".join(str(error).split())
         notes.append(f"The licence and other facts of {_CARD} were left out: {cause:.200}")
         keys = _from_card({}, name, weights)
-    # By this word in the name, llama.cpp strips spaces, or fails if Phi-3's tokens are missing.
     title = keys["general.name"]
-    if strips != bool(_PHI3.search(title)):
-        keys["general.name"] = f"{title} (Phi-3)" if strips else _PHI3.sub(r"\1 \2", title)
+    if strips != bool(PHI3.search(title)):
+        keys["general.name"] = f"{title} (Phi-3)" if strips else PHI3.sub(r"\1 \2", title)
     return keys | dict(_sampling(files.json("generation_config.json")))
 
 

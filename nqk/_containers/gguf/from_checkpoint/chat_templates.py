@@ -15,6 +15,9 @@ _FILE, _FOLDER = "chat_template.jinja", "additional_chat_templates/"
 _SETTING = {"chat_template?": (str, Values(str), [{"name": str, "template": str}])}
 # transformers' own tag parses as Jinja's `with` does.
 _GENERATION = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")
+# llama.cpp's Jinja lacks these, and its programs abort at one.
+_OTHER_TAGS = "with", "include", "import", "from", "extends", "block", "print", "autoescape"
+_BUILT_IN = re.compile(r"[\w.-]+")  # Such as chatml, which llama.cpp has under that name.
 
 
 def template_keys(files: SideFiles) -> dict[str, Any]:
@@ -23,7 +26,7 @@ def template_keys(files: SideFiles) -> dict[str, Any]:
         if (length := length + len(text)) > LONGEST_TEMPLATES:
             limit = f"{LONGEST_TEMPLATES:,} characters"
             raise files.error(file, f"takes the chat templates over the limit of {limit}")
-        if fault := _fault(text, is_default=name == "default"):
+        if fault := template_fault(text, is_default=name == "default"):
             raise files.error(file, f"has a chat template that is cut off or damaged: {fault}")
         named[re.sub(r"[^A-Za-z0-9]", "_", name)] = text
     keys = {Keys.Tokenizer.CHAT_TEMPLATE: named.pop("default")} if "default" in named else {}
@@ -47,7 +50,7 @@ def _templates(files: SideFiles) -> Iterator[tuple[str, str, str]]:
             return
 
 
-def _fault(text: str, *, is_default: bool) -> str | None:
+def template_fault(text: str, *, is_default: bool) -> str | None:
     """It only parses the template. Nothing in it is run."""
     import jinja2
 
@@ -60,11 +63,16 @@ def _fault(text: str, *, is_default: bool) -> str | None:
         return f"line {error.lineno}: {error.message!s:.200}"
     except (RecursionError, ValueError):
         return "it nests too deeply, or has a number too long, for Jinja to parse"
-    for line, kind, piece in () if text.isascii() else parser.lex(text):
+    last = ""
+    for line, kind, piece in parser.lex(text):
         if kind == "whitespace" and not piece.isascii():
             return f"line {line}: llama.cpp cannot read the space {piece!r:.20} in a tag"
+        if is_default and (kind == "raw_begin" or (last == "block_begin" and piece in _OTHER_TAGS)):
+            return f"line {line}: llama.cpp has no {piece.strip('{%+- }')!r} tag"
+        last = last if kind == "whitespace" else kind
     if not text.strip():
         return "it is empty"
     if text.rstrip().endswith(("{", "{#", "{#-")):
         return "it ends at the start of a tag"
-    return "it never reads the messages" * (is_default and "{" in text and "messages" not in text)
+    is_whole = _BUILT_IN.fullmatch(text.strip()) or ("{" in text and "messages" in text)
+    return "it never reads the messages" if is_default and not is_whole else None

@@ -7,7 +7,7 @@ from typing import Any
 from gguf import Keys, TokenType
 
 from nqk._containers.gguf.families.parts import Settings
-from nqk._containers.gguf.families.vocabularies import END_MARKS
+from nqk._containers.gguf.families.vocabularies import END_MARKS, NEEDED_TO_STRIP
 from nqk._containers.gguf.from_checkpoint.chat_templates import template_keys
 from nqk._containers.gguf.from_checkpoint.side_files import SideFiles, Values
 from nqk._containers.gguf.from_checkpoint.token_lists import (
@@ -56,7 +56,6 @@ _SHOWN = {'<|"|>'} | {
     for word in ("channel", "tool_call", "tool_response")
     for mark in (f"<|{word}>", f"<{word}|>")
 }
-_NEEDED_TO_STRIP = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 
 class Vocabulary:
@@ -75,6 +74,10 @@ class Vocabulary:
         )
         # The order is transformers'.
         self._config = older | config if "added_tokens_decoder" in config else config | older
+        if code := config.get("auto_map"):
+            cause = f"names the tokenizer's own code in auto_map ({code!r:.80})"
+            advice = "if its files alone give the same tokens, delete auto_map"
+            raise files.error(_CONFIG, f"{cause}, which llama.cpp would not run; {advice}")
         self._file = vocabulary_file(files, self._config)
         self._templates = template_keys(files)
         try:
@@ -290,7 +293,7 @@ class Vocabulary:
     def _note_stripping(self, added: list[Json]) -> None:
         """llama.cpp can strip only as Phi-3 does: after every special token but three."""
         strips = any(token.get("rstrip") for token in added)
-        self.strips = strips and self._ids.keys() >= _NEEDED_TO_STRIP
+        self.strips = strips and self._ids.keys() >= NEEDED_TO_STRIP
         if odd := [token["content"] for token in added if self._spaces_differ(token)]:
             self.notes.append(
                 f"The tokenizer treats the spaces around {some_of(odd)} in a way that llama.cpp"
@@ -298,7 +301,7 @@ class Vocabulary:
             )
 
     def _spaces_differ(self, token: Json) -> bool:
-        is_stripped = self.strips and token["content"] not in _NEEDED_TO_STRIP - {"</s>"}
+        is_stripped = self.strips and token["content"] not in NEEDED_TO_STRIP - {"</s>"}
         is_odd = token.get("lstrip") or token.get("single_word")
         return bool(is_odd or is_stripped != bool(token.get("rstrip")))
 
