@@ -6,12 +6,12 @@ from nqk._containers.gguf import architectures
 from nqk._containers.gguf.cursor import to_bytes
 from nqk._containers.gguf.metadata import first_string
 from nqk._containers.gguf.model import GgufModel, layer_of
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, keyword
 from nqk._model.completeness import absent_blocks, absent_layers, refuse_missing, stacks_of
 
 # By general.type or general.architecture. No preset would convert any of their tensors.
 _NOT_MODELS = {
-    "imatrix": "an importance matrix, not a model; name the model, and pass this as its imatrix",
+    "imatrix": "an importance matrix, not a model; name the model, and pass this as {}",
     "adapter": "an adapter, not a model; merge it into its model with llama-export-lora first",
     "controlvector": "a control vector, not a model",
 }
@@ -21,7 +21,7 @@ _IN_A_GGUF_BLOCK = re.compile(r"(?:^|\.)blk\.(\d{1,9})\.")
 def check_gguf(model: GgufModel) -> None:
     for key in ("general.type", "general.architecture"):
         if kind := _NOT_MODELS.get(first_string(model.metadata, key) or ""):
-            raise CheckpointError(f"{model.path} is {kind}")
+            raise CheckpointError(f"{model.path} is {kind.format(keyword('imatrix'))}")
     if not (names := [tensor.name for tensor in model.tensors]):
         raise CheckpointError(f"{model.path} holds no tensors")
     limit = architectures.longest_name(model.architecture)

@@ -277,7 +277,9 @@ def _server_notes(storage: Storage, quantized: set[str], kept: set[str]) -> Iter
             f" {keyword('symmetric', True)}."
         )
     if storage.is_integer and storage.block not in _SERVERS_BLOCKS:
-        yield f"{start} take only {keyword('block')} 32, 64, 128 or row in their usual kernels."
+        yield (
+            f"{start} take only a {keyword('block')} of 32, 64, 128 or row in their usual kernels."
+        )
     if not (storage.is_integer or storage.is_microscaled) and storage.block != ROW:
         yield f"{start} reject float8 in groups; pass {keyword('block', 'row')}."
     if storage.format.bits == 6:
