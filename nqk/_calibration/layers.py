@@ -120,7 +120,7 @@ def check_calibratable(model: StreamedModel) -> None:
         if getattr(config, name, None):
             raise CheckpointError(
                 f"{path} has blocks that read more than the block before them ({name}), so nqk"
-                f" cannot calibrate it; use {keyword('imatrix')}"
+                f" cannot calibrate it; leave out {keyword('calibrate')}"
             )
 
 

@@ -53,7 +53,7 @@ def with_header(header):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"),
         (zipped_pickle(), "pickle checkpoint"),
         (pickle.dumps({"weight": [1.0]}, protocol=2), "pickle checkpoint"),
-        (b"GGUF\3\0\0\0" + bytes(16), "GGUF"),
+        (b"GGUF\3\0\0\0" + bytes(16), "holds no tensors"),
         (b"<!DOCTYPE html><title>Sign in</title>", "web page"),
         (b"some notes about a model", "not a safetensors file"),
         (with_header(b'{"w": }'), "damaged header"),

@@ -23,7 +23,7 @@ def test_the_suffix_picks_the_kind_of_file(report, model, suffix, signature):
 def test_each_format_is_at_its_figures_and_no_labels_overlap(model):
     names = ["float32", *(f"uint4:{block}" for block in range(32, 50)), "uint8"]
     storages = [Storage.parse(name, "float16") for name in names]
-    result = make_report("model", open_model(str(model)), storages, lambda *_: None)
+    result = make_report(str(model), open_model(str(model)), storages, lambda *_: None)
     figure = report_plot.draw(result)
     figure.draw_without_rendering()
     labels = figure.axes[0].texts

@@ -25,8 +25,10 @@ from nqk._cli import main
 def hold(done, total):
     print("writing", flush=True)
     time.sleep(60)
-real = nqk.quantize_file
-nqk.quantize_file = lambda *names, **options: real(*names, **options | {"progress": hold})
+from nqk._cli import quantize
+quantize.Conversion = lambda *names, real=quantize.Conversion, **options: real(
+    *names, **options | {"progress": hold}
+)
 sys.exit(main())
 """
 SMALL_DISK = """
@@ -172,7 +174,7 @@ def test_force_replaces_every_earlier_shard(model, out):
     small, large = sizes_of_shards(model, out)
     (out.parent / "out-2-00001-of-00002.gguf").write_bytes(b"another model")
     assert len(many := split(model, out, small)) > 2
-    with pytest.raises(nqk.CheckpointError, match="--force"):
+    with pytest.raises(nqk.CheckpointError, match="`force=True`"):
         split(model, out, large)
     assert split(model, out, large, force=True).keys() == {"out.gguf", "out-2-00001-of-00002.gguf"}
     (out.parent / "out-00007-of-00009.gguf").write_bytes(b"of an earlier run")
@@ -230,7 +232,7 @@ def test_an_interrupt_at_any_rename_leaves_one_whole_set(out, monkeypatch, is_si
         ("--measurements=out-00001-of-00001.gguf --split-max-size=1GB", 2, "may need"),
         ("--measurements=out.gguf.0123456789ab.calibration/kept.json", 2, "may need"),
         ("--save-plan=out.gguf/plan.txt", 2, "named twice"),
-        ("--tensor-type-file=out.gguf", 2, "named twice"),
+        ("--tensor-type-file=out.gguf", 1, "is the source"),
     ],
 )
 def test_no_output_takes_another_files_place(

@@ -136,7 +136,7 @@ def test_the_head_is_rounded_for_the_columns_that_the_last_norm_enlarges(
 
 
 def test_codebook_types_wait_for_importance(sized, model, tmp_path):
-    with pytest.raises(ValueError, match="--calibrate or --imatrix allows smaller"):
+    with pytest.raises(ValueError, match="`calibrate` or `imatrix` allows smaller"):
         sized(bits=2.5, types=())
     sums = models.importance_sums(models.llama_shapes(layers=4))
     imatrix = models.save_imatrix(tmp_path / "imatrix.gguf", sums)
@@ -173,7 +173,10 @@ def test_measurements_serve_a_second_size(sized, tmp_path, monkeypatch):
 
 def test_measurements_of_version_1_are_read(tmp_path):
     kept = Measurements.read(KEPT)
-    assert (kept.way, kept.costs["output.weight"]) == ("calibration", {"q4_0": 0.25, "f16": np.inf})
+    assert (kept.basis, kept.costs["output.weight"]) == (
+        "calibration",
+        {"q4_0": 0.25, "f16": np.inf},
+    )
     path = tmp_path / "kept.json"
     for text, cause in [
         (KEPT.read_text()[:-9], "damaged"),

@@ -45,9 +45,9 @@ def test_option_that_does_not_apply_to_gguf(refusal, tmp_path, option):
         ("out", "Q4_K_M", "a destination that ends in .gguf"),
         ("out.gguf", "int4", "unknown GGUF preset 'int4'"),
         ("out.safetensors", "int4", "name a folder"),
-        ("out.bin", "bfloat16", "no .bin file; end the name in .safetensors for one file, or in /"),
-        ("out.safetensor", "bfloat16", "no .safetensor file"),
-        ("out.ONNX", "int4", "no .onnx file from safetensors; end it in / for a folder"),
+        ("out.bin", "bfloat16", "a .bin file from safetensors; end the name in .gguf or"),
+        ("out.safetensor", "bfloat16", "not write a .safetensor file"),
+        ("out.ONNX", "int4", "or .safetensors or / for a folder"),
     ],
 )
 def test_output_that_cannot_be_made(refusal, llama, name, format, cause):
@@ -171,7 +171,9 @@ def test_wrong_path_is_not_blamed_on_the_options(refusal, tmp_path, options):
 
 def test_gguf_to_a_folder(quantize, tmp_path, out):
     models.save(tmp_path / "model", {"a": matrix()})
-    assert "name a file" in quantize(tmp_path / "model", f"{out}/", "--format=q4_0").refusal(2)
+    assert "not write a folder from GGUF" in quantize(
+        tmp_path / "model", f"{out}/", "--format=q4_0"
+    ).refusal(2)
 
 
 @pytest.mark.parametrize("format", ["int4", "bfloat16"])

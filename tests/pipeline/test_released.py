@@ -21,6 +21,9 @@ def test_files_and_results(case, stored, tmp_path, monkeypatch):
     result, digests = run(case)
     assert digests == json.loads(DIGESTS.read_text(encoding="utf-8"))[case]
     added = {"file_bytes": None, "source_file_bytes": None, "notes": stored[case].notes}
+    # Reasons are sentences for people, whose wording may change.
+    pairs = zip(result.tensors, stored[case].tensors, strict=True)
+    added["tensors"] = tuple(dataclasses.replace(a, reason=a.reason and b.reason) for a, b in pairs)
     assert dataclasses.replace(result, **added) == stored[case]
 
 

@@ -247,5 +247,5 @@ def test_include_and_exclude_on_gguf(tmp_path, out):
     routers = {f"blk.{n}.ffn_gate_inp.weight": "q4_k" for n in (0, 1, 2)}
     chosen = formats(include=["ffn_gate_inp", "*_norm"], exclude="blk.3.ffn_gate_inp")
     assert chosen == formats() | routers
-    with pytest.raises(ValueError, match="--exclude 'lm_head' matches no tensor"):
+    with pytest.raises(ValueError, match="`exclude` 'lm_head' matches no tensor"):
         formats(exclude="lm_head")

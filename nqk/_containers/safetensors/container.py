@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nqk._containers.safetensors import choice, model_types
 from nqk._containers.safetensors import config as configs
-from nqk._containers.safetensors.completeness import check_checkpoint
+from nqk._containers.safetensors.completeness import check_checkpoint, check_contents
 from nqk._containers.safetensors.loader_names import as_loaders_name_them
 from nqk._containers.safetensors.model import Checkpoint, Config
 from nqk._containers.safetensors.names import (
@@ -64,6 +64,7 @@ class Safetensors(Container):
             if request.options.symmetric is None and model_type in model_types.MIXTURES:
                 storage = replace(storage, symmetric=storage.is_integer)
             configs.check_experts(self._configs[""], storage)
+            check_contents(model, model_type)
             model = as_loaders_name_them(model, model_type, request.exclude)
         request.selection.check([tensor.name for tensor in (*stored, *model.tensors)])
         super().__init__(model, request)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from nqk._containers.safetensors import model_types as known
-from nqk._containers.safetensors.completeness import check_contents
 from nqk._containers.safetensors.model import Checkpoint
 from nqk._errors import CheckpointError
 from nqk._model.selection import matches
@@ -20,7 +19,6 @@ _NESTED = re.compile(r"^model\.(language_model\.)+(?=language_model\.|visual\.)"
 
 def as_loaders_name_them(model: Checkpoint, model_type: str, exclude: Sequence[str]) -> Checkpoint:
     """With nested names mended, and a matrix for each expert unless `exclude` keeps the stacks."""
-    check_contents(model, model_type)
     if model_type not in known.MULTIMODAL:
         return model
     stacks = {tensor.name for tensor in model.tensors if _is_stack(tensor)}

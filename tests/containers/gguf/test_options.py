@@ -43,7 +43,7 @@ def test_shards_appear_together_and_replace_nothing_unasked(model, out):
     before = contents(out.parent)
     assert result.destination == f"{out}-00001-of-{len(before):05}.gguf"
     assert result.file_bytes == sum(map(len, before.values()))
-    with pytest.raises(nqk.CheckpointError, match="exists; pass --force"):
+    with pytest.raises(nqk.CheckpointError, match="exists; pass `force=True`"):
         nqk.quantize_file(model, out, "Q8_0", split_max_size="0.4M")
     with pytest.raises(KeyboardInterrupt):
         nqk.quantize_file(model, out, "Q8_0", split_max_size="0.4M", force=True, progress=stop)
@@ -97,10 +97,10 @@ def test_a_file_of_types(model, out, tmp_path, encoding):
         ({"override_kv": {"llama.nextn_predict_layers": 1}}, "from 0 to 0"),
         ({"override_kv": {"a": -1}}, "from 0"),
         ({"override_kv": {"a": 1e39}}, "finite float32"),
-        ({"include_weights": "attn"}, "only with --imatrix"),
+        ({"include_weights": "attn"}, "only with `imatrix`"),
         ({"include_weights": "attention", "imatrix": True}, "part of no name"),
         ({"exclude_weights": "blk", "imatrix": True}, "leaves nothing"),
-        ({"tensor_types": {"attn_q": "iq2_s"}}, "pass --imatrix or --calibrate"),
+        ({"tensor_types": {"attn_q": "iq2_s"}}, "pass `imatrix` or `calibrate`"),
         ({"tensor_types": {"up": "iq1_s"}, "exclude_weights": "up", "imatrix": True}, "lacks blk"),
     ],
 )

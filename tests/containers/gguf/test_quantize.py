@@ -93,7 +93,7 @@ def test_an_unfit_importance_matrix(quantize, tmp_path, sums, cause):
 
 def test_an_importance_matrix_is_not_a_model(tmp_path):
     source = models.save_imatrix(tmp_path / "in.gguf", models.importance_sums({UP: SHAPE}))
-    with pytest.raises(CheckpointError, match=r"in\.gguf is an importance matrix.*--imatrix"):
+    with pytest.raises(CheckpointError, match=r"in\.gguf is an importance matrix.*`imatrix`"):
         nqk.quantize_file(source, tmp_path / "out.gguf", "Q4_0")
     assert list(tmp_path.iterdir()) == [source]
 
@@ -114,9 +114,9 @@ def test_other_files_that_are_not_models(tmp_path, kind, architecture, cause):
 
 def test_q2_k_s_needs_importance(quantize, tmp_path):
     tensors = {UP: models.weights((2, 256))}
-    with pytest.raises(OptionError, match="pass --imatrix"):
+    with pytest.raises(OptionError, match="pass `imatrix`"):
         quantize(tensors, "q2_k_s")
-    assert "needs --imatrix" in quantize(tensors, "q2_k_s", dry_run=True).notes[0]
+    assert "needs `imatrix`" in quantize(tensors, "q2_k_s", dry_run=True).notes[0]
     imatrix = models.save_old_imatrix(tmp_path / "imatrix.dat", {"x": np.ones(1, np.float32)})
     with pytest.raises(CheckpointError, match=f"lacks {UP}"):
         quantize(tensors, "q2_k_s", imatrix=imatrix)
@@ -145,7 +145,7 @@ def test_a_weight_too_large_is_named(quantize, preset):
 def test_requantizing_must_be_allowed(quantize):
     blocks = nqk.quantize(experts(), "q8_0")
     tensors = {UP: (blocks.data, models.Type.Q8_0)}
-    with pytest.raises(CheckpointError, match=r"already q8_0.*--allow-requantize"):
+    with pytest.raises(CheckpointError, match=r"already q8_0.*`allow_requantize=True`"):
         quantize(tensors)
     assert quantize(tensors, "Q8_0", dry_run=True).tensors[0].reason == "already q8_0"
     result = quantize(tensors, allow_requantize=True)
@@ -197,8 +197,8 @@ def test_tensors_that_hold_no_weights_are_copied(quantize):
     ("options", "note"),
     [
         ({"tensor_types": {"attn_x": "q8_0"}}, "attn_x matches no tensor"),
-        ({"output_tensor_type": "q8_0"}, "--output-tensor-type had no tensor"),
-        ({"token_embedding_type": "q8_0"}, "--token-embedding-type had no tensor"),
+        ({"output_tensor_type": "q8_0"}, "`output_tensor_type` had no tensor"),
+        ({"token_embedding_type": "q8_0"}, "`token_embedding_type` had no tensor"),
     ],
 )
 def test_an_option_that_changes_nothing_is_noted(quantize, tmp_path, options, note):

@@ -116,9 +116,9 @@ def test_searched_scales_and_the_report(save, out, capsys):
         ({"format": "q4_k"}, "choose int4 or int8"),
         ({"block": "row"}, "blocks of 16"),
         ({"block": 256}, "1 x narrower than a block"),
-        ({"exclude": "product"}, "1 x matches --exclude"),
+        ({"exclude": "product"}, "1 x matches `exclude`"),
         ({"pure": True}, "only to GGUF"),
-        ({"destination": "out.gguf"}, "must end in .onnx"),
+        ({"destination": "out.gguf"}, "end the name in .onnx"),
     ],
 )
 def test_refusals(save, out, options, cause):
@@ -138,7 +138,7 @@ def test_a_nan_loses_nothing(save, out):
 @pytest.mark.parametrize("pattern", ["w", "pro*", "/layers.0/", "/layers.0/product[1]"])
 def test_a_loaded_model_takes_the_commands_patterns(save, out, pattern):
     (model := matmul_model(W)).graph.node[0].name = "/layers.0/product[1]"
-    with pytest.raises(ValueError, match="1 x matches --exclude"):
+    with pytest.raises(ValueError, match="1 x matches `exclude`"):
         nqk.quantize_file(save(model), out, "int4", exclude=pattern)
     with pytest.raises(ValueError, match="w is excluded"):
         quantize_matmuls(model, exclude=pattern)

@@ -84,7 +84,7 @@ def test_a_config_that_no_loader_reads(tmp_path, out, settings, cause):
     [
         ("int8", {"symmetric": False}, "int8 with zero points"),
         ("int8", {}, None),
-        ("int4", {"block": 16}, "only --block 32, 64, 128 or row"),
+        ("int4", {"block": 16}, "only a `block` of 32, 64, 128 or row"),
         ("float8", {"block": 32}, "float8 in groups"),
         ("float8", {}, None),
         ("int4", {"exclude": "layers.2.*.k_proj"}, "quantized: model.layers.2.self_attn.qkv_proj."),
