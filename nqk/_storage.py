@@ -40,7 +40,7 @@ class Storage:
 
     format: Format
     block: int | None = None
-    """How many weights of a row share a scale, unless the format fixes that or has no scales."""
+    """The group size along a row. None if the format fixes it or has no scales."""
     symmetric: bool = False
     scale_dtype: str | None = None
     searches: bool = False
@@ -100,6 +100,7 @@ class Storage:
     def quantize(
         self, weights: Any, importance: Any = None, global_scale: float | None = None
     ) -> Quantized:
+        """Calls `nqk.quantize`. `importance` weights each column's error in the scale search."""
         if self.searches and importance is None:
             importance = np.ones(weights.shape[-1])
         more: dict[str, Any] = {"importance": importance, "global_scale": global_scale}

@@ -51,14 +51,12 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.text == "":
         raise OptionError("--text: the file's name is empty")
-    models, text = (
-        (arguments.original, arguments.quantized),
-        arguments.text and Path(arguments.text),
-    )
+    original, quantized = arguments.original, arguments.quantized
+    text = arguments.text and Path(arguments.text)
     prepare_process(arguments)
     if arguments.plot:
         check_plot(arguments.plot)
-        sources = [path for name in (models[0], *models[1]) for path in paths_of(name)]
+        sources = [path for name in (original, *quantized) for path in paths_of(name)]
         sources += [text] if text else []
         check_destination(arguments.plot, sources, force=arguments.force)
     elif arguments.force:
@@ -68,7 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     with staged_progress() as progress:
         sizes = arguments.context, arguments.chunks
-        results = compare(*models, text, *sizes, progress, arguments.revision)
+        results = compare(original, quantized, text, *sizes, progress, arguments.revision)
     if arguments.json:
         print_json(results if results[1:] else results[0])
     else:
@@ -79,10 +77,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _lines(results: Sequence["Comparison"], *, is_sampled: bool) -> Iterator[str]:
     first = results[0]
-    tokens, chunks = (
-        counted(first.tokens, "token", "tokens"),
-        counted(first.chunks, "chunk", "chunks"),
-    )
+    tokens = counted(first.tokens, "token", "tokens")
+    chunks = counted(first.chunks, "chunk", "chunks")
     yield f"Scored {tokens} in {chunks}" + " of the original's own text" * is_sampled
     yield from _table(results) if results[1:] else _figures(first)
     yield from (f"Note: {note}" for note in dict.fromkeys(n for r in results for n in r.notes))

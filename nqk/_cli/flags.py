@@ -17,13 +17,14 @@ def spelled(name: str, value: object = None) -> str:
 
 
 def add_flags(parser: Any, group: type[Options]) -> None:
-    """Only the flags that are given appear in the parser's result."""
+    """Adds a flag for each option of the group. Only those that are given reach the result."""
+    if group.title:
+        parser = parser.add_argument_group(group.title, group.about or None)
     for name, default, option in group.declared():
         details: dict[str, Any] = {"metavar": option.value, "type": partial(_parsed, option)}
         if option.value is None:
-            details = {
-                "action": "store_true" if default is False else argparse.BooleanOptionalAction
-            }
+            action = "store_true" if default is False else argparse.BooleanOptionalAction
+            details = {"action": action}
         elif option.value.startswith("["):
             details |= {"metavar": option.value.strip("[]"), "nargs": "?", "const": True}
         elif option.repeats:

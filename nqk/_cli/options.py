@@ -32,7 +32,7 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
 
 
 def prepare_process(arguments: argparse.Namespace) -> None:
-    """For a command that has the shared options, before it opens a model."""
+    """Applies the shared options. Call it before opening a model."""
     quieten_hub()
     if arguments.threads:
         nqk.set_num_threads(arguments.threads)

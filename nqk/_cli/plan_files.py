@@ -6,7 +6,7 @@ import re
 from functools import partial
 from typing import TYPE_CHECKING
 
-from nqk._cli.plots import check_plot, save_plot, shortened
+from nqk._cli.plots import save_plot, shortened
 from nqk._errors import OptionError
 from nqk._model.output import atomic_output
 from nqk._model.results import FileResult, TensorResult
@@ -20,13 +20,11 @@ _WIDEST_SHADED = 9
 
 
 def check_plan_files(conversion: Conversion, arguments: argparse.Namespace) -> None:
-    """Refuses before the run, which may take hours."""
+    """Checks both files' names before the run, which may take hours."""
     for path in filter(None, (arguments.save_plan, arguments.plot)):
         if not hasattr(conversion.request.options, "tensor_type_file"):
             raise OptionError("--save-plan and --plot apply only to GGUF")
         conversion.add_output(path)
-    if arguments.plot:
-        check_plot(arguments.plot)
 
 
 def planned(conversion: Conversion, result: FileResult) -> list[TensorResult]:
@@ -43,16 +41,12 @@ def save_plan_files(
         with atomic_output(arguments.save_plan, conversion.sources, force=force) as partial_file:
             partial_file.write_text(rules(tensors), encoding="ascii")
     if arguments.plot:
-        save_plot(
-            partial(draw, tensors, result.destination),
-            arguments.plot,
-            conversion.sources,
-            force=force,
-        )
+        figure = partial(draw, tensors, result.destination)
+        save_plot(figure, arguments.plot, conversion.sources, force=force)
 
 
 def _pattern(name: str) -> str:
-    """One that means the same to Python and to C++, and has no white space."""
+    """Escapes a name as a regular expression for both Python and C++, with no white space."""
     return re.sub(
         r"\W", lambda mark: r"\." if mark[0] == "." else "[^a-z0-9]+", name, flags=re.ASCII
     )
@@ -63,7 +57,7 @@ def rules(tensors: list[TensorResult]) -> str:
 
 
 def layer_and_role(name: str) -> tuple[int, str]:
-    """A tensor outside the layers has layer -1."""
+    """Splits a tensor's name into its layer, or -1 outside the layers, and the rest."""
     found = re.fullmatch(r"(?:(?:.*?\.)?(\d{1,9})\.)?(.*?)(?:\.weight)?", name, re.DOTALL)
     return (int(found[1] or -1), found[2]) if found else (-1, name)
 

@@ -18,7 +18,7 @@ _LONGEST_TITLE = 70
 
 
 def check_plot(path: Path) -> None:
-    """Refuses before the model is measured, and not after."""
+    """Checks the plot's suffix and that matplotlib is installed, before any long work."""
     if path.suffix.lower() not in _SUFFIXES:
         raise OptionError(f"--plot {path}: the name must end in one of {', '.join(_SUFFIXES)}")
     if find_spec("matplotlib") is None:

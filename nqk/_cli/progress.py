@@ -14,7 +14,7 @@ _SECONDS_TO_JUDGE_SPEED = 3600  # A large layer takes minutes, and rich would fo
 
 
 def quieten_hub() -> None:
-    """Holds the hub's client to the same rule. It reads these settings when it is imported."""
+    """Hides the hub client's warnings, and its bars off a terminal. Call it before the import."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -11,9 +11,10 @@ from nqk._cli.cluster import cluster_client
 from nqk._cli.flags import add_flags
 from nqk._cli.options import add_shared_options, prepare_process, print_json
 from nqk._cli.plan_files import check_plan_files, planned, save_plan_files
+from nqk._cli.plots import check_plot
 from nqk._cli.progress import staged_progress
 from nqk._containers.registry import CONTAINERS
-from nqk._errors import OptionError
+from nqk._errors import OptionError, printable
 from nqk._pipeline.quantize_file import Conversion, option_groups
 
 
@@ -36,11 +37,8 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         help="a .gguf file for llama.cpp, a folder for transformers, a .safetensors or .onnx file",
     )
     add("--format", action="append", help="one of those below, in any letter case")
-    for group in option_groups():
-        add_flags(
-            parser.add_argument_group(group.title, group.about or None) if group.title else parser,
-            group,
-        )
+    for group in option_groups():  # --imatrix, for one, is declared in _containers/gguf/options.py.
+        add_flags(parser, group)
     add("--save-plan", type=Path, metavar="FILE", help="write the types for --tensor-type-file")
     add("--plot", type=Path, metavar="FILE", help="draw bits by layer and role: .png, .svg or .pdf")
     add("--scheduler", metavar="ADDRESS", help="a Dask cluster that shares this storage")
@@ -53,6 +51,8 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.threads and arguments.scheduler is not None:
         raise OptionError("--threads does not reach a cluster; set NQK_NUM_THREADS on its workers")
+    if arguments.plot:
+        check_plot(arguments.plot)
     prepare_process(arguments)
     *ignored, format = arguments.format or [None]
     names = {name for group in option_groups() for name, *_ in group.declared()}
@@ -67,13 +67,13 @@ def run(arguments: argparse.Namespace) -> None:
         result = conversion.run()
     save_plan_files(conversion, result, arguments)
     if ignored := [other for other in ignored if other.lower() != format.lower()]:
-        note = (
-            f"Only the last --format counts, {format}; nothing was written as {', '.join(ignored)}."
-        )
+        others = ", ".join(ignored)
+        note = f"Only the last --format counts, {format}; nothing was written as {others}."
         result = replace(result, notes=(*result.notes, note))
     if arguments.json:
         print_json(result)
     else:
         from nqk._cli.quantize_summary import lines
 
-        print(*lines(result, None if format else planned(conversion, result)), sep="\n")
+        summary = lines(result, None if format else planned(conversion, result))
+        print(*map(printable, summary), sep="\n")

@@ -6,18 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from nqk._cli.plan_files import by_role_and_layer, layer_and_role
 from nqk._cli.text import aligned, counted, with_prefix
-from nqk._errors import printable
 from nqk._model.results import FileResult, TensorResult
 
 _WORST = 3
 
 
-def lines(result: FileResult, chosen: list[TensorResult] | None) -> Iterator[str]:
-    """Under a budget, `chosen` holds the tensors whose types were chosen."""
-    return map(printable, _lines(result, chosen))
-
-
-def _lines(result: FileResult, plan: list[TensorResult] | None) -> Iterator[str]:
+def lines(result: FileResult, plan: list[TensorResult] | None) -> Iterator[str]:
+    """Yields the summary. Under a budget, `plan` holds the tensors whose types were chosen."""
     how = "with a type for each tensor" if plan else f"as {result.format}"
     yield f"{'Would write' if result.dry_run else 'Wrote'} {result.destination} {how}"
     before, after = result.source_file_bytes or 0, result.file_bytes or 0
@@ -68,12 +63,12 @@ def _layer_error_lines(tensors: Sequence[TensorResult]) -> Iterator[str]:
     cells: dict[int, dict[str, str]] = {}
     ratios = []
     for tensor in tensors:
-        error, plain = tensor.output_error, tensor.plain_output_error
+        error, baseline = tensor.output_error, tensor.plain_output_error
         layer, role = layer_and_role(tensor.name)
-        if error is None or plain is None or ".experts." in tensor.name or layer < 0:
+        if error is None or baseline is None or ".experts." in tensor.name or layer < 0:
             continue
-        cells.setdefault(layer, {})[role] = f"{100 * error:.2f}/{100 * plain:.2f}"
-        ratios += [error / plain] if plain else []
+        cells.setdefault(layer, {})[role] = f"{100 * error:.2f}/{100 * baseline:.2f}"
+        ratios += [error / baseline] if baseline else []
     if not cells:
         return
     roles = list(dict.fromkeys(role for row in cells.values() for role in row))

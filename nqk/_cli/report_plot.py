@@ -59,7 +59,7 @@ def draw(report: "Report") -> "Figure":
 
 
 def _label(axes: "Axes", points: list[_Point], gap: float) -> None:
-    """In a column beside the axes, since formats of one size crowd together."""
+    """Labels the points in a column beside the axes, since formats of one size crowd together."""
     to_fraction = axes.transScale + axes.transLimits
     heights = [float(to_fraction.transform((point.bits, point.error))[1]) for point in points]
     for index in range(1, len(heights)):

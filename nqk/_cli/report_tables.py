@@ -61,7 +61,7 @@ def _measurements(report: Report, worst: int) -> Iterator[RenderableType]:
 
 
 def _presets(sizes: list[PresetSize]) -> Table:
-    """In two columns, since there are many."""
+    """The table of GGUF presets, in two columns since there are many."""
     cells = [
         (
             s.preset + "*" * s.needs_importance,

@@ -1,4 +1,4 @@
-"""`nqk run`: an unmodified script, with each host patched as the script imports it."""
+"""`nqk run`: an unmodified script, with each library patched as the script imports it."""
 
 import argparse
 import os

@@ -17,7 +17,7 @@ _GUARD = "\udfff"
 
 
 def prepared(text: Text, tokenizer: Tokenizer) -> tuple[str, Tokenizer]:
-    """One string, and the tokenizer that reads it."""
+    """Renders the text and its chats as one string. Returns it with the tokenizer to use."""
     longest_first = sorted(filter(None, tokenizer.spellings), key=len, reverse=True)
     special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
     passages, notes = [_unless_templated(p, special) for p in text.passages], tokenizer.notes

@@ -42,7 +42,7 @@ def folder_source(model: Checkpoint) -> Source:
     weights = {m.name: Weight(m.name, m.shape, m.read_floats) for some in found for m in some}
     # Old checkpoints also hold masks and rotary tables, which transformers computes for itself.
     required = {name for name in weights if name.endswith(".weight") and is_block_layer(name)}
-    required -= _idle(required, inner or settings)
+    required -= _unused_tensors(required, inner or settings)
     if code := naming.own_code(settings):
         raise CheckpointError(
             f"{folder}/{CONFIG} names the model's own code in auto_map ({code!r:.80}), which nqk"
@@ -54,8 +54,8 @@ def folder_source(model: Checkpoint) -> Source:
     return Source(Path(folder), config, weights, required, tokenizer, {}, tuple(notes), adapter)
 
 
-def _idle(names: set[str], settings: dict[str, Any]) -> set[str]:
-    """Those that the model's family is known to store and never read."""
+def _unused_tensors(names: set[str], settings: dict[str, Any]) -> set[str]:
+    """The tensors that the model's family is known to store and never read."""
     if (family := FAMILIES.get(settings["model_type"])) is None:
         return set()
     unused = set()
@@ -65,7 +65,7 @@ def _idle(names: set[str], settings: dict[str, Any]) -> set[str]:
 
 
 def _is_switch(key: str) -> bool:
-    """These say how to run a model, not what it is. Some would fetch code, or keep every stream."""
+    """Whether a config key says how to run the model. Some fetch code or keep hidden states."""
     return key in _SWITCHES or key.endswith(("_implementation", "_implementation_internal"))
 
 

@@ -131,7 +131,7 @@ def _scalar(metadata: Metadata, name: str, default: Any) -> Any:
 
 
 def _array(metadata: Metadata, name: str, kind: Any, default: list[Any] | None = None) -> list[Any]:
-    """One that has a default has an element for each token."""
+    """Reads a tokenizer array. If it has a default, it must have an element for each token."""
     key = _PREFIX + name
     values = decoded(metadata, key) if key in metadata else default
     if values is None:

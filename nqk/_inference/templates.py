@@ -46,7 +46,7 @@ def rendered(
 
 
 def as_plain_text(chat: Passage) -> str:
-    """For a model that has no template."""
+    """Joins a chat's messages, for a model that has no chat template."""
     messages = _fitted(chat, lambda *_, **__: False).messages
     return "\n\n".join(filter(None, (message["content"] for message in messages)))
 

@@ -37,7 +37,7 @@ _TOO_LARGE = f"is over the limit of {LARGEST_RECORD:,} characters for a record"
 _NOT_SPACE = re.compile(r"[^\s\ufeff]|\Z")  # Files that were joined keep their marks.
 
 Record = tuple[str, Any, int]
-"""Its place in the file, its value and its size."""
+"""A record's place in the file, its value and its size."""
 T = TypeVar("T")
 
 
@@ -163,7 +163,7 @@ def _parts(path: Path, *, whole_lines: bool) -> Iterator[str]:
 
 
 def _pieces(text: str, *, ends_record: bool) -> Iterator[Passage]:
-    """So that a sample of a long text comes from all over it."""
+    """Cuts a text into passages, so that a sample comes from all over it."""
     for start in range(0, len(text), _PIECE):
         end = start + _PIECE
         yield Passage(text=text[start:end], ends_record=ends_record and end >= len(text))
@@ -262,7 +262,7 @@ def _csv_rows(path: Path, file: Any, start: str, encoding: str) -> Iterator[Reco
 
 
 def _parquet_rows(path: Path, spread: bool) -> Iterator[Record]:
-    """Of a large file, some rows from all over it."""
+    """Yields a Parquet file's rows, or for a large file a sample from all over it."""
     from pyarrow import parquet
 
     file = parquet.ParquetFile(path, buffer_size=_BLOCK, pre_buffer=False)
@@ -276,7 +276,7 @@ def _parquet_rows(path: Path, spread: bool) -> Iterator[Record]:
 
 
 def _columns(path: Path, names: list[str]) -> list[str]:
-    """Those that a record's layout may use."""
+    """The columns that may hold text or chats."""
     known = [name for name in names if field_name(name) in FIELDS]
     if not known or len(set(map(field_name, known))) < len(known):
         raise without_layout(str(path), names)
@@ -284,7 +284,7 @@ def _columns(path: Path, names: list[str]) -> list[str]:
 
 
 def _rows(path: Path, batches: Iterable[Any], first: int, stride: int = 1) -> Iterator[Record]:
-    """Those of every `stride`th batch."""
+    """Yields the rows of every `stride`th batch."""
     for index, batch in enumerate(_limited(path, batches, lambda b: b.nbytes + _RECORD_COST * 20)):
         if batch.nbytes > len(batch) * 4 * LARGEST_RECORD + _BLOCK:
             raise TextError(f"{path}, row {first} or one after it {_TOO_LARGE}")

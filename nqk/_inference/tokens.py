@@ -28,7 +28,7 @@ class Tokenizer:
     spellings: Mapping[str, int] = field(default_factory=dict)
     """The special tokens, as the template writes them."""
     marks: Mapping[str, str] = field(default_factory=dict)
-    """Those that the template knows by name, such as bos_token."""
+    """The special tokens that the chat template knows by name, such as bos_token."""
     tool_template: str | None = None
     """The template for chats that have tools, if it is another."""
     encode_special: Callable[[str], list[int]] | None = None

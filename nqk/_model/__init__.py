@@ -1,1 +1,1 @@
-"""Reads and writes the containers, GGUF and safetensors, on disk and on the model hub."""
+"""What all containers share: tensors, plans, options, the model hub and atomic output."""

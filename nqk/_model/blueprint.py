@@ -94,12 +94,12 @@ class Blueprint:
     """Whether the files are shards, which go beside the destination, not into a folder."""
     siblings: str = ""
     """A regular expression for the names of files beside the destination that belong to it."""
-    reason_to_spare: Callable[[Path], str | None] = lambda _: None
+    reason_not_to_replace: Callable[[Path], str | None] = lambda _: None
     """Why an existing folder is not an earlier output, and so must not be replaced."""
 
     @property
     def names(self) -> set[str] | None:
-        """Those of a folder's files, or None if the output is no folder."""
+        """The names of the output folder's files, or None if the output is no folder."""
         return None if LONE_FILE in self.files or self.is_split else {*self.files, *self.copies}
 
     @property

@@ -14,7 +14,7 @@ Stack = dict[int, set[str]]
 
 
 def stacks_of(names: Iterable[str], pattern: re.Pattern[str]) -> dict[str, Stack]:
-    """By what comes before the number, such as `model.layers.`."""
+    """Groups tensors into stacks of blocks, by the prefix of the number: `model.layers.`."""
     stacks: dict[str, Stack] = {}
     for name in names:
         if (match := pattern.search(name)) and len(match[1]) < 10:

@@ -30,12 +30,16 @@ class Container(ABC):
 
     @classmethod
     def holds(cls, path: Path) -> bool:
-        """Whether the path is a model of this kind, or is named as one."""
+        """Whether the path is a model of this kind, by its content or its suffix."""
         return path.suffix.lower() == cls.suffix and not path.is_dir()
 
     @staticmethod
     @abstractmethod
     def open(path: Path) -> Model: ...
+
+    @classmethod  # noqa: B027
+    def check_request(cls, request: Request) -> None:
+        """Refuses options that suit no model. It runs before the source is opened."""
 
     @classmethod
     def view(cls, source: Model, request: Request) -> Model:
@@ -44,7 +48,7 @@ class Container(ABC):
 
     @classmethod
     def preset_sizes(cls, source: Model) -> Iterator[PresetSize]:
-        """For `nqk report`."""
+        """The file size that each preset would give the source, for `nqk report`."""
         return iter(())
 
     def __init__(self, model: Model, request: Request) -> None:
@@ -52,8 +56,7 @@ class Container(ABC):
 
     @abstractmethod
     def candidates(self) -> list[list[Step]]:
-        """For each tensor, the steps that it may take. A format offers one, and a budget several,
-        smallest first."""
+        """Each tensor's possible steps: one for a format, or smallest first for a budget."""
 
     @abstractmethod
     def lay_out(self, steps: Sequence[Step]) -> Plan:
@@ -61,22 +64,22 @@ class Container(ABC):
 
 
 class MixedContainer(Container):
-    """One whose tensors may each have their own format, so that it can meet a budget."""
+    """A container that allows a format for each tensor, and so can meet a size budget."""
 
     basis = "weights"
-    """What `sensitivity` goes by: one of the bases that saved measurements know."""
+    """What `sensitivity` is estimated from, such as "imatrix". Saved measurements record it."""
 
     @abstractmethod
     def stored_as(self, step: Step) -> tuple[str, int]:
         """The name of the step's type, and the bytes that it takes of the budget."""
 
     def sensitivity(self, tensor: StoredTensor) -> Sensitivity:
-        """How the weights' errors count beside each other, where no calibration tells."""
+        """Estimates the relative cost of errors in each row and column, without calibration."""
         rows = tensor.size // tensor.shape[-1]
         return Sensitivity(*(np.ones((1, n), np.float32) for n in (rows, tensor.shape[-1])))
 
     def kl_for_squared_error(self, tensor: StoredTensor, mean_square: float) -> float:
-        """What turns the tensor's summed squared error into KL divergence."""
+        """The factor from the tensor's summed squared error to predicted KL divergence."""
         return 1 / (tensor.size * mean_square or 1)
 
     def advice_for_less(self, candidates: Sequence[Sequence[Step]]) -> str:

@@ -87,7 +87,7 @@ def _check_replaceable(
         raise CheckpointError(f"{path} exists, and is not a {kind} as the output will be")
     if _same(target, Path.cwd()):
         raise CheckpointError(f"{path} is the current folder; name a new folder")
-    if is_folder and blueprint and (cause := blueprint.reason_to_spare(target)):
+    if is_folder and blueprint and (cause := blueprint.reason_not_to_replace(target)):
         raise CheckpointError(
             f"{path} exists and holds {cause}, so not even {keyword('force')} replaces it;"
             " name a new folder"
@@ -97,7 +97,7 @@ def _check_replaceable(
 
 
 def _identity(path: Path) -> object:
-    """It sees through hard links, bind mounts and letter case. None if there is no such file."""
+    """Identifies a file across hard links, bind mounts and letter case. None if it is absent."""
     try:
         status = path.stat()
     except OSError:

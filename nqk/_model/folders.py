@@ -88,6 +88,6 @@ class Folder:
 
 
 def is_within_folder(name: str) -> bool:
-    """By the name alone, since the hub's cache is made of links. It knows both separators."""
+    """Whether a relative name stays in its folder. Links are not followed: the hub uses them."""
     spelled = PureWindowsPath(name)
     return not spelled.anchor and ".." not in spelled.parts

@@ -36,7 +36,7 @@ def cache_folder(name: str) -> Path:
 
 
 class HubFolder(Folder):
-    """If the hub does not answer, it is the cached commit, and a file not in the cache is an error.
+    """A hub model's files. Offline, the cached commit serves, and an uncached file is an error.
 
     Only a listing tells a file that the model lacks from one that was never downloaded. The weights
     list themselves, so `weights_only` does without one.

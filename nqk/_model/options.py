@@ -21,7 +21,7 @@ Convert = Callable[[Any, str], Any]
 @dataclass(frozen=True)
 class Option:
     help: str
-    """Empty if only Python has it."""
+    """The flag's help. If it is empty, no flag is made."""
     value: str | None
     """What the help calls its value, in brackets if that may be left out. None for a switch."""
     convert: Convert | None = None
@@ -58,13 +58,13 @@ class Options:
         return [(f.name, f.default, f.metadata["option"]) for f in fields(cls) if f.metadata]
 
     def given(self) -> Iterator[str]:
-        """The names of those that ask for something."""
+        """Yields the names of the options that are set."""
         for name, default, _ in self.declared():
             if (value := getattr(self, name)) is not False and value != default:
                 yield name
 
     def inputs(self) -> list[Path]:
-        """The files that they name, and that the run reads."""
+        """The input files that the options name."""
         return []
 
 
@@ -97,7 +97,7 @@ def positive_up_to(most: float) -> Convert:
 
 
 def as_size(size: object, name: str) -> int:
-    """Bytes, from such as 4.5GB or 512 MiB. As in llama-gguf-split, M and G alone count 1000s."""
+    """Parses 4.5GB or 512 MiB as bytes. As in llama-gguf-split, M and G alone count 1000s."""
     count = 0
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().lower())):
         number, prefix, is_binary = match.groups()
@@ -123,7 +123,7 @@ def _group_size(text: str) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class GroupOptions(Options):
-    """For integers with a scale for each group of weights."""
+    """The group size and zero points of integer formats, for safetensors and ONNX."""
 
     title = "groups of weights"
 

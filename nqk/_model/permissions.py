@@ -36,7 +36,7 @@ def permitted(origins: Iterable[Path], group: int | None = None, *, exact: bool 
 
 
 def _has_acl(path: Path) -> bool:
-    """If so, the mode's group bits are the most that any named user has, not the group's own."""
+    """Whether it has an access control list, which makes the mode's group bits a mask."""
     with suppress(OSError):
         return sys.platform == "linux" and "system.posix_acl_access" in os.listxattr(path)
     return False

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nqk._errors import CheckpointError
+from nqk._formats import BlockFormat
 from nqk._model.blueprint import Blueprint
 from nqk._model.tensors import Model, StoredTensor
 from nqk._storage import Quantized, Storage
@@ -17,7 +18,7 @@ from nqk._storage import Quantized, Storage
 
 class Importance(Protocol):
     def read(self, columns: int) -> NDArray[np.float32]:
-        """How much each column's error counts, with a row for each expert or just one."""
+        """Each column's weight in the squared error, as in an imatrix. A row for each expert."""
 
 
 class Sensitivity(NamedTuple):
@@ -55,17 +56,23 @@ class Step:
 
     tensor: StoredTensor
     storage: Storage | None
-    """None if it is copied."""
+    """The format to write, with its group size and other options. None copies the tensor."""
     reason: str | None = None
     """Why it is copied, or does not get the format that was chosen for it."""
     is_eligible: bool = False
-    """Of a copy: whether a saved plan must name its type, since a preset would change it."""
+    """Whether a preset would quantize this copied tensor, so a saved plan must name its type."""
     allows_infinity: bool = False
-    """In a copy or a cast, as a checkpoint's attention mask needs."""
+    """Whether a copy or a cast may hold infinities, as an attention mask does."""
     importance: Importance | None = None
     calibrated: Calibrated | None = None
-    peers: tuple[StoredTensor, ...] = ()
-    """The tensors with which it shares a global scale."""
+    fused_with: tuple[StoredTensor, ...] = ()
+    """The tensors that servers fuse with this one, and that must share its global scale."""
+
+    @property
+    def uses_importance(self) -> bool:
+        """Whether the format's scale search can weight its columns by an importance matrix."""
+        format = self.storage and self.storage.format
+        return isinstance(format, BlockFormat) and format.uses_importance
 
 
 def check_some_quantized(steps: Sequence[Step]) -> None:
@@ -82,7 +89,7 @@ def targets_of(steps: Iterable[Step]) -> dict[str, Storage]:
 
 @dataclass(frozen=True)
 class Plan:
-    """A step for each tensor, and the output's layout. Making one reads no weight."""
+    """A step for each tensor, and the output's layout. Planning reads no weights."""
 
     model: Model
     format: str

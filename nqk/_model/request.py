@@ -43,12 +43,12 @@ class Request(Options):
     source: str
     destination: str
     is_folder: bool = False
-    """Whether the destination is to be one."""
+    """Whether the destination is to be a folder."""
     format: str = ""
     """Empty under a budget."""
     budget: Budget | None = None
     options: Any = None
-    """Those of the output's container."""
+    """An instance of the output container's `options` class, such as `GgufOptions`."""
     is_calibrated: bool = False
 
     dry_run: bool = option(False, "show the sizes and choices, and write nothing")
@@ -66,7 +66,7 @@ class Request(Options):
 
     @property
     def compiles_ahead(self) -> bool:
-        """Workers compile for themselves, and a calibration has every core busy."""
+        """Whether to compile kernels up front. Workers do their own; calibration fills the CPU."""
         return not (self.executor or self.is_calibrated)
 
     def report_stage(self, stage: str, done: int, total: int) -> None:

@@ -1,4 +1,4 @@
-"""A model's tensors as they lie in its files, read a slab at a time from any container."""
+"""A model's tensors in its files, read one slab (about two million weights) at a time."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,7 +36,7 @@ class StoredType:
 
     @classmethod
     def opaque(cls, name: str, size: int, nbytes: int) -> Self:
-        """One that is only copied. Its elements may be narrower than a byte."""
+        """A type that nqk only copies. Its elements may be narrower than a byte."""
         blocks = math.gcd(size, nbytes)
         return cls(name, size // blocks, nbytes // blocks) if size else cls(name, 1, 1)
 
@@ -52,7 +52,7 @@ class StoredType:
 
     @property
     def label(self) -> str:
-        """As a summary names it."""
+        """The type's name in summaries."""
         is_plain = self.is_float and self.ggml_number is None
         return str(self.dtype) if is_plain else self.name.lower()
 
@@ -101,7 +101,7 @@ class StoredTensor:
 
     @property
     def reason_to_leave(self) -> str | None:
-        """Why the kernels have nothing to take from it, or None if they have."""
+        """Why the tensor cannot be quantized in any format, or None if it can."""
         if not self.type.is_float:
             return f"stored as {self.type.name}, not as floats of 16 bits or more"
         return None if self.size else "empty"
@@ -154,14 +154,14 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
-class CodedMatrix:
+class QuantizedMatrix:
     """A matrix that is quantized already, and the tensors that hold it."""
 
     format: str
     size: int
     tensors: list[StoredTensor]
     scales: list[StoredTensor]
-    """Those of the tensors that hold nothing but scales."""
+    """The tensors that hold nothing but scales."""
 
     @property
     def nbytes(self) -> int:
@@ -174,23 +174,25 @@ class Model:
     path: Path
     tensors: list[StoredTensor]
     files: list[SourceFile]
-    """Those that hold the tensors, and the settings by which they are read."""
+    """The files that hold the tensors, and the settings by which they are read."""
     notes: Sequence[str] = ()
     """What the user should know of how it was read."""
     is_searched_for_damage = False
-    """Whether `nqk report` reads all its tensors for that, and not only its scales."""
+    """Whether `nqk report` looks for NaNs and the like in all tensors, not only in scales."""
 
     @property
     def is_remote(self) -> bool:
         """Whether some file is still on the hub."""
         return any(file.location is None for file in self.files)
 
-    def coded_matrices(self) -> list[CodedMatrix]:
+    def quantized_matrices(self) -> list[QuantizedMatrix]:
         quantized = (tensor for tensor in self.tensors if tensor.type.is_quantized)
-        return [CodedMatrix(tensor.type.name, tensor.size, [tensor], []) for tensor in quantized]
+        return [
+            QuantizedMatrix(tensor.type.name, tensor.size, [tensor], []) for tensor in quantized
+        ]
 
     def settings(self) -> object:
-        """Those that options may have changed, so that the files alone do not tell them."""
+        """The settings that options may have changed, so that the files alone do not tell them."""
         return None
 
     def paths(self) -> list[Path]:

@@ -22,7 +22,7 @@ def _weights(plan: Plan) -> int:
 
 
 def _used_and_limit(plan: Plan, budget: Budget) -> tuple[int, int]:
-    """In bytes. As llama.cpp counts them, bits for each weight leave out the metadata."""
+    """The bytes used and allowed. As in llama.cpp, bits per weight leave out the metadata."""
     if budget.size is not None:
         return plan.blueprint.nbytes, budget.size
     return plan.blueprint.tensor_bytes, int((budget.bits or 0) * _weights(plan) / 8)
@@ -49,7 +49,7 @@ def choose(
     smallest: Plan,
     measure: Callable[[], Measurements],
 ) -> Plan:
-    """With no budget each tensor has one candidate, and `measure` is never called."""
+    """Returns the best plan within the budget. With no budget, `smallest` is the only plan."""
     if not (budget := container.request.budget):
         return smallest
     choices = {own[0].tensor.name: own for own in candidates if own[1:]}

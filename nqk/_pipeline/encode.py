@@ -1,4 +1,4 @@
-"""Encodes a tensor slab by slab, restores each slab, and measures the error."""
+"""Quantizes a tensor a slab (a run of rows) at a time, and measures each slab's error."""
 
 import math
 import warnings
@@ -22,12 +22,12 @@ from nqk._runtime.ahead import Rehearsal
 from nqk._storage import Encoded, Quantized, Storage
 
 _ROWS_IN_A_WORD = 8  # Zero points are packed down the columns.
-_REHEARSED_SHAPE = 16, 1024
+_WARMUP_SHAPE = 16, 1024
 
 
 @dataclass(frozen=True)
 class Tally:
-    """What storing some weights costs, in a form that adds up."""
+    """The size, time and error of quantizing some weights. Tallies can be summed."""
 
     weights: int = 0
     nbytes: int = 0
@@ -53,14 +53,15 @@ class Tally:
 
 
 class Encoder:
-    """Carries out one step. A cast that may `saturate` clips what it would otherwise refuse."""
+    """Quantizes one step's tensor, through `nqk.quantize`. With `saturate`, casts clip."""
 
     def __init__(self, step: Step, *, saturate: bool = False) -> None:
         self._step, self._saturate = step, saturate
         self._importance = step.importance.read(step.tensor.shape[-1]) if step.importance else None
         self._calibrated = step.calibrated.read() if step.calibrated else None
-        has_two_levels = step.storage and step.storage.has_global_scale
-        self._global_scale = _global_scale([step.tensor, *step.peers]) if has_two_levels else None
+        self._global_scale = None
+        if step.storage and step.storage.has_global_scale:
+            self._global_scale = _global_scale([step.tensor, *step.fused_with])
 
     def slabs(self) -> Iterator[tuple[int, Bytes]]:
         """The tensor, cut as the step needs: into whole blocks, or whole rows of one expert."""
@@ -72,7 +73,7 @@ class Encoder:
         return tensor.slabs(storage.row_multiple if storage else 1)
 
     def encode(self, first: int, slab: Bytes) -> tuple[Encoded, Tally]:
-        """A slab's new form and its cost. `first` is where it starts in the tensor."""
+        """Returns the quantized slab and its tally. `first` is its first weight's position."""
         tensor, storage = self._step.tensor, self._step.storage
         # Floats that are encoded need no pass of their own: the kernels notice.
         if storage is None or tensor.type.is_quantized:
@@ -116,7 +117,7 @@ class Encoder:
             return storage.quantize(values, importance, self._global_scale)
 
     def _refuse(self, storage: Storage, first: int, slab: Bytes, values: NDArray[Any]) -> NoReturn:
-        """A kernel knows an index in the slab; the user needs the one in the tensor."""
+        """Raises for a weight that cannot be stored, with its index in the whole tensor."""
         tensor, allow_infinity = self._step.tensor, self._step.allows_infinity and storage.is_cast
         refuse_non_finite(tensor, first, slab, allow_infinity=allow_infinity)
         position = int(np.abs(values).argmax())
@@ -143,7 +144,7 @@ def _global_scale(tensors: Iterable[StoredTensor]) -> float:
 
 
 def _part_of(whole: Quantized, first: int, count: int) -> Quantized:
-    """The `count` weights from `first` on."""
+    """Slices `count` weights, from `first` on, out of a quantized matrix."""
     if isinstance(whole, nqk.BlockTensor):
         start, stop = (n * whole.nbytes // math.prod(whole.shape) for n in (first, first + count))
         return replace(whole, data=whole.data.reshape(-1)[start:stop])
@@ -162,29 +163,24 @@ def _error_sums(values: NDArray[Any], encoded: Encoded) -> tuple[float, float, f
 
 
 def rehearsals(steps: Iterable[Step]) -> Iterator[Rehearsal]:
-    """Small calls that need the same kernels as the steps, to compile ahead. The slowest first."""
+    """Warm-up calls that compile the kernels that the steps need, slowest first."""
     kinds = dict.fromkeys(
-        (step.storage, step.tensor.type.dtype or np.dtype(np.float32), _is_guided(step))
+        (step.storage, step.tensor.type.dtype or np.dtype(np.float32), bool(step.importance))
         for step in steps
         if step.storage and step.tensor.size
     )
     # Larger blocks have longer searches.
     for kind in sorted(kinds, key=lambda kind: -kind[0].row_multiple):
-        yield partial(_rehearse_encoding, *kind)
+        yield partial(_warm_encoder, *kind)
     for format in dict.fromkeys(storage.format for storage, _, _ in kinds):
         if isinstance(format, BlockFormat):
-            yield partial(_rehearse_decoding, format)
+            yield partial(_warm_decoder, format)
     for dtype in dict.fromkeys(dtype for storage, dtype, _ in kinds if not storage.is_cast):
         yield partial(_error_sums, np.ones(1, dtype), np.ones(1, np.float32))
 
 
-def _is_guided(step: Step) -> bool:
-    format = step.storage and step.storage.format
-    return bool(step.importance) and isinstance(format, BlockFormat) and format.uses_importance
-
-
-def _rehearse_encoding(storage: Storage, dtype: "np.dtype[Any]", has_importance: bool) -> None:
-    x = np.ones(_REHEARSED_SHAPE, dtype)
+def _warm_encoder(storage: Storage, dtype: "np.dtype[Any]", has_importance: bool) -> None:
+    x = np.ones(_WARMUP_SHAPE, dtype)
     if storage.is_cast:
         _error_sums(x, nqk.cast(x, storage.format.name))
     elif storage.block:
@@ -193,5 +189,5 @@ def _rehearse_encoding(storage: Storage, dtype: "np.dtype[Any]", has_importance:
         storage.quantize(x, np.ones(x.shape[1], np.float32) if has_importance else None)
 
 
-def _rehearse_decoding(format: BlockFormat) -> None:
+def _warm_decoder(format: BlockFormat) -> None:
     nqk.dequantize(nqk.BlockTensor(np.zeros(format.block_bytes, np.uint8), format.name))

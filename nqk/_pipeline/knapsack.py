@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 Options = Sequence[tuple[int, float]]
-"""Each one's size and cost. The first is the smallest."""
+"""The size and cost of each of an item's options. The first is the smallest."""
 
 _UNITS_FOR_AN_ITEM, _FEWEST_UNITS, _LARGEST_TABLE = 64, 1 << 14, 1 << 26
 _MOST_TRIES = 400

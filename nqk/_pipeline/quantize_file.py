@@ -57,11 +57,12 @@ def quantize_file(
 
 
 def option_groups() -> list[type[Options]]:
+    """The classes that declare `quantize_file`'s keywords, and so the command line's flags."""
     return [*dict.fromkeys([Request, Budget, Settings, *(k.options for k in registry.CONTAINERS)])]
 
 
 def _signature() -> inspect.Signature:
-    """So that `help` and editors list the keywords."""
+    """`quantize_file`'s signature with every declared option, for `help` and editors."""
     *first, _ = inspect.signature(quantize_file).parameters.values()
     declared = (pair[:2] for group in option_groups() for pair in group.declared())
     only = inspect.Parameter.KEYWORD_ONLY
@@ -79,7 +80,7 @@ def _takes(container: type[Container], group: type[Options]) -> bool:
 
 
 class Conversion:
-    """Making one plans the output, and refuses all that settings and headers can show."""
+    """One run. The constructor checks options and headers and plans the output; `run` writes it."""
 
     def __init__(
         self, source: PathName, destination: PathName, format: str | None, **options: Any
@@ -125,10 +126,11 @@ class Conversion:
             **given[Request],
         )
         self._outputs = [budget.measurements] if budget.measurements else []
+        self._kind.check_request(request)
         self._make_plan(self._kind.view(registry.open_model(source, request.revision), request))
 
     def _make_plan(self, model: Model) -> None:
-        """The plan has each tensor's smallest candidate, until one is chosen."""
+        """Plans with each tensor's smallest candidate. Under a budget, `run` chooses again."""
         self._model, self._container = model, self._kind(model, self.request)
         self._candidates = self._container.candidates()
         self.plan = self._container.lay_out([own[0] for own in self._candidates])
@@ -172,7 +174,7 @@ class Conversion:
         return summarize(self.plan, request, tallies)
 
     def _download(self) -> None:
-        """A dry run with a format leaves a hub model's weights on the hub."""
+        """Downloads a hub model's weights and plans again, unless a dry run needs none."""
         request, is_remote = self.request, self._model.is_remote
         if request.is_calibrated and is_remote:
             from nqk._calibration.calibration import check_before_download  # It imports torch.
@@ -187,7 +189,7 @@ class Conversion:
 
     @contextmanager
     def _calibration(self) -> Iterator["Calibration | None"]:
-        """Its work is kept on disk until the block succeeds."""
+        """Yields the calibration, if any. Its progress stays on disk until the block succeeds."""
         request = self.request
         if not request.is_calibrated or self.plan.model.is_remote:
             yield None

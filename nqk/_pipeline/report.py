@@ -10,7 +10,7 @@ from nqk._formats import short_name
 from nqk._model.damage import Damage, find_damage
 from nqk._model.plan import Step
 from nqk._model.results import PresetSize
-from nqk._model.tensors import CodedMatrix, Model, StoredTensor
+from nqk._model.tensors import Model, QuantizedMatrix, StoredTensor
 from nqk._pipeline.encode import Encoder, Tally, rehearsals
 from nqk._runtime.ahead import compile_meanwhile, compile_together
 from nqk._storage import Storage
@@ -88,11 +88,8 @@ def make_report(
     source: str, model: Model, storages: Sequence[Storage], progress: Callable[[int, int], None]
 ) -> Report:
     """Measures every matrix. `progress` is given the weights just done, and the total."""
-    tensors, searches_all, coded = (
-        model.tensors,
-        model.is_searched_for_damage,
-        model.coded_matrices(),
-    )
+    tensors, coded = model.tensors, model.quantized_matrices()
+    searches_all = model.is_searched_for_damage
     if searches_all and not tensors:
         raise CheckpointError(f"{source} holds no tensors")
     scales = [tensor for matrix in coded for tensor in matrix.scales]
@@ -142,9 +139,8 @@ def make_report(
 
 
 def _preset_sizes(source: str, model: Model) -> list[PresetSize]:
-    sizes = (
-        size for kind in outputs_for(container_of(source)) for size in kind.preset_sizes(model)
-    )
+    kinds = outputs_for(container_of(source))
+    sizes = (size for kind in kinds for size in kind.preset_sizes(model))
     return sorted(sizes, key=lambda size: size.file_bytes)
 
 
@@ -167,16 +163,16 @@ def _measure(
     """Each storage's tally for each matrix that fits it. A slab is read once for them all."""
     compile_together(rehearsals(_steps(matrices, storages)))
     tallies: dict[Storage, dict[str, Tally]] = {storage: {} for storage in storages}
-    rehearsed = set()
+    compiled = set()
     for tensor in matrices:
         steps = _steps([tensor], storages)
         encoders = {step.storage: Encoder(step, saturate=True) for step in steps if step.storage}
         for first, slab in tensor.slabs(tensor.columns):
             for storage, encoder in encoders.items():
                 # A new type or shape may need a new kernel, whose compiling must not be timed.
-                if (kind := (storage, tensor.type, tensor.columns, len(slab))) not in rehearsed:
+                if (kind := (storage, tensor.type, tensor.columns, len(slab))) not in compiled:
                     encoder.encode(first, slab)
-                    rehearsed.add(kind)
+                    compiled.add(kind)
                 before = tallies[storage].get(tensor.name, Tally())
                 tallies[storage][tensor.name] = before + encoder.encode(first, slab)[1]
             advance(len(slab) // tensor.type.block_bytes)
@@ -184,7 +180,7 @@ def _measure(
 
 
 def _stored_totals(
-    tensors: Sequence[StoredTensor], coded: Sequence[CodedMatrix]
+    tensors: Sequence[StoredTensor], coded: Sequence[QuantizedMatrix]
 ) -> list[StoredTotal]:
     """A quantized matrix counts as one tensor, with its scales and zero points."""
     within = {tensor.name for matrix in coded for tensor in matrix.tensors}
@@ -200,7 +196,7 @@ def _stored_totals(
 
 
 def _label(storage: Storage, among: Sequence[Storage]) -> str:
-    """With the scales' type where nothing else tells two apart."""
+    """Names a format, with its scales' type where nothing else tells two apart."""
     is_shared = sum(str(other) == str(storage) for other in among) > 1
     return f"{storage}:{short_name(str(storage.scale_dtype))}" if is_shared else str(storage)
 

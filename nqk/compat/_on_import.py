@@ -1,4 +1,4 @@
-"""Patches each host at the moment when a program imports it, from wherever that may be."""
+"""Patches each library at the moment when a program imports it, from wherever that may be."""
 
 import sys
 from collections.abc import Sequence
@@ -8,22 +8,22 @@ from types import ModuleType
 from typing import Any
 
 from nqk._errors import printable
-from nqk.compat._hosts import Hook, Host, MisfitError
-from nqk.compat._patching import HOST_NAMES, declaration, swap_in
+from nqk.compat._libraries import Hook, IncompatibleError, Library
+from nqk.compat._patching import LIBRARY_NAMES, declaration, swap_in
 
 
-def _patch_or_warn(host: Host, hook: Hook, module: ModuleType) -> None:
+def _patch_or_warn(library: Library, hook: Hook, module: ModuleType) -> None:
     try:
-        swap_in([(host, hook, module)])
-    except MisfitError as error:
-        # Raising would make the host look absent to a script that guards its imports.
+        swap_in([(library, hook, module)])
+    except IncompatibleError as error:
+        # Raising would make the library look absent to a script that guards its imports.
         reason = printable(str(error))
         print(f"nqk: warning: {reason}, so this one runs unpatched", file=sys.stderr)
 
 
 class _PatchingLoader(Loader):
-    def __init__(self, loader: Loader, host: Host, hook: Hook) -> None:
-        self._loader, self._host, self._hook = loader, host, hook
+    def __init__(self, loader: Loader, library: Library, hook: Hook) -> None:
+        self._loader, self._library, self._hook = loader, library, hook
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -37,13 +37,15 @@ class _PatchingLoader(Loader):
         if module.__spec__ is not None:
             module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _patch_or_warn(self._host, self._hook, module)
+        _patch_or_warn(self._library, self._hook, module)
 
 
 class _HostFinder(MetaPathFinder):
     def __init__(self) -> None:
-        hosts = map(declaration, HOST_NAMES)
-        self.hooks = {hook.module: (host, hook) for host in hosts for hook in host.hooks}
+        libraries = map(declaration, LIBRARY_NAMES)
+        self.hooks = {
+            hook.module: (library, hook) for library in libraries for hook in library.hooks
+        }
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -64,6 +66,6 @@ class _HostFinder(MetaPathFinder):
 def patch_on_import() -> None:
     finder = _HostFinder()
     sys.meta_path.insert(0, finder)
-    for name, (host, hook) in finder.hooks.items():
+    for name, (library, hook) in finder.hooks.items():
         if name in sys.modules:  # by a sitecustomize, say
-            _patch_or_warn(host, hook, sys.modules[name])
+            _patch_or_warn(library, hook, sys.modules[name])

@@ -1,4 +1,4 @@
-"""`nqk.patch`: checks each host against its declaration, swaps attributes, and swaps them back."""
+"""`nqk.patch`: checks each library against its declaration, and swaps attributes in and out."""
 
 import inspect
 import sys
@@ -13,15 +13,15 @@ from types import ModuleType
 from typing import Any, Self
 
 from nqk._errors import unknown_name
-from nqk.compat._hosts import Hook, Host, MisfitError, import_host
+from nqk.compat._libraries import Hook, IncompatibleError, Library, import_library
 
-HOST_NAMES = ("gguf", "coremltools", "keras", "bitsandbytes", "modelopt")
+LIBRARY_NAMES = ("gguf", "coremltools", "keras", "bitsandbytes", "modelopt")
 _INHERITED = object()
 
 
-def declaration(name: str) -> Host:
-    host: Host = import_module(f"nqk.compat._patches.{name}").HOST
-    return host
+def declaration(name: str) -> Library:
+    library: Library = import_module(f"nqk.compat._patches.{name}").LIBRARY
+    return library
 
 
 def _parameters(function: Any) -> str:
@@ -38,33 +38,33 @@ def _checked_replacements(hook: Hook, module: ModuleType) -> Mapping[str, object
         try:
             found = _parameters(reduce(getattr, path.split("."), module))
         except (AttributeError, TypeError, ValueError):
-            raise MisfitError(f"{hook.module} has no function {path}") from None
+            raise IncompatibleError(f"{hook.module} has no function {path}") from None
         if found not in accepted:
-            raise MisfitError(
+            raise IncompatibleError(
                 f"{hook.module}.{path} takes ({found}), not ({') or ('.join(accepted)})"
             )
     return hook.replacements(module)
 
 
-def _refusal(host: Host, package: str, reason: object) -> MisfitError:
+def _refusal(library: Library, package: str, reason: object) -> IncompatibleError:
     # Asked of the module, because a script may bring a copy that pip knows nothing of.
     module = sys.modules.get(package)
     place = getattr(module, "__path__", None)
     found = f"{package} {getattr(module, '__version__', '')}".strip()
     where = f" in {next(iter(place))}" if place else ""
-    served = f"{host.distribution} {host.versions}"
-    return MisfitError(f"cannot patch the {found}{where}: {reason}. nqk fits {served}")
+    served = f"{library.distribution} {library.versions}"
+    return IncompatibleError(f"cannot patch the {found}{where}: {reason}. nqk fits {served}")
 
 
 class Swap:
-    """The changes to one module of a host. Making one checks the module and changes nothing."""
+    """The changes to one module of a library. The constructor only checks; `apply` patches."""
 
-    def __init__(self, host: Host, hook: Hook, module: ModuleType) -> None:
+    def __init__(self, library: Library, hook: Hook, module: ModuleType) -> None:
         self.module, self._package = module, hook.module.partition(".")[0]
         try:
             replacements = _checked_replacements(hook, module)
-        except MisfitError as error:
-            raise _refusal(host, self._package, error) from None
+        except IncompatibleError as error:
+            raise _refusal(library, self._package, error) from None
         self._changes: list[tuple[object, str, object, object]] = []
         for path, new in replacements.items():
             *owners, name = path.split(".")
@@ -83,7 +83,7 @@ class Swap:
         return owner is self.module or vars(self.module).get(owner.__name__) is owner
 
     def _rebind_copies(self, current: object, wanted: object) -> None:
-        """Covers the host's own `from module import function`."""
+        """Covers the library's own `from module import function`."""
         for module_name, module in list(sys.modules.items()):
             if module_name.partition(".")[0] == self._package and isinstance(module, ModuleType):
                 names = vars(module)
@@ -111,12 +111,12 @@ _LATEST: dict[ModuleType, Swap] = {}
 _LOCK = threading.RLock()
 
 
-def swap_in(targets: Sequence[tuple[Host, Hook, ModuleType]]) -> list[Swap]:
+def swap_in(targets: Sequence[tuple[Library, Hook, ModuleType]]) -> list[Swap]:
     """Patch every module that is not patched yet, or none if one of them does not fit."""
     with _LOCK:
         swaps = [
-            Swap(host, hook, module)
-            for host, hook, module in targets
+            Swap(library, hook, module)
+            for library, hook, module in targets
             if module not in _LATEST or not _LATEST[module].is_in_place
         ]
         for swap in swaps:
@@ -124,14 +124,14 @@ def swap_in(targets: Sequence[tuple[Host, Hook, ModuleType]]) -> list[Swap]:
         return swaps
 
 
-def _targets(name: str) -> Iterator[tuple[Host, Hook, ModuleType]]:
-    host = declaration(name)
-    for hook in host.hooks:
+def _targets(name: str) -> Iterator[tuple[Library, Hook, ModuleType]]:
+    library = declaration(name)
+    for hook in library.hooks:
         try:
-            yield host, hook, import_host(hook.module, host.distribution)
+            yield library, hook, import_library(hook.module, library.distribution)
         except ModuleNotFoundError as error:
             if error.name != name and f"{hook.module}.".startswith(f"{error.name}."):
-                raise _refusal(host, name, f"it has no module {hook.module}") from None
+                raise _refusal(library, name, f"it has no module {hook.module}") from None
             raise
 
 
@@ -144,9 +144,9 @@ def _is_installed(name: str) -> bool:
 
 
 class Patch:
-    """As a context manager, it undoes what its own call changed."""
+    """What `nqk.patch` returns. As a context manager, it undoes what its own call changed."""
 
-    def __init__(self, targets: Sequence[tuple[Host, Hook, ModuleType]]) -> None:
+    def __init__(self, targets: Sequence[tuple[Library, Hook, ModuleType]]) -> None:
         self._targets = targets
         self._swaps = swap_in(targets)
 
@@ -165,28 +165,28 @@ class Patch:
         )
 
 
-def patch(*hosts: str) -> Patch:
+def patch(*libraries: str) -> Patch:
     """Make gguf, bitsandbytes, coremltools, keras or modelopt use nqk's kernels.
 
     The default is all that are installed. It takes effect at once, and a `with` block undoes it at
-    its end. A host that is patched already is left as it is. A missing host, or a version that does
-    not fit, raises `ImportError` and changes nothing.
+    its end. A library that is patched already is left as it is. A missing one, or a version that
+    does not fit, raises `ImportError` and changes nothing.
 
     >>> import gguf
     >>> with nqk.patch("gguf"):
     ...     gguf.quantize(np.ones((2, 256), np.float32), gguf.GGMLQuantizationType.Q4_K).shape
     (2, 144)
     """
-    for name in hosts:
-        if name not in HOST_NAMES:
-            raise unknown_name("host", name, HOST_NAMES)
+    for name in libraries:
+        if name not in LIBRARY_NAMES:
+            raise unknown_name("library", name, LIBRARY_NAMES)
     targets = []
-    for name in dict.fromkeys(hosts or filter(_is_installed, HOST_NAMES)):
+    for name in dict.fromkeys(libraries or filter(_is_installed, LIBRARY_NAMES)):
         try:
             targets += list(_targets(name))
         except ImportError as error:
             # Keras without a backend, or ModelOpt without its ONNX tools, must not stop the rest.
-            if hosts or isinstance(error, MisfitError):
+            if libraries or isinstance(error, IncompatibleError):
                 raise
             warnings.warn(f"{name} is not patched: {error}", stacklevel=2)
     return Patch(targets)

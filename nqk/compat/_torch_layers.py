@@ -41,7 +41,7 @@ class _Layer(NamedTuple):
 
 
 def _matrices(module: Any) -> Iterator[tuple[str, Any]]:
-    """None stands for one that cannot be rounded in place."""
+    """Yields a module's weight matrices by name, with None for one that cannot be rounded."""
     kinds = [kind.__name__ for kind in type(module).__mro__]
     own = dict(module.named_parameters(recurse=False))
     if isinstance(module, torch.nn.MultiheadAttention):
@@ -81,7 +81,7 @@ def _lies_within(inner: Any, outer: Any) -> bool:
 
 
 def _layers(root: Any, exclude: Sequence[str]) -> tuple[list[_Layer], dict[str, list[str]]]:
-    """Those to round. Then the names of the weights that the caller must hear of, by the cause."""
+    """The layers to quantize, and by cause the names of the skipped weights to warn of."""
     layers: dict[object, _Layer] = {}
     names, unknown, others, meant_to_stay = [], [], [], set()
     stored = (p for p in root.parameters() if not torch.nn.parameter.is_lazy(p))

@@ -12,10 +12,10 @@ from nqk._api import arrays as _arrays
 from nqk._api.output import Output as _Output
 from nqk._kernels.normal_floats import LEVELS as _NF4_LEVELS
 from nqk.compat._bitsandbytes import blocks as _blocks
-from nqk.compat._hosts import import_host as _import_host
+from nqk.compat._libraries import import_library as _import_library
 
-_torch: Any = _import_host("torch", "torch")
-_host: Any = _import_host("bitsandbytes.functional", "bitsandbytes")
+_torch: Any = _import_library("torch", "torch")
+_library: Any = _import_library("bitsandbytes.functional", "bitsandbytes")
 
 __all__ = ["dequantize_4bit", "quantize_4bit"]
 
@@ -29,7 +29,7 @@ _DTYPES = {
 
 
 def _is_served(tensor: Any, dtype: Any, length: object, kind: object) -> bool:
-    """The host takes the rest, or gives its own error."""
+    """Whether nqk handles this call. bitsandbytes takes the rest, or gives its own error."""
     return (
         not _torch.compiler.is_compiling()
         and isinstance(tensor, _torch.Tensor)
@@ -43,7 +43,7 @@ def _is_served(tensor: Any, dtype: Any, length: object, kind: object) -> bool:
 
 @functools.cache
 def _levels(kind: str) -> tuple[_arrays.Array, _arrays.Array]:
-    """In float32, whatever torch's default. FP4 has two zeros, so the order must be torch's."""
+    """The float32 levels and their sorted order, which is torch's since FP4 has two zeros."""
     fp4 = np.array([*_FP4_MAGNITUDES, *(-size for size in _FP4_MAGNITUDES)], np.float32)
     levels = _NF4_LEVELS.copy() if kind == "nf4" else fp4 / fp4.max()
     return levels, _torch.from_numpy(levels).argsort().numpy()
@@ -58,7 +58,7 @@ def quantize_4bit(
     quant_type: str = "fp4",
     quant_storage: Any = _torch.uint8,
 ) -> tuple[Any, Any]:
-    """The packed codes of `A`, and the host's `QuantState`. A NaN raises `QuantizationError`.
+    """The packed codes of `A`, and bitsandbytes' `QuantState`. A NaN raises `QuantizationError`.
 
     >>> packed, state = quantize_4bit(torch.ones(2, 64), quant_type="nf4")
     >>> packed.shape, state.absmax
@@ -67,7 +67,7 @@ def quantize_4bit(
     length = 64 if blocksize is None else blocksize
     if not _is_served(A, getattr(A, "dtype", None), length, quant_type):
         options = blocksize, compress_statistics, quant_type, quant_storage
-        theirs: tuple[Any, Any] = inspect.unwrap(_host.quantize_4bit)(A, absmax, out, *options)
+        theirs: tuple[Any, Any] = inspect.unwrap(_library.quantize_4bit)(A, absmax, out, *options)
         return theirs
     values, (levels, order) = _arrays.as_floats(A, "A"), _levels(quant_type)
     arrays = _blocks.quantize(values, int(length), levels, order, quant_storage.itemsize)
@@ -75,15 +75,15 @@ def quantize_4bit(
     packed, offset, inner = packed.view(quant_storage)[:, None], None, None
     if compress_statistics:
         offset = peaks.mean()
-        peaks, inner = _host.quantize_blockwise(peaks - offset, blocksize=256)
+        peaks, inner = _library.quantize_blockwise(peaks - offset, blocksize=256)
     peaks = peaks if absmax is None else absmax.copy_(peaks)
     code = _torch.from_numpy(levels.copy())
-    state = _host.QuantState(peaks, A.shape, code, length, quant_type, A.dtype, offset, inner)
+    state = _library.QuantState(peaks, A.shape, code, length, quant_type, A.dtype, offset, inner)
     return packed if out is None else out.copy_(packed), state
 
 
 def _unrepacked(data: _arrays.Array, rows: int, columns: int) -> _arrays.Array:
-    """The usual bytes, from the tiles of 32 rows that the host makes for its CPU kernel.
+    """The usual bytes, from the tiles of 32 rows that bitsandbytes makes for its CPU kernel.
 
     In a tile, the low halves of the bytes hold 16 rows of two columns, and the high halves 16 more.
     """
@@ -95,11 +95,11 @@ def _unrepacked(data: _arrays.Array, rows: int, columns: int) -> _arrays.Array:
 def _restored(packed: Any, state: Any, dtype: Any, out: Any = None) -> Any:
     peaks = state.absmax
     if state.nested:
-        peaks = _host.dequantize_blockwise(peaks, state.state2) + state.offset
+        peaks = _library.dequantize_blockwise(peaks, state.state2) + state.offset
     data = _arrays.clean(_arrays.as_array(packed)).reshape(-1).view(np.uint8)
     if getattr(state, "packing_format_for_cpu", False):
         data = _unrepacked(data, *state.shape)
-    # The repack transposes the scales too, and the host leaves them so when it undoes the rest.
+    # The repack transposes the scales too, and bitsandbytes leaves them so when it undoes the rest.
     if peaks.dtype == _torch.bfloat16 and peaks.ndim == 2 and peaks.shape[1] == state.shape[0]:
         peaks = peaks.T.flatten()
     scales, levels = _arrays.as_floats(peaks.float(), "absmax"), _levels(state.quant_type)[0]
@@ -124,10 +124,10 @@ def dequantize_4bit(
     state = quant_state
     if state is None and absmax is not None and out is not None:
         length = 64 if blocksize is None else blocksize
-        state = _host.QuantState(absmax, out.shape, None, length, quant_type, out.dtype)
+        state = _library.QuantState(absmax, out.shape, None, length, quant_type, out.dtype)
     if state is None or not _is_served(A, state.dtype, state.blocksize, state.quant_type):
         options = absmax, out, blocksize, quant_type
-        return inspect.unwrap(_host.dequantize_4bit)(A, quant_state, *options)
+        return inspect.unwrap(_library.dequantize_4bit)(A, quant_state, *options)
     if getattr(state, "packing_format_for_cpu", False) and not A.is_contiguous():
         return _restored(A.t(), state, state.dtype, out).t()
     values = _restored(A, state, state.dtype, out)
@@ -135,7 +135,7 @@ def dequantize_4bit(
 
 
 def _plain_product(inputs: Any, packed: Any, state: Any, bias: Any) -> Any:
-    """A layer's output, or None where the host has its own way: for gradients, say."""
+    """A layer's output, or None where bitsandbytes has its own way: for gradients, say."""
     is_plain = (
         state is not None
         and _is_served(packed, inputs.dtype, state.blocksize, state.quant_type)

@@ -8,7 +8,7 @@ import numpy as np
 
 from nqk._api.arrays import Array as _Array
 from nqk.compat._coremltools import quantizers as _coreml
-from nqk.compat._hosts import import_host as _import_host
+from nqk.compat._libraries import import_library as _import_library
 
 __all__ = [
     "compute_qparams",
@@ -23,13 +23,13 @@ _FLOATS = (np.float16, np.float32, np.float64)
 _SYMMETRIC, _MODES = "LINEAR_SYMMETRIC", ("LINEAR", "LINEAR_SYMMETRIC")
 
 
-def _host() -> Any:
-    return _import_host("coremltools.optimize._utils", "coremltools")
+def _library() -> Any:
+    return _import_library("coremltools.optimize._utils", "coremltools")
 
 
-def _in_host(name: str, *arguments: object) -> Any:
-    """The host's own answer, or exception, even while it is patched."""
-    return inspect.unwrap(getattr(_host(), name))(*arguments)
+def _in_library(name: str, *arguments: object) -> Any:
+    """Calls coremltools' own function, even while it is patched."""
+    return inspect.unwrap(getattr(_library(), name))(*arguments)
 
 
 def _is_served(weight: object, dtype: Any, mode: str) -> bool:
@@ -38,7 +38,7 @@ def _is_served(weight: object, dtype: Any, mode: str) -> bool:
         and weight.dtype.type in _FLOATS
         and weight.size > 0
         and mode in _MODES
-        and _host().types.is_int(dtype)
+        and _library().types.is_int(dtype)
         and dtype.get_bitwidth() <= _coreml.MOST_BITS
     )
 
@@ -64,7 +64,7 @@ def quantize_weight(
     >>> quantize_weight(np.float32([[0, 255]]), 1, 8, False, "LINEAR", np.uint8)[0].tolist()
     [[0, 255]]
     """
-    builtin = _host().types.get_nbits_int_builtin_type(nbits, signed)
+    builtin = _library().types.get_nbits_int_builtin_type(nbits, signed)
     codes, scale, zero_point = quantize_weight_by_dtype(weight, axes, builtin, quantization_mode)
     return codes.astype(dtype), scale, None if zero_point is None else zero_point.astype(dtype)
 
@@ -79,11 +79,11 @@ def quantize_weight_by_dtype(
     [[0.0, 255.0]]
     """
     if not _is_served(weight, dtype, quantization_mode):
-        theirs: _Quantized = _in_host(
+        theirs: _Quantized = _in_library(
             "quantize_weight_by_dtype", weight, axes, dtype, quantization_mode
         )
         return theirs
-    # NumPy reads `axes` as it does for the host, with the same exceptions.
+    # NumPy reads `axes` as it does for coremltools, with the same exceptions.
     spanned = np.zeros((2,) * weight.ndim, bool).any(axis=axes, keepdims=True).shape
     block = [n if kept == 1 else 1 for n, kept in zip(weight.shape, spanned, strict=True)]
     codes, scale, zero_point = _quantize(weight, block, dtype, quantization_mode, float_codes=True)
@@ -100,12 +100,12 @@ def compute_qparams(
     dtype: Any,
     block_sizes: Sequence[int],
 ) -> _Quantized | None:
-    """`compute_qparams_by_dtype` for codes of `nbits`. As in the host, `dtype` is not read.
+    """`compute_qparams_by_dtype` for codes of `nbits`. As in coremltools, `dtype` is not read.
 
     >>> compute_qparams(np.float32([[0, 15]]), 4, False, "LINEAR", None, [1, 2])[0].tolist()
     [[0, 15]]
     """
-    builtin = _host().types.get_nbits_int_builtin_type(nbits, signed)
+    builtin = _library().types.get_nbits_int_builtin_type(nbits, signed)
     return compute_qparams_by_dtype(weight, builtin, quantization_mode, block_sizes)
 
 
@@ -128,13 +128,13 @@ def compute_qparams_by_dtype(
             n % max(int(size), 1) for n, size in zip(weight.shape, block_sizes, strict=True)
         )
     ):
-        theirs: _Quantized | None = _in_host(
+        theirs: _Quantized | None = _in_library(
             "compute_qparams_by_dtype", weight, dtype, quantization_mode, block_sizes
         )
         return theirs
     block = [size if size > 0 else n for n, size in zip(weight.shape, block_sizes, strict=True)]
     codes, scale, zero_point = _quantize(weight, block, dtype, quantization_mode, float_codes=False)
-    tagged = _host().types.nptype_from_builtin(dtype)  # its metadata tells 4 bits from 8
+    tagged = _library().types.nptype_from_builtin(dtype)  # its metadata tells 4 bits from 8
     return codes.view(tagged), scale, None if zero_point is None else zero_point.view(tagged)
 
 
@@ -155,7 +155,7 @@ def dequantize_by_scale_and_zp(
     >>> dequantize_by_scale_and_zp(np.int8([[-2, 4]]), np.float32([[0.5]]), None).tolist()
     [[-1.0, 2.0]]
     """
-    promote = _host().promote_rank_to_same_as_data
+    promote = _library().promote_rank_to_same_as_data
     scales = promote(scale, quantized_data, axis)
     zeros = None if zero_point is None else promote(zero_point, quantized_data, axis)
     if (
@@ -164,5 +164,7 @@ def dequantize_by_scale_and_zp(
         and all(_covers(given, quantized_data) for given in (scales, zeros) if given is not None)
     ):
         return _coreml.dequantize(np.asarray(quantized_data), np.asarray(scales), zeros)
-    theirs: _Array = _in_host("dequantize_by_scale_and_zp", quantized_data, scale, zero_point, axis)
+    theirs: _Array = _in_library(
+        "dequantize_by_scale_and_zp", quantized_data, scale, zero_point, axis
+    )
     return theirs

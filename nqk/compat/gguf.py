@@ -7,19 +7,19 @@ import sys as _sys
 from functools import partial as _partial
 from typing import Any as _Any
 
-from nqk.compat import _hosts
+from nqk.compat import _libraries
 from nqk.compat._gguf import rows as _gguf_rows
 
-_host = _hosts.import_host("gguf", "gguf")
-_quants = _host.quants
+_library = _libraries.import_library("gguf", "gguf")
+_quants = _library.quants
 _Lazy = _quants.LazyNumpyTensor
 
 
 class _WholeTensor:
-    """Goes before a class of the host's, and gives the kernels all rows in one call."""
+    """A mixin for gguf's classes, which gives the kernels all rows in one call."""
 
     def __init_subclass__(cls) -> None:
-        """The host's would register the new class in the place of its own."""
+        """Overrides gguf's hook, which would register the new class in place of its own."""
 
     @classmethod
     def quantize(cls: _Any, tensor: _Any) -> _Any:
@@ -40,28 +40,32 @@ class _WholeTensor:
 def _now_or_later(function: _Any, tensor: _Any, dtype: str, shape: _Any) -> _Any:
     if isinstance(tensor, _Lazy):
         return _Lazy._wrap_fn(function, meta_noop=(dtype, shape))(tensor)
-    shape(tensor.shape)  # Raises the host's error for a row of partial blocks.
+    shape(tensor.shape)  # Raises gguf's error for a row of partial blocks.
     return function(tensor)
 
 
 def _stand_in(qtype: _Any) -> _Any:
-    """For a type that the host names, but has no class for."""
-    size, nbytes = _host.GGML_QUANT_SIZES[qtype]
+    """Makes a class for a type that gguf names, but has no class for."""
+    size, nbytes = _library.GGML_QUANT_SIZES[qtype]
     fits = staticmethod(lambda tensor: tensor.shape[-1] % size == 0)
     traits = {"qtype": qtype, "block_size": size, "type_size": nbytes, "can_quantize": fits}
     return type(qtype.name, (), traits)
 
 
-_HOST_CLASSES = {q: _quants._type_traits.get(q) or _stand_in(q) for q in _host.GGML_QUANT_SIZES}
+_LIBRARY_CLASSES = {
+    q: _quants._type_traits.get(q) or _stand_in(q) for q in _library.GGML_QUANT_SIZES
+}
 _SERVED: dict[_Any, _Any] = {
     qtype: type(
-        qtype.name, (_WholeTensor, host_class), {"__module__": __name__, **_gguf_rows.ROW_METHODS}
+        qtype.name,
+        (_WholeTensor, library_class),
+        {"__module__": __name__, **_gguf_rows.ROW_METHODS},
     )
-    for qtype, host_class in _HOST_CLASSES.items()
-    if _gguf_rows.SIZES.get(qtype.name) == (host_class.block_size, host_class.type_size)
+    for qtype, library_class in _LIBRARY_CLASSES.items()
+    if _gguf_rows.SIZES.get(qtype.name) == (library_class.block_size, library_class.type_size)
 }
 globals().update({q.name: served for q, served in _SERVED.items() if q in _quants._type_traits})
-_quantize_by_host = _gguf_rows.with_fast_float16(_quants, lambda *both: _quants.quantize(*both))
+_quantize_by_library = _gguf_rows.with_fast_float16(_quants, lambda *both: _quants.quantize(*both))
 
 quants = _sys.modules[__name__]  # so that `gguf.quants.quantize` is ours as well
 
@@ -80,7 +84,7 @@ def quantize(data: _Any, qtype: _Any) -> _Any:
     >>> quantize(np.ones((2, 256), np.float32), GGMLQuantizationType.Q4_K).shape
     (2, 144)
     """
-    return _SERVED[qtype].quantize(data) if qtype in _SERVED else _quantize_by_host(data, qtype)
+    return _SERVED[qtype].quantize(data) if qtype in _SERVED else _quantize_by_library(data, qtype)
 
 
 def dequantize(data: _Any, qtype: _Any) -> _Any:
@@ -93,6 +97,6 @@ def dequantize(data: _Any, qtype: _Any) -> _Any:
 
 
 def __getattr__(name: str) -> _Any:
-    if name.startswith("_") or not hasattr(_host, name):
+    if name.startswith("_") or not hasattr(_library, name):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(_host, name)
+    return getattr(_library, name)

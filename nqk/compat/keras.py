@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from nqk._api import arrays as _arrays
-from nqk.compat._hosts import import_host as _import_host
 from nqk.compat._keras import solver as _solver
 from nqk.compat._keras.zero_points import mended as _mended
+from nqk.compat._libraries import import_library as _import_library
 
 __all__ = ["gptq_quantize_matrix"]
 
@@ -23,17 +23,17 @@ def _to_array(value: Any, ops: Any) -> _arrays.Array:
     return _arrays.as_array(tensor.cpu() if hasattr(tensor, "detach") else tensor)
 
 
-def _width_known_by_extremes(function: Any, host: Any) -> float:
+def _width_known_by_extremes(function: Any, library: Any) -> float:
     """Keras' own callables read only the extremes of each row, in groups up to this wide.
 
     Two columns cost them far less than a whole group, and leave the backend's threads asleep.
     """
-    own = [host.compute_quantization_parameters, getattr(host, "_stored_scale_zero", None)]
+    own = [library.compute_quantization_parameters, getattr(library, "_stored_scale_zero", None)]
     quantizer = getattr(function, "__self__", None)
     if type(function) is functools.partial and function.func in own:
         inner = function.func
         size = function.keywords.get("group_size", -1)
-    elif type(quantizer) is getattr(host, "GPTQQuantizer", None):
+    elif type(quantizer) is getattr(library, "GPTQQuantizer", None):
         inner, size = function, function.__self__.group_size
     else:
         return 0
@@ -65,16 +65,17 @@ def gptq_quantize_matrix(
     >>> [int(code) for code in codes[0]]
     [0, 1, 15]
     """
-    host = _import_host("keras.src.quantizers.gptq", "keras")
-    ops = host.ops
+    library = _import_library("keras.src.quantizers.gptq", "keras")
+    ops = library.ops
     given = [value for value in (matrix, hessian, inv_hessian) if value is not None]
     if len(given) != 1:
         raise TypeError("gptq_quantize_matrix() takes exactly one of hessian and inv_hessian")
     is_inverse = inv_hessian is not None or (
-        hessian is None and "inv_hessian" in inspect.signature(host.gptq_quantize_matrix).parameters
+        hessian is None
+        and "inv_hessian" in inspect.signature(library.gptq_quantize_matrix).parameters
     )
     if compute_scale_zero is None:
-        own = host.compute_quantization_parameters
+        own = library.compute_quantization_parameters
         compute_scale_zero = functools.partial(own, bits=4, per_channel=True)
     weights = _to_array(weights_transpose, ops)
     dtype = weights.dtype.name if weights.dtype in _arrays.FLOATS else "float32"
@@ -91,7 +92,7 @@ def gptq_quantize_matrix(
     codes, group_index = _solver.gptq(
         weights,
         _to_array(given[0], ops),
-        _solver.Fit(fit, _width_known_by_extremes(compute_scale_zero, host)),
+        _solver.Fit(fit, _width_known_by_extremes(compute_scale_zero, library)),
         is_inverse=is_inverse,
         blocksize=blocksize,
         group_size=group_size,

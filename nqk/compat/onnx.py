@@ -10,9 +10,9 @@ import nqk as _nqk
 from nqk._api.host_layouts import matmul_nbits as _matmul_nbits
 from nqk._model.options import as_names as _as_names
 from nqk._model.selection import Selection as _Selection
-from nqk.compat import _hosts
+from nqk.compat import _libraries
 
-_hosts.import_host("onnx", "onnx")
+_libraries.import_library("onnx", "onnx")
 
 import onnx as _onnx  # noqa: E402
 

@@ -15,9 +15,9 @@ from nqk._api.results import with_arrays as _with_arrays
 from nqk._formats import Format as _Format
 from nqk._formats import find_format as _find_format
 from nqk._storage import Storage as _Storage
-from nqk.compat._hosts import import_host as _import_host
+from nqk.compat._libraries import import_library as _import_library
 
-_torch: Any = _import_host("torch", "torch")
+_torch: Any = _import_library("torch", "torch")
 
 if TYPE_CHECKING:
     from torch import Tensor

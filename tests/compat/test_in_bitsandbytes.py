@@ -128,7 +128,7 @@ def test_load_in_4bit(tmp_path, calls):
 
 
 def test_another_version_does_not_stop_a_bare_patch(monkeypatch):
-    monkeypatch.setattr("nqk.compat._patching.HOST_NAMES", ("gguf", "bitsandbytes"))
+    monkeypatch.setattr("nqk.compat._patching.LIBRARY_NAMES", ("gguf", "bitsandbytes"))
     monkeypatch.setattr(host, "quantize_4bit", lambda A: A)
     with pytest.warns(UserWarning, match="bitsandbytes is not patched"), nqk.patch() as patch:
         assert repr(patch) == "<nqk.patch of gguf.quants>"

@@ -62,7 +62,7 @@ def test_twice_is_harmless():
 
 
 def test_no_argument_means_all_that_are_installed(monkeypatch):
-    for name in set(_patching.HOST_NAMES) - {"gguf"}:
+    for name in set(_patching.LIBRARY_NAMES) - {"gguf"}:
         monkeypatch.setitem(sys.modules, name, None)
     with nqk.patch():
         assert is_patched()
@@ -73,7 +73,7 @@ def test_with_no_argument_a_host_that_fails_to_import_is_passed_over(monkeypatch
     monkeypatch.syspath_prepend(tmp_path)
     for name in [name for name in sys.modules if name.startswith("modelopt")]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setattr(_patching, "HOST_NAMES", ("gguf", "modelopt"))
+    monkeypatch.setattr(_patching, "LIBRARY_NAMES", ("gguf", "modelopt"))
     with pytest.warns(UserWarning, match="modelopt .* 'a_missing_requirement'"), nqk.patch():
         assert is_patched()
     with pytest.raises(ModuleNotFoundError, match="a_missing_requirement"):
@@ -86,7 +86,7 @@ def test_with_no_argument_a_host_that_fails_to_import_is_passed_over(monkeypatch
 
 
 def test_unknown_host():
-    with pytest.raises(ValueError, match="unknown host 'onnx'; choose from gguf, coremltools"):
+    with pytest.raises(ValueError, match="unknown library 'onnx'; choose from gguf, coremltools"):
         nqk.patch("gguf", "onnx")
 
 

@@ -7,12 +7,12 @@ from importlib import import_module
 import pytest
 
 import nqk
-from nqk.compat._patching import HOST_NAMES, declaration
+from nqk.compat._patching import LIBRARY_NAMES, declaration
 from tests.cli.support import run_process
 
 pytestmark = [pytest.mark.torch, pytest.mark.patched_libraries]
 
-HOOKED = {name: [hook.module for hook in declaration(name).hooks] for name in HOST_NAMES}
+HOOKED = {name: [hook.module for hook in declaration(name).hooks] for name in LIBRARY_NAMES}
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     for modules in HOOKED.values():
@@ -32,10 +32,10 @@ def functions(host):
 
 
 def snapshot():
-    return {host: functions(host) for host in HOST_NAMES}
+    return {host: functions(host) for host in LIBRARY_NAMES}
 
 
-@pytest.mark.parametrize("hosts", [*((name,) for name in HOST_NAMES), ()], ids=str)
+@pytest.mark.parametrize("hosts", [*((name,) for name in LIBRARY_NAMES), ()], ids=str)
 def test_patch_twice_and_undo(hosts):
     before = snapshot()
     with nqk.patch(*hosts):
@@ -44,7 +44,9 @@ def test_patch_twice_and_undo(hosts):
             assert snapshot() == during
         assert snapshot() == during
     assert snapshot() == before
-    assert tuple(host for host in before if before[host] != during[host]) == (hosts or HOST_NAMES)
+    assert tuple(host for host in before if before[host] != during[host]) == (
+        hosts or LIBRARY_NAMES
+    )
     for host, old in before.items():
         replaced = {old[key] for key in old if during[host][key] != old[key]}
         assert replaced.isdisjoint(during[host].values()), "a copy of an original was left"
@@ -69,5 +71,5 @@ def test_run_patches_each_host_as_it_is_imported(tmp_path):
     )
     outcome = run_process("run", tmp_path / "script.py")
     assert (outcome.status, "nqk: warning" in outcome.err) == (0, False), outcome.err
-    expected = [*(f"{host} True" for host in HOST_NAMES), "nqk.compat._patches.modelopt"]
+    expected = [*(f"{host} True" for host in LIBRARY_NAMES), "nqk.compat._patches.modelopt"]
     assert outcome.out.splitlines()[-6:] == expected

@@ -29,7 +29,7 @@ _PLAIN = """
     qwen2 qwen2moe qwen3 qwen3moe smollm3 stablelm starcoder2
 """
 PLAIN_DECODERS = frozenset(_PLAIN.split())
-"""These end in a norm, and each of their blocks has a feed-forward network."""
+"""Architectures that end in a norm, and have a feed-forward network in each block."""
 
 ROTATE_WHOLE_HEADS = PLAIN_DECODERS - {"gptneox", "phi2", "phi3", "stablelm"}
 
@@ -37,7 +37,7 @@ READS_AN_EOS = re.compile(r"bert|embed|^t5|^(kokoro|zonos3)$")
 """Encoders and speech models, whose text may end in an EOS token."""
 
 UNEVEN = frozenset({"deci", "gemma3n", "gemma4"})
-"""Some of their blocks lack layers that the others have, or have none at all."""
+"""Architectures in which some blocks lack layers that the others have, or have none at all."""
 
 CORE_LAYER = re.compile(
     r"\.(attn_([qkv]|qkv|output)|ffn_(up|down|gate|gate_inp)(_exps)?|ssm_(in|out)|\w+_norm)\.weight"
@@ -54,7 +54,7 @@ WINDOW_PERIODS = {
 ROPE_PERIODS = dict.fromkeys(("afmoe", "llama4", "smallthinker", "smollm3"), 4)
 """One block in so many has no rope."""
 ODD_BLOCK_FIRST = frozenset({"cohere2moe", "laguna", "modern-bert", "smallthinker"})
-"""In these, that block starts each period. In the others it ends it."""
+"""Architectures in which that block starts each period. In the others it ends it."""
 KNOWN_BY_DEPTH = {"gemma2": [46], "gemma3": [62], "exaone4": [64], "deepseek2": [26, 27, 47, 48]}
 """llama.cpp runs another graph for a model that has one of these numbers of blocks."""
 
@@ -64,7 +64,7 @@ _NUMBERED = """
     kimi-k31 limite metis16 minicpm3 minimax-01 nanbeige qwen4exp rwkv7 t5 t5encoder zaya1
 """
 NUMBERED = frozenset(_NUMBERED.split())
-"""Their graphs compute with a block's number or the number of blocks, or link blocks by number."""
+"""Architectures whose graphs depend on a block's index or on the number of blocks."""
 
 # The types in which llama.cpp reads keys, by how they end. Architectures' other keys are integers.
 _KEY_TYPES = {
@@ -108,7 +108,7 @@ def key_type(architecture: str, key: str) -> type | None:
 
 
 def longest_name(architecture: str) -> int:
-    """In bytes. The programs for image models raise ggml's limit."""
+    """The limit on a tensor's name, in bytes. The programs for image models raise ggml's."""
     return 63 if architecture in RUN_BY_LLAMA_CPP else 127
 
 

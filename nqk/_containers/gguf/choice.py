@@ -20,7 +20,7 @@ from nqk._model.tensors import StoredTensor, StoredType
 
 
 def _fallback(kind: StoredType, tensor: StoredTensor) -> tuple[StoredType, str]:
-    """For a type whose blocks the rows do not fill: another, and the reason."""
+    """The fallback for a type whose block size does not divide the rows, and the reason."""
     while tensor.shape[-1] % kind.block_size:
         reason = f"rows are not a multiple of {kind.block_size} long"
         kind = TYPES[find_format(kind.name, BlockFormat).fallback or "f16"]
@@ -34,7 +34,7 @@ def _step(tensor: StoredTensor, kind: StoredType, reason: str | None) -> Step:
 
 
 class TypePolicy:
-    """Is shown the tensors in order, since a type depends on how many like it came before."""
+    """llama-quantize's choice of types. Pass the tensors in order, since its rules count them."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class TypePolicy:
         self._preset, self._request, self._options = preset, request, options
         self._model, self._in_imatrix = architecture, in_imatrix
         self._allowed = list(map(find_writable, options.types or (*SOLVABLE, "f16", "bf16")))
-        self._patterns = [(compiled(text), find_writable(name)) for text, name in options.rules()]
+        self._patterns = [(compiled(text), find_writable(name)) for text, name in options.rules]
         self._embedding_type, self._head_type = (
             None if name is None else find_writable(name)
             for name in (options.token_embedding_type, options.output_tensor_type)
@@ -82,24 +82,23 @@ class TypePolicy:
         self._chosen.append(name)
         if kind is None:
             return self._under_budget(tensor)
-        if kind.name in needing_importance(preset.name if preset else None) and self._is_unreached(
-            name
-        ):
+        needs_importance = kind.name in needing_importance(preset.name if preset else None)
+        if needs_importance and self._is_bare_mtp(name):
             kind, reason = TYPES["q4_k"], "a layer for multi-token prediction, with no importance"
         if tensor.shape[-1] % kind.block_size:
             kind, reason = _fallback(kind, tensor)
         return [_step(tensor, kind, reason)]
 
-    def _is_unreached(self, name: str) -> bool:
-        """Neither llama-imatrix nor calibration runs the layers for multi-token prediction."""
+    def _is_bare_mtp(self, name: str) -> bool:
+        """Whether it is in a multi-token prediction layer with no imatrix entry, as is usual."""
         return layer_of(name) in self._mtp and name not in self._in_imatrix
 
     def _under_budget(self, tensor: StoredTensor) -> list[Step]:
         name, own = tensor.name, tensor.type
         # llama-imatrix leaves these out, so llama-quantize could not follow a plan that did not.
-        is_left_out = role_of(name) in (Role.HEAD, Role.EMBEDDING) or self._is_unreached(name)
-        is_guided = not is_left_out and (self._request.is_calibrated or name in self._in_imatrix)
-        kinds = [kind for kind in self._allowed if is_guided or kind.name not in NEED_IMPORTANCE]
+        is_left_out = role_of(name) in (Role.HEAD, Role.EMBEDDING) or self._is_bare_mtp(name)
+        has_entry = not is_left_out and (self._request.is_calibrated or name in self._in_imatrix)
+        kinds = [kind for kind in self._allowed if has_entry or kind.name not in NEED_IMPORTANCE]
         if not (kinds or is_left_out):
             raise OptionError(
                 f"{keyword('types')}: for {name}, they all need {keyword('imatrix')} or"
@@ -115,8 +114,8 @@ class TypePolicy:
         may_stay = not self._options.types or own in fitting or len(smaller) < len(set(fitting))
         return [_step(tensor, kind, reason) for kind in smaller + [own] * may_stay]
 
-    def idle_options(self) -> Iterator[str]:
-        """A line for each option that changed nothing, which llama-quantize passes over."""
+    def notes_on_unused_options(self) -> Iterator[str]:
+        """Yields a note for each option that changed nothing."""
         seen, option = set(map(role_of, self._chosen)), keyword("tensor_types")
         if self._patterns and self._preset and not self._has_blocks:
             yield f"{option} has no effect with {self._preset.name}, as in llama-quantize."

@@ -49,10 +49,13 @@ class Gguf(MixedContainer):
     model: GgufModel
 
     @classmethod
-    def view(cls, source: Model, request: Request) -> GgufModel:
+    def check_request(cls, request: Request) -> None:
         request.options.check(request)
         if not request.budget:
-            find_preset(request.format)  # before any tokenizer is fetched
+            find_preset(request.format)
+
+    @classmethod
+    def view(cls, source: Model, request: Request) -> GgufModel:
         if isinstance(source, GgufModel):
             return source
         if request.options.keep_split:
@@ -67,17 +70,16 @@ class Gguf(MixedContainer):
     @classmethod
     def preset_sizes(cls, source: Model) -> Iterator[PresetSize]:
         options = GgufOptions(allow_requantize=True)
-        request = Request(
-            source="", destination="any", format="COPY", options=options, dry_run=True
-        )
+        request = Request(source="", destination="any", options=options, dry_run=True)
         try:
             model = cls.view(source, request)
             weights = sum(tensor.size for tensor in model.tensors) or 1
             for name in (name for name, preset in PRESETS.items() if preset.base):
                 container = cls(model, replace(request, format=name))
                 plan = container.lay_out([step for (step,) in container.candidates()])
-                bits, starved = 8 * plan.blueprint.tensor_bytes / weights, importance.first_starved
-                yield PresetSize(name, plan.blueprint.nbytes, bits, bool(starved(plan.steps, name)))
+                bits = 8 * plan.blueprint.tensor_bytes / weights
+                needs_importance = bool(importance.first_missing(plan.steps, name))
+                yield PresetSize(name, plan.blueprint.nbytes, bits, needs_importance)
         except (CheckpointError, OptionError) as error:
             if isinstance(error, HubUnreachableError):
                 raise
@@ -87,7 +89,7 @@ class Gguf(MixedContainer):
         whole = with_overrides(model, dict(options.override_kv))
         super().__init__(without_layers(whole, options.prune_layers), request)
         check_gguf(self.model)
-        self._imatrix = importance.chosen_imatrix(options)
+        self._imatrix = importance.load_imatrix(options)
         self._entries = self._imatrix.entries if self._imatrix else {}
         self.basis = "imatrix" if self._imatrix else "weights"
         self._preset = None if request.budget else find_preset(request.format)
@@ -103,20 +105,18 @@ class Gguf(MixedContainer):
         return [self._with_importance(self._policy.candidates(tensor)) for tensor in tensors]
 
     def _with_importance(self, steps: list[Step]) -> list[Step]:
-        """The steps of one tensor. Those whose type has a search get its columns' importance."""
-        guide: Importance | None = (
-            importance.entry_for(steps, self._imatrix) if self._imatrix else None
-        )
-        if self.request.budget and not (guide or self.request.is_calibrated):
-            guide = self._priors.importance(steps[0].tensor)
-        return [replace(s, importance=guide) if importance.is_searched(s) else s for s in steps]
+        """Attaches a tensor's imatrix entry to its steps. `Encoder` hands it to the kernel."""
+        entry: Importance | None = importance.entry_for(steps, self._imatrix)
+        if self.request.budget and not (entry or self.request.is_calibrated):
+            entry = self._priors.importance(steps[0].tensor)
+        return [replace(s, importance=entry) if s.uses_importance else s for s in steps]
 
     def lay_out(self, steps: Sequence[Step]) -> Plan:
         self._check_decodable(steps)
         name = self._preset.name if self._preset else "mixed"
-        notes = [*self.model.notes, *self._policy.idle_options()]
+        notes = [*self.model.notes, *self._policy.notes_on_unused_options()]
         if not self.request.is_calibrated:
-            notes += importance.notes(steps, name, self._imatrix, dry_run=self.request.dry_run)
+            notes += importance.check(steps, name, self._imatrix, dry_run=self.request.dry_run)
         notes += (
             f"{step.tensor.name} is rounded with most care for the columns that the last norm"
             " enlarges. A saved plan holds only types, so with a preset it gives a worse model."
@@ -155,7 +155,7 @@ class Gguf(MixedContainer):
         return layout.in_shards(layout.shards_within(limit, tensors), name)
 
     def _file_type(self, steps: Sequence[Step]) -> int | None:
-        """llama.cpp has no number for a mix, which takes that of its commonest type."""
+        """`general.file_type`. llama.cpp has none for a mix, so that takes its main type's."""
         if self._preset:
             return self._preset.file_type
         weights: Counter[str] = Counter()
@@ -164,7 +164,7 @@ class Gguf(MixedContainer):
         return FILE_TYPES.get(weights.most_common(1)[0][0], FILE_TYPES["q8_0"])
 
     def _metadata(self, steps: Sequence[Step]) -> Metadata:
-        """The source's, with the keys that llama-quantize sets moved to the end, as it does."""
+        """The output's metadata. As in llama-quantize, the keys that change move to the end."""
         metadata, count = self.model.metadata, f"{self.model.architecture}.block_count"
         changed = {"general.quantization_version": value_of(_QUANTIZATION_VERSION)}
         if (file_type := self._file_type(steps)) is not None:
@@ -173,12 +173,8 @@ class Gguf(MixedContainer):
             changed["general.file_type"] = metadata["general.file_type"]
         overrides = {key: metadata[key] for key, _ in self._options.override_kv}
         pruned = {count: metadata[count]} if self._options.prune_layers else {}
-        for later in (
-            changed,
-            overrides,
-            self._imatrix.provenance() if self._imatrix else {},
-            pruned,
-        ):
+        provenance = self._imatrix.provenance() if self._imatrix else {}
+        for later in (changed, overrides, provenance, pruned):
             metadata = {key: value for key, value in metadata.items() if key not in later} | later
         return metadata
 
@@ -187,20 +183,18 @@ class Gguf(MixedContainer):
         return Priors(self.model)
 
     def stored_as(self, step: Step) -> tuple[str, int]:
-        """As llama.cpp counts them, bits for each weight leave out the padding."""
+        """Padding counts towards a file size, but as in llama.cpp, not towards bits per weight."""
         nbytes, budget = _type(step).nbytes(step.tensor.size), self.request.budget
-        return _type(step).name, nbytes + -nbytes % (
-            self.model.alignment if budget and budget.size else 1
-        )
+        padding = -nbytes % self.model.alignment if budget and budget.size else 0
+        return _type(step).name, nbytes + padding
 
     def sensitivity(self, tensor: StoredTensor) -> Sensitivity:
-        guide = self._entries.get(tensor.name) or self._priors.importance(tensor)
-        return guessed_sensitivity(tensor, guide)
+        entry = self._entries.get(tensor.name) or self._priors.importance(tensor)
+        return guessed_sensitivity(tensor, entry)
 
     def kl_for_squared_error(self, tensor: StoredTensor, mean_square: float) -> float:
-        return self._priors.relative_cost(tensor.name, mean_square) / (
-            tensor.size * mean_square or 1
-        )
+        cost = self._priors.relative_cost(tensor.name, mean_square)
+        return cost / (tensor.size * mean_square or 1)
 
     def advice_for_less(self, candidates: Sequence[Sequence[Step]]) -> str:
         types, smallest = self._options.types, (own[0] for own in candidates if own[1:])

@@ -13,7 +13,7 @@ _LENGTH_BYTES = 8
 
 
 def to_text(data: bytes) -> str:
-    """Bytes that are not UTF-8 survive the way back."""
+    """Decodes UTF-8 so that `to_bytes` restores even invalid bytes."""
     return data.decode("utf-8", "surrogateescape")
 
 

@@ -272,7 +272,7 @@ def _check_override(key: str, value: Override, old: Any, architecture: str) -> N
 
 
 def _tensors_that_fit(model: GgufModel) -> set[str]:
-    """Those whose layer and shape agree with the settings, by the rules of a usual decoder."""
+    """Names the tensors whose layer and shape agree with the settings, for a usual decoder."""
     keys = "block_count", "embedding_length", "attention.head_count", "feed_forward_length"
     count, width, heads, inner = (model.setting(key) or 0 for key in keys)
     key, value = (

@@ -8,12 +8,7 @@ from numpy.typing import NDArray
 
 from nqk._containers.gguf.cursor import Cursor, open_cursor, to_bytes
 from nqk._containers.gguf.header import MAGIC, MOST_ENTRIES, read_header
-from nqk._containers.gguf.metadata import (
-    Metadata,
-    first_integer,
-    first_string,
-    value_of,
-)
+from nqk._containers.gguf.metadata import Metadata, first_integer, first_string, value_of
 from nqk._containers.gguf.tensor_types import TYPES
 from nqk._errors import CheckpointError
 from nqk._model.reading import SourceFile, refuse_lookalike
@@ -34,7 +29,7 @@ class Entry:
     """What to divide by: a count for each expert, or the .dat form's one number."""
 
     def read(self, columns: int) -> NDArray[np.float32]:
-        """A row for each expert, with llama-quantize's float32 arithmetic."""
+        """Each column's mean squared activation, a row for each expert, as in llama-quantize."""
         sums = self.sums.read()
         with np.errstate(all="ignore"):
             if isinstance(self.counts, int):
@@ -59,7 +54,7 @@ class Imatrix:
     chunks: int
 
     def provenance(self) -> Metadata:
-        """What llama-quantize records of the matrix in the model: names, without their folders."""
+        """The `quantize.imatrix.*` keys that llama-quantize writes, with no folder names."""
         values = {"file": value_of(_shortened(self.path.name))}
         if self.dataset is not None:
             values["dataset"] = value_of(_shortened(PureWindowsPath(self.dataset).name))

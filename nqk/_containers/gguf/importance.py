@@ -1,4 +1,4 @@
-"""Finds each tensor's entry in an importance matrix, and the tensors that lack one."""
+"""Matches the entries of an importance matrix, which `imatrix.py` parses, to a plan's tensors."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,17 +9,11 @@ from nqk._containers.gguf.options import GgufOptions
 from nqk._containers.gguf.presets import needing_importance
 from nqk._containers.gguf.roles import Role, role_of
 from nqk._errors import CheckpointError, OptionError, keyword, some_of
-from nqk._formats import BlockFormat
 from nqk._model.plan import Step
 
 
-def is_searched(step: Step) -> bool:
-    format = step.storage and step.storage.format
-    return isinstance(format, BlockFormat) and format.uses_importance
-
-
-def chosen_imatrix(options: GgufOptions) -> Imatrix | None:
-    """The matrix with the entries that the options leave, under their names after pruning."""
+def load_imatrix(options: GgufOptions) -> Imatrix | None:
+    """Opens the matrix, filters its entries by the options, and renumbers them after pruning."""
     if options.imatrix is None:
         return None
     imatrix, includes = read_imatrix(options.imatrix), bool(options.include_weights)
@@ -37,10 +31,10 @@ def chosen_imatrix(options: GgufOptions) -> Imatrix | None:
     return replace(imatrix, entries=dict(zip(names, entries.values(), strict=True)))
 
 
-def entry_for(steps: Sequence[Step], imatrix: Imatrix) -> Entry | None:
-    """The entry for one tensor's steps. It is checked now, so that it stops nothing midway."""
+def entry_for(steps: Sequence[Step], imatrix: Imatrix | None) -> Entry | None:
+    """The entry for one tensor's candidate steps, or None if none of them can use it."""
     name, shape = steps[0].tensor.name, steps[0].tensor.shape
-    if not (steps[0].storage and (entry := imatrix.entries.get(name))):
+    if not (imatrix and steps[0].storage and (entry := imatrix.entries.get(name))):
         return None
     size, needed = entry.sums.size, shape[-1] * (1, *shape)[-3]
     if size != needed and role_of(name) is not Role.EMBEDDING:
@@ -48,28 +42,28 @@ def entry_for(steps: Sequence[Step], imatrix: Imatrix) -> Entry | None:
             f"{imatrix.path} was made for another model: it has {size:,} values for {name},"
             f" which needs {needed:,}"
         )
-    if size != needed or not any(map(is_searched, steps)):
+    if size != needed or not any(step.uses_importance for step in steps):
         return None
-    entry.read(shape[-1])
+    entry.read(shape[-1])  # Refuses a damaged entry now, and not halfway through the run.
     return entry
 
 
-def _unguided(steps: Sequence[Step]) -> list[Step]:
-    """llama-imatrix usually leaves out the embedding and the head, so they do not count."""
+def _missing(steps: Sequence[Step]) -> list[Step]:
+    """The steps with no entry, except the embedding and the head, which llama-imatrix skips."""
     inner = (s for s in steps if role_of(s.tensor.name) not in (Role.EMBEDDING, Role.HEAD))
-    return [step for step in inner if is_searched(step) and not step.importance]
+    return [step for step in inner if step.uses_importance and not step.importance]
 
 
-def first_starved(steps: Sequence[Step], preset: str) -> Step | None:
+def first_missing(steps: Sequence[Step], preset: str) -> Step | None:
     """The first step that lacks importance, and whose type is too coarse to do without."""
-    return next((s for s in _unguided(steps) if str(s.storage) in needing_importance(preset)), None)
+    return next((s for s in _missing(steps) if str(s.storage) in needing_importance(preset)), None)
 
 
-def notes(
+def check(
     steps: Sequence[Step], preset: str, imatrix: Imatrix | None, *, dry_run: bool
 ) -> list[str]:
-    """Says which tensors go without importance, or refuses where the preset cannot."""
-    if step := first_starved(steps, preset):
+    """Refuses if a type needs an entry that is missing. Returns notes on the other gaps."""
+    if step := first_missing(steps, preset):
         what = f"{preset}, with {step.storage} tensors,"
         ways = f"{keyword('imatrix')} or {keyword('calibrate')}"
         if imatrix:
@@ -77,7 +71,7 @@ def notes(
         if not dry_run:
             raise OptionError(f"{what} needs an importance matrix; pass {ways}")
         return [f"A real run of {what} needs {ways}."]
-    if imatrix and (bare := [step.tensor.name for step in _unguided(steps)]):
-        return [f"The importance matrix has no entry for {some_of(bare)}."]
-    is_idle = imatrix and not any(step.importance for step in steps)
-    return ["No tensor's type uses the importance matrix."] if is_idle else []
+    if imatrix and (names := [step.tensor.name for step in _missing(steps)]):
+        return [f"The importance matrix has no entry for {some_of(names)}."]
+    is_unused = imatrix and not any(step.importance for step in steps)
+    return ["No tensor's type uses the importance matrix."] if is_unused else []

@@ -28,7 +28,7 @@ class GgufModel(Model):
     is_searched_for_damage = True
 
     def __init__(self, path: Path) -> None:
-        """Of a split model, `path` is the first file."""
+        """Reads the headers. For a split model, `path` is the first shard."""
         first = read_header(start := SourceFile.at(path))
         self.path, self.alignment = path, first.alignment
         self.files = [start, *map(SourceFile.at, _split_files(path, first)[1:])]

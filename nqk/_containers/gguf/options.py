@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from nqk._containers.gguf.edits import Override
-from nqk._containers.gguf.type_rules import Rule, read_rules, split_rule
+from nqk._containers.gguf.type_rules import Rule, compiled, read_rules, split_rule
 from nqk._errors import OptionError, keyword, whole_number
 from nqk._model.options import Options, as_names, as_path, as_size, option
 from nqk._model.request import Request
@@ -69,7 +70,13 @@ class GgufOptions(Options):
         repeats=True,
     )
     tensor_type_file: Path | None = option(
-        None, "such rules", "FILE", convert=as_path, parse=Path, repeats=True, joins="tensor_types"
+        None,
+        "a file of such rules",
+        "FILE",
+        convert=as_path,
+        parse=Path,
+        repeats=True,
+        joins="tensor_types",
     )
     token_embedding_type: str | None = option(None, "the token embedding's type", "TYPE")
     output_tensor_type: str | None = option(None, "the output head's type", "TYPE")
@@ -102,15 +109,18 @@ class GgufOptions(Options):
         named = *self.tensor_types, self.tensor_type_file, self.imatrix
         return [path for path in named if isinstance(path, Path)]
 
+    @cached_property
     def rules(self) -> list[Rule]:
-        """The patterns with their types, from the files too, in their order."""
+        """The patterns with their types, in order. A file is read once, since it may be a pipe."""
         given = filter(None, (*self.tensor_types, self.tensor_type_file))
         return [
             r for item in given for r in (read_rules(item) if isinstance(item, Path) else [item])
         ]
 
     def check(self, request: Request) -> None:
-        """Refuses options that contradict each other."""
+        """Refuses options that contradict each other, and malformed rules."""
+        for pattern, _ in self.rules:
+            compiled(pattern)
         given = {*self.given(), *["calibrate"] * request.is_calibrated}
         for pair in (
             ("calibrate", "imatrix"),

@@ -35,13 +35,16 @@ class Onnx(Container):
 
         return OnnxModel(path)
 
+    @classmethod
+    def check_request(cls, request: Request) -> None:
+        if request.is_calibrated or request.include:
+            option = keyword("include" if request.include else "calibrate")
+            raise OptionError(f"{option} does not apply to ONNX")
+
     def __init__(self, model: "OnnxModel", request: Request) -> None:
         from nqk._containers.onnx.matmuls import nbits_storage
 
         super().__init__(model, request)
-        if request.is_calibrated or request.include:
-            option = keyword("include" if request.include else "calibrate")
-            raise OptionError(f"{option} does not apply to ONNX")
         try:
             self._storage = nbits_storage(request.format, **vars(request.options))
         except ValueError as error:

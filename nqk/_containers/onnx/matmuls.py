@@ -38,7 +38,7 @@ class Weight:
 
     tensor: TensorProto
     values: list[Value] = field(default_factory=list)
-    """Its own, and those that Identity nodes make of it."""
+    """The weight's own value, and its aliases through Identity nodes."""
     nodes: list[NodeProto] = field(default_factory=list)
     obstacle: str | None = None
 
@@ -48,7 +48,7 @@ class Weight:
 
     @property
     def node_names(self) -> list[str]:
-        """Exporters number their weights, so a pattern may match one of these instead."""
+        """The MatMuls' names, which patterns also match, since exporters number their weights."""
         return [node.name for node in self.nodes if node.name]
 
     def reason_to_keep(self, name: str, storage: Storage, selection: Selection) -> str | None:
@@ -90,12 +90,9 @@ def find_weights(root: Scope) -> Iterator[Weight]:
 
 
 def initializers_for(weight: Weight, storage: Storage) -> list[TensorProto]:
-    """Those that stand for it, in the order of the node's inputs, as yet without data."""
-    (inputs, outputs), bits, block = (
-        weight.tensor.dims,
-        int(storage.format.bits),
-        storage.block or 1,
-    )
+    """Empty initializers for the codes, scales and zero points, in MatMulNBits' input order."""
+    inputs, outputs = weight.tensor.dims
+    bits, block = int(storage.format.bits), storage.block or 1
     blocks = -(-inputs // block)
     parts = [
         (f"Q{bits}", TensorProto.UINT8, (outputs, blocks, block * bits // 8)),

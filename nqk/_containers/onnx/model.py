@@ -16,7 +16,15 @@ from nqk._containers.onnx.graph import DEEPEST_GRAPH, Scope, check_wiring
 from nqk._containers.onnx.matmuls import OPERATOR, Weight, find_weights
 from nqk._errors import CheckpointError
 from nqk._model.reading import SourceFile, refuse_lookalike
-from nqk._model.tensors import FLOATS, Bytes, CodedMatrix, Model, Reader, StoredTensor, StoredType
+from nqk._model.tensors import (
+    FLOATS,
+    Bytes,
+    Model,
+    QuantizedMatrix,
+    Reader,
+    StoredTensor,
+    StoredType,
+)
 
 _LARGEST_PROTO = (1 << 31) - 1
 _MOST_AXES = 32
@@ -77,7 +85,7 @@ class TransposedWeight(StoredTensor):
 
 
 def _tensors_in(message: Any) -> Iterator[TensorProto]:
-    """In subgraphs, attributes and functions too."""
+    """Yields every tensor of a message, also in subgraphs, attributes and functions."""
     for about, value in message.ListFields():
         for item in (
             () if about.message_type is None else [value] if hasattr(value, "ListFields") else value
@@ -86,10 +94,8 @@ def _tensors_in(message: Any) -> Iterator[TensorProto]:
 
 
 def _type_of(tensor: TensorProto, size: int) -> StoredType:
-    name, dtype = (
-        TensorProto.DataType.Name(tensor.data_type),
-        helper.tensor_dtype_to_np_dtype(tensor.data_type),
-    )
+    name = TensorProto.DataType.Name(tensor.data_type)
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
     if dtype.name in FLOATS:
         return StoredType(dtype.name, 1, dtype.itemsize, dtype)
     nbytes = -(-size * _NARROW_BITS.get(name, 8 * dtype.itemsize) // 8)
@@ -179,16 +185,16 @@ class OnnxModel(Model):
                 raise CheckpointError(f"{outside}: a link takes {location} out of it")
         return self._data_files[location]
 
-    def coded_matrices(self) -> list[CodedMatrix]:
+    def quantized_matrices(self) -> list[QuantizedMatrix]:
         by_name, found = {tensor.name: tensor for tensor in self.tensors}, {}
         for node in (n for scope in self.root.walk() for n in scope.nodes if n.op_type == OPERATOR):
-            own, sizes = (
-                [by_name[name] for name in node.input[1:4] if name in by_name],
-                {attribute.name: attribute.i for attribute in node.attribute},
-            )
+            own = [by_name[name] for name in node.input[1:4] if name in by_name]
+            sizes = {attribute.name: attribute.i for attribute in node.attribute}
             if own[1:]:
                 size = sizes.get("K", 0) * sizes.get("N", 0)
-                found[own[0].name] = CodedMatrix(f"uint{sizes.get('bits', 4)}", size, own, own[1:2])
+                found[own[0].name] = QuantizedMatrix(
+                    f"uint{sizes.get('bits', 4)}", size, own, own[1:2]
+                )
         return list(found.values())
 
 

@@ -33,20 +33,20 @@ def _release(folds: Sequence[Fold]) -> set[Value]:
 
 
 def _delete(entries: Any, is_gone: Callable[[Any], bool]) -> None:
-    """One by one, because refilling the list would copy every weight."""
+    """Deletes entries one by one, because refilling the list would copy every weight."""
     for index in reversed(range(len(entries))):
         if is_gone(entries[index]):
             del entries[index]
 
 
 def remove_values(root: Scope, values: Set[Value]) -> None:
-    """With the nodes that make them."""
+    """Removes the values, and the nodes that produce them."""
     for scope in root.walk():
         _rewrite(scope, [], {name for name, value in scope.values.items() if value in values})
 
 
 def _take_weights_name(fold: Fold, weight: Value) -> None:
-    """As the host does, since other tools find a weight by its name."""
+    """Gives the codes the weight's name, as ModelOpt does, since other tools look for it."""
     result = fold.scope.values[fold.codes.name]
     if all(scope is fold.scope and node is not None for scope, node in result.readers):
         for _, node in result.readers:

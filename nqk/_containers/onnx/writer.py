@@ -34,7 +34,7 @@ def _field_head(number: int, length: int) -> bytes:
 
 
 def _initializer_head(tensor: TensorProto) -> bytes:
-    """All of a graph's entry for it but the data, which comes last."""
+    """Serializes an initializer up to its data, which comes last."""
     inner: bytes = tensor.SerializeToString()
     inner += _field_head(tensor.RAW_DATA_FIELD_NUMBER, _nbytes(tensor))
     return _field_head(GraphProto.INITIALIZER_FIELD_NUMBER, len(inner) + _nbytes(tensor)) + inner
@@ -54,7 +54,7 @@ def _nothing(slab: Any, is_first: bool) -> list[NDArray[Any]]:
 
 
 def lay_out(model: OnnxModel, path: Path, storage: Storage, chosen: Sequence[str]) -> Blueprint:
-    """This uses up the model's graph. `path` is the output's."""
+    """Lays out the output at `path`. The model's graph is rewritten in place, so call it once."""
     weights = [model.weights[tensor] for tensor in chosen]
     added = dict(zip(chosen, use_nbits(model.proto, model.root, weights, storage), strict=True))
     blueprint = (

@@ -65,7 +65,7 @@ def quantized_steps(
         elif storage.is_microscaled:
             # Servers join some layers, and keep only one global scale for them.
             names = configs.joined_with(tensor.name) if storage.has_global_scale else ()
-            yield Step(tensor, storage, peers=tuple(by_name[n] for n in names if n in by_name))
+            yield Step(tensor, storage, fused_with=tuple(by_name[n] for n in names if n in by_name))
         else:
             yield Step(tensor, replace(storage, scale_dtype=configs.scale_dtype(config, tensor)))
 

@@ -33,7 +33,7 @@ class Companions:
 
     @property
     def names(self) -> list[str]:
-        """All of them, for a message."""
+        """Every companion file's name, for a message."""
         return _compact([*self.files, *(name for left in self.left_out.values() for name in left)])
 
     def notes(self) -> Iterator[str]:

@@ -12,7 +12,7 @@ import nqk
 from nqk._containers.safetensors.header import BYTES, TYPE_OF_DTYPE, Entry
 from nqk._errors import CheckpointError
 from nqk._formats import E8M0, ROW
-from nqk._model.tensors import CodedMatrix, StoredTensor
+from nqk._model.tensors import QuantizedMatrix, StoredTensor
 from nqk._storage import FLOAT8, Storage
 
 _WORD, _WORD_BITS = TYPE_OF_DTYPE["int32"], 32
@@ -86,10 +86,8 @@ class CompressedMatrix:
             raise CheckpointError(f"{path}: {self.name} is damaged: {error}") from None
 
     def _tensor(self) -> "nqk.AffineTensor":
-        scale, bits = (
-            np.atleast_2d(_read(self.pieces["_scale"])),
-            int(nqk.FORMATS[self.format].bits),
-        )
+        scale = np.atleast_2d(_read(self.pieces["_scale"]))
+        bits = int(nqk.FORMATS[self.format].bits)
         scale = scale.view(E8M0) if scale.dtype == np.uint8 else scale
         block = tuple(size // count for size, count in zip(self.shape, scale.shape, strict=True))
         if self.format == FLOAT8:
@@ -148,7 +146,7 @@ def _shape_of(pieces: Mapping[str, StoredTensor], format: str) -> tuple[int, ...
 
 
 def _format_of(settings: Any) -> str | None:
-    """None unless transformers runs the model with one format of weights, and exact activations."""
+    """The weights' format, or None if there are several or the activations are quantized."""
     try:
         groups = list(settings["config_groups"].values())
         weights, others = groups[0]["weights"], [*map(settings.get, _OTHER_CHANGES)]
@@ -167,7 +165,7 @@ def _format_of(settings: Any) -> str | None:
 
 def find_coded(
     tensors: Sequence[StoredTensor], settings: Callable[[], Any]
-) -> Iterator[CodedMatrix]:
+) -> Iterator[QuantizedMatrix]:
     """Codes with scales beside them, by any common layout. `settings` may give their bits."""
     by_name = {tensor.name: tensor for tensor in tensors}
     for codes in tensors:
@@ -180,13 +178,13 @@ def find_coded(
         ]
         if scales:
             own = [codes, *(tensor for tensor in near.values() if tensor)]
-            yield CodedMatrix(*_count_codes(codes, near["weight_shape"], settings), own, scales)
+            yield QuantizedMatrix(*_count_codes(codes, near["weight_shape"], settings), own, scales)
 
 
 def _count_codes(
     codes: StoredTensor, shape: StoredTensor | None, settings: Callable[[], Any]
 ) -> tuple[str, int]:
-    """Their format's name, and how many weights they stand for."""
+    """The name of the codes' format, and how many weights they hold."""
     if codes.type.name == "U8" and codes.name.endswith("_packed"):
         is_six = _format_of(settings()) == "float6_e2m3fn"
         return ("float6", codes.size * 4 // 3) if is_six else ("float4", 2 * codes.size)

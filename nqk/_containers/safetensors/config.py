@@ -235,7 +235,7 @@ def _servers_names(modules: set[str], others: set[str] | None) -> Iterator[tuple
 
 
 def _patterns(modules: set[str], others: set[str], model_type: str) -> list[str]:
-    """One for each layer of a block. They match with or without the prefix that a head adds.
+    """A pattern for each layer of a block, matching with or without the prefix that a head adds.
 
     A server's name shares its layer's pattern, since transformers warns of one with no match.
     """

@@ -42,11 +42,9 @@ class Safetensors(Container):
 
     @staticmethod
     def open(path: Path) -> Checkpoint:
-        return (
-            Checkpoint(Folder(path))
-            if path.is_dir()
-            else Checkpoint(Folder(path.parent), path.name)
-        )
+        if path.is_dir():
+            return Checkpoint(Folder(path))
+        return Checkpoint(Folder(path.parent), path.name)
 
     def __init__(self, model: Checkpoint, request: Request) -> None:
         storage = _choose_storage(request)

@@ -95,7 +95,7 @@ def read_shard(source: SourceFile) -> Shard:
 def shard_of(
     file: SourceFile, entries: Mapping[str, Any], metadata: Mapping[str, str] | None, origin: int
 ) -> Shard:
-    """From a parsed header, whose offsets count from `origin`."""
+    """Checks a parsed header, whose offsets count from `origin`, and lists its tensors."""
     if len(entries) > _MOST_TENSORS:
         raise CheckpointError(f"{file.path} has over {_MOST_TENSORS:,} tensors, the limit")
     tensors = []

@@ -18,7 +18,7 @@ _NESTED = re.compile(r"^model\.(language_model\.)+(?=language_model\.|visual\.)"
 
 
 def as_loaders_name_them(model: Checkpoint, model_type: str, exclude: Sequence[str]) -> Checkpoint:
-    """With nested names mended, and a matrix for each expert unless `exclude` keeps the stacks."""
+    """Renames nested tensors for loaders, and unstacks experts unless `exclude` keeps them."""
     if model_type not in known.MULTIMODAL:
         return model
     stacks = {tensor.name for tensor in model.tensors if _is_stack(tensor)}

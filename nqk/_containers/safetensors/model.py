@@ -25,7 +25,7 @@ from nqk._containers.safetensors.shards import choose_files, read_shards, withou
 from nqk._errors import CheckpointError, some_of
 from nqk._model.folders import Folder
 from nqk._model.reading import SourceFile, read_json
-from nqk._model.tensors import CodedMatrix, Model, StoredTensor
+from nqk._model.tensors import Model, QuantizedMatrix, StoredTensor
 
 Config = dict[str, Any]
 
@@ -36,7 +36,7 @@ _ADAPTER = f"{ADAPTER_STEM}.safetensors"
 
 
 class Checkpoint(Model):
-    """Its *parts* are the folders that hold its weights: "" for the top, or such as "vae/".
+    """A safetensors model. Its *parts* are its folders of weights: "" for the top, or "vae/".
 
     A tensor's name starts with its part. Headers are read on first use, so that a config can be
     refused before the hub is asked for them.
@@ -121,13 +121,13 @@ class Checkpoint(Model):
         shards = [shard.file for part in self.shards.values() for shard in part.values()]
         return [*(file for file, _ in self._configs.values()), *shards]
 
-    def coded_matrices(self) -> list[CodedMatrix]:
+    def quantized_matrices(self) -> list[QuantizedMatrix]:
         return list(
             find_coded(self.tensors, lambda: (self.config() or {}).get("quantization_config"))
         )
 
     def companions(self, destination: str | None = None, *, card: bool = True) -> Companions:
-        """Its other files. A `destination` that lies among them is not one."""
+        """Finds the files beside the weights, such as the tokenizer's, except `destination`."""
         own = {name for part in self.parts for name in (*self.parts[part], *self.shards[part])}
         found = find_companions(self.folder, own, self.parts, self.named, destination, card=card)
         for name in (name for name in found.files if base_of(name) == _ADAPTER):
@@ -141,7 +141,7 @@ class Checkpoint(Model):
         return found
 
     def paths(self) -> list[Path]:
-        """With the files that loaders read beside it, whose links may lead anywhere."""
+        """The model's paths, with the files that loaders read beside it, which may be links."""
         path = self.path
         if path.is_dir():
             found = (*path.glob("*"), *path.glob("*/*"))

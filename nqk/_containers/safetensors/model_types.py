@@ -1,4 +1,4 @@
-"""How transformers loads a checkpoint of each `model_type`. The host tests prove each list."""
+"""How transformers loads a checkpoint of each `model_type`. Tests load each with transformers."""
 
 import re
 
@@ -16,7 +16,7 @@ _GEMMA_4 = "gemma4 gemma4_text gemma4_unified gemma4_unified_text"
 _QWEN_3_5_MIXTURES = "qwen3_5_moe qwen3_5_moe_text"
 
 MULTIMODAL = frozenset(f"gemma3 {_GEMMA_4} qwen3_5 qwen3_5_text {_QWEN_3_5_MIXTURES}".split())
-"""These and their language models have blocks of several kinds, and a prefix for each loader."""
+"""Model types with blocks of several kinds, whose names have a prefix for each loader."""
 
 MIXTURES = frozenset(f"mixtral olmoe qwen2_moe qwen3_moe {_QWEN_3_5_MIXTURES}".split())
 """transformers merges their experts as it loads them, which only some formats survive."""
@@ -27,7 +27,7 @@ FLOAT_EXPERTS = frozenset(f"granitemoe {_GEMMA_4}".split())
 NOT_LINEAR = frozenset(
     {"falcon", "gpt2", "gpt_bigcode", "modernbert", "mt5", "openai-gpt", "t5", "umt5"}
 )
-"""These hold their matrices transposed, or read them from outside their layers."""
+"""Model types that hold their matrices transposed, or read them from outside their layers."""
 
 RUN_IN_PARTS = frozenset(f"{_ENCODERS} {_TRANSLATORS}".split())
 """`generate` and sentence-transformers run these without calling the whole model, and only such a
@@ -63,7 +63,7 @@ FUSED_BY_SERVERS = {
 """vLLM and SGLang join these layers, and SGLang may look only for the joint name in a config."""
 
 EXPERTS_IN_SERVERS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-"""They ask for Mixtral's experts by the names that other mixtures use."""
+"""Servers ask for Mixtral's experts by the names that other mixtures use."""
 
 # What transformers 5.27 loads in float32, by the model types that ask for it.
 _ROUTERS = """

@@ -88,7 +88,7 @@ def is_index(name: str) -> bool:
 
 
 def variant_of(name: str) -> str | None:
-    """Such as fp16, for `model.fp16.safetensors`, its shards or its index."""
+    """The variant in a name: fp16 for `model.fp16.safetensors`, its shards or its index."""
     return (match[1] or match[2]) if (match := _VARIANT.fullmatch(base_of(name))) else None
 
 

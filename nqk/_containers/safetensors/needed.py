@@ -32,7 +32,7 @@ _PICTURE = re.compile(
 
 
 def model_folders(folder: Folder, parts: Iterable[str]) -> set[str]:
-    """Those that loaders open: the top, components, sentence modules, adapters and tokenizers."""
+    """The folders that loaders open: top, components, sentence modules, adapters, tokenizers."""
     found = {"", *parts, *_json(folder, names.PIPELINE_INDEX, dict)}
     modules = _json(folder, names.SENTENCE_MODULES, list)
     found |= {str(module.get("path", "")) for module in modules if isinstance(module, dict)}
@@ -74,7 +74,7 @@ def code_files(folder: Folder, found: Collection[str]) -> set[str]:
 
 
 def pictures(folder: Folder) -> set[str]:
-    """Those that the card shows, from the model's own folder."""
+    """The images in the model's folder that its card shows."""
     if not folder.has(names.CARD) or folder.stray_link(names.CARD, may_leave=False):
         return set()
     text = read_bytes(folder.fetch(names.CARD), _LARGEST_CARD).decode(errors="replace")
@@ -117,7 +117,7 @@ def _has_code(folder: Folder, config: str) -> bool:
 
 
 def _strings(value: Any, *keys: str) -> Iterator[str]:
-    """Those under one of the `keys`, at any depth. With no key, all."""
+    """Yields the strings under one of the `keys`, at any depth. With no key, yields all."""
     if isinstance(value, dict):
         for key, inner in value.items():
             yield from _strings(inner, *(() if key in keys else keys))

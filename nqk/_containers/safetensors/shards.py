@@ -16,7 +16,7 @@ _HEADERS_AT_ONCE = 8  # On the hub, each is a request.
 
 
 def choose_files(folder: Folder, inner: str = "") -> list[str]:
-    """One index, or else the safetensors files. Empty if the `inner` folder has neither."""
+    """Picks the index, or else the safetensors files. Empty if the `inner` folder has neither."""
     entries = [name for name in folder.entries(inner) if not base_of(name).startswith(".")]
     found = [name for name in entries if name.endswith(".safetensors") or is_index(name)]
     is_pickled = any(base_of(name).startswith("pytorch_model") for name in {*entries} - {*found})

@@ -66,11 +66,11 @@ def lay_out_folder(
     blueprint.copies = {
         name: companions[name] for name in companions if name not in blueprint.files
     }
-    blueprint.reason_to_spare = partial(_reason_to_spare, blueprint.names or ())
+    blueprint.reason_not_to_replace = partial(_reason_not_to_replace, blueprint.names or ())
     return blueprint
 
 
-def _reason_to_spare(names: Collection[str], folder: Path) -> str | None:
+def _reason_not_to_replace(names: Collection[str], folder: Path) -> str | None:
     """A folder is replaced whole, so a slip of the keys must not cost a folder of other work."""
     expected = {*names, *(parent.as_posix() for name in names for parent in Path(name).parents)}
     has_files = has_weights = False

@@ -25,7 +25,7 @@ def quantize(
     )
     arrays = source(x), table, peaks, data
     failed = any(parallel_for(encode_blocks, whole, *arrays, length, cost=length, multiple=LANES))
-    if rest:  # The host divides a short block, where it multiplies the others.
+    if rest:  # bitsandbytes divides a short block, where it multiplies the others.
         last = x.reshape(-1)[-rest:].astype(FLOAT32)
         with np.errstate(all="ignore"):
             peaks[-1] = np.maximum(np.abs(last).max(), np.float32(LEAST_PEAK))

@@ -75,7 +75,7 @@ def dequantize(codes: Array, scale: Array, zero_point: Array | None) -> Array:
     zero_point = none if zero_point is None else clean(np.asarray(zero_point, FLOAT32))
     if scale.dtype != FLOAT64:
         return _restored(codes, scale, zero_point)
-    # The host keeps even float64 products in float32. Those that it would lose stay as they are.
+    # coremltools keeps even float64 products in float32. Those that it would lose stay as they are.
     wide = _restored(_restored(codes, np.ones((1,) * codes.ndim, FLOAT32), zero_point), scale, none)
     narrow = cast(wide, FLOAT32)
     np.copyto(wide, narrow, where=np.isfinite(narrow) & (narrow != 0))

@@ -26,32 +26,32 @@ _FLOAT16_INFINITY, _FLOAT16_MINUS_INFINITY = 0x7C00, 0xFC00
 _FLOAT16_MINUS_ZERO = 0x8000
 
 
-def _encode(host_class: Any, rows: Array) -> Array:
+def _encode(library_class: Any, rows: Array) -> Array:
     if rows.dtype not in _EXACT_IN_FLOAT32:
         rows = rows.astype(np.float32)
-    if host_class.qtype.name == "BF16":
+    if library_class.qtype.name == "BF16":
         return nqk.cast(rows, "bfloat16").view(np.uint8)
-    blocks = nqk.quantize(rows, host_class.qtype.name)
+    blocks = nqk.quantize(rows, library_class.qtype.name)
     assert isinstance(blocks, nqk.BlockTensor)
     if blocks.format in ("q4_0", "q5_0"):
-        _sign_empty_blocks(rows, blocks.data, host_class)
+        _sign_empty_blocks(rows, blocks.data, library_class)
     return blocks.data
 
 
-def _sign_empty_blocks(rows: Array, data: Array, host_class: Any) -> None:
+def _sign_empty_blocks(rows: Array, data: Array, library_class: Any) -> None:
     """Where zeros start with -0, as after pruning by a mask, gguf's scale is +0 and ggml's -0."""
-    scales = data.reshape(-1, host_class.type_size).view("<u2")[:, 0]
+    scales = data.reshape(-1, library_class.type_size).view("<u2")[:, 0]
     places = np.flatnonzero(scales == _FLOAT16_MINUS_ZERO)
     if places.size:
-        values = rows.reshape(-1, host_class.block_size)[places].astype(np.float32)
+        values = rows.reshape(-1, library_class.block_size)[places].astype(np.float32)
         scales[places[np.signbit(values[:, 0]) & ~values.any(axis=1)]] = 0
 
 
-def _decode(host_class: Any, rows: Array) -> Array:
+def _decode(library_class: Any, rows: Array) -> Array:
     data = np.ascontiguousarray(rows).view(np.uint8)
-    if host_class.qtype.name == "BF16":
+    if library_class.qtype.name == "BF16":
         return nqk.cast(data.view(ml_dtypes.bfloat16), "float32")
-    return nqk.dequantize(nqk.BlockTensor(data, host_class.qtype.name))
+    return nqk.dequantize(nqk.BlockTensor(data, library_class.qtype.name))
 
 
 ROW_METHODS: dict[str, Any] = {

@@ -37,7 +37,7 @@ def _checked(value: Array, name: str) -> Array:
 
 
 def _activation_order(matrix: Array, is_inverse: bool, metric: Array | None) -> Array:
-    """By falling metric, after the tiny rising nudge that Keras adds to it."""
+    """Orders the columns by falling metric (act-order), with Keras's tie-breaking offset."""
     size = len(matrix)
     with np.errstate(all="ignore"):
         if metric is None:

@@ -55,14 +55,14 @@ def _divisors(scale: TensorProto, precision: str) -> NDArray[np.float32]:
 def _quotients(
     weight: NDArray[Any], scales: NDArray[np.float32], precision: str, blocks: dict[str, Any]
 ) -> NDArray[Any]:
-    """Of 16-bit operands. float32 has so many more digits that rounding twice does no harm."""
+    """Divides 16-bit operands in float32, where rounding twice cannot change the result."""
     spread = nqk.dequantize_linear(np.ones(weight.shape, np.int8), scales, **blocks)
     with np.errstate(all="ignore"):
         return nqk.cast(np.divide(_rounded(weight, precision), spread, out=spread), precision)
 
 
 def folded_codes(node: NodeProto, scope: Scope, opset: int) -> TensorProto | None:
-    """None if the node has to stay."""
+    """The codes that a QuantizeLinear of constants gives, or None if the node has to stay."""
     if len(node.input) < 2 or not all(node.input[:2]) or len(node.output) != 1:
         raise ValueError("QuantizeLinear needs a tensor, a scale and one output")
     inputs = []

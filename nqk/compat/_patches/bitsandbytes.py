@@ -4,7 +4,7 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
-from nqk.compat._hosts import Hook, Host, forwarding
+from nqk.compat._libraries import Hook, Library, forwarding
 
 
 def _functions(functional: ModuleType) -> dict[str, object]:
@@ -25,7 +25,7 @@ def _product(autograd: ModuleType) -> dict[str, object]:
     return {"matmul_4bit": matmul_4bit}
 
 
-HOST = Host(
+LIBRARY = Library(
     distribution="bitsandbytes",
     versions="0.51",
     hooks=(

@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from nqk.compat._hosts import Hook, Host, forwarding
+from nqk.compat._libraries import Hook, Library, forwarding
 
 _REPLACED = {
     "compute_qparams": ("weight, nbits, signed, quantization_mode, dtype, block_sizes",),
@@ -17,7 +17,7 @@ def _replacements(utils: ModuleType) -> dict[str, object]:
     return {name: forwarding(getattr(utils, name), "coremltools") for name in _REPLACED}
 
 
-HOST = Host(
+LIBRARY = Library(
     distribution="coremltools",
     versions="9.0",
     hooks=(

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from nqk.compat._hosts import Hook, Host, MisfitError
+from nqk.compat._libraries import Hook, IncompatibleError, Library
 
 
 def _replacements(quants: ModuleType) -> dict[str, object]:
     from nqk.compat._gguf.rows import ROW_METHODS, SIZES, with_fast_float16
 
     served = {name: getattr(quants, name) for name in SIZES if hasattr(quants, name)}
-    for name, host_class in served.items():
-        if (sizes := (host_class.block_size, host_class.type_size)) != SIZES[name]:
-            raise MisfitError(f"{name} has (values, bytes) of {sizes}, not {SIZES[name]}")
+    for name, library_class in served.items():
+        if (sizes := (library_class.block_size, library_class.type_size)) != SIZES[name]:
+            raise IncompatibleError(f"{name} has (values, bytes) of {sizes}, not {SIZES[name]}")
     in_groups = quants._apply_over_grouped_rows
 
     def all_rows_at_once(func: Callable[[Any], Any], arr: Any, otype: Any, oshape: Any) -> Any:
@@ -28,7 +28,7 @@ def _replacements(quants: ModuleType) -> dict[str, object]:
     }
 
 
-HOST = Host(
+LIBRARY = Library(
     distribution="gguf",
     versions="0.19",
     hooks=(

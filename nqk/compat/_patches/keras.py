@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from nqk.compat._hosts import Hook, Host, forwarding
+from nqk.compat._libraries import Hook, Library, forwarding
 
 _OPTIONS = "blocksize=, group_size=, activation_order=, order_metric=, compute_scale_zero="
 
@@ -11,7 +11,7 @@ def _replacements(gptq: ModuleType) -> dict[str, object]:
     return {"gptq_quantize_matrix": forwarding(gptq.gptq_quantize_matrix, "keras")}
 
 
-HOST = Host(
+LIBRARY = Library(
     distribution="keras",
     versions="3.15 and 3.16",
     hooks=(

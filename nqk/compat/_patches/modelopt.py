@@ -4,7 +4,7 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
-from nqk.compat._hosts import Hook, Host
+from nqk.compat._libraries import Hook, Library
 
 
 def _replacements(qdq_utils: ModuleType) -> dict[str, object]:
@@ -13,14 +13,14 @@ def _replacements(qdq_utils: ModuleType) -> dict[str, object]:
         from nqk.compat import onnx
 
         onnx.qdq_to_dq(onnx_model)
-        # The host's function ends with this, and its exporters count on it.
+        # ModelOpt's function ends with this, and its exporters count on it.
         qdq_utils.remove_redundant_cast_nodes(onnx_model.graph)
         return onnx_model
 
     return {"qdq_to_dq": qdq_to_dq}
 
 
-HOST = Host(
+LIBRARY = Library(
     distribution="nvidia-modelopt",
     versions="0.49",
     hooks=(

@@ -1,6 +1,8 @@
 """Shards, pruning, overrides and files of types: what needs no llama.cpp to check."""
 
+import os
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from devtools import gguf_models as models
 from nqk._containers.gguf.model import GgufModel
 from nqk._errors import OptionError
 from nqk._model.options import as_size
+from tests.cli.support import run_here
 from tests.support.checkpoints import contents
 
 
@@ -184,3 +187,34 @@ def test_short_names_and_a_note_on_what_nvfp4_loses(tmp_path, out):
     assert any("% of blk.0.ffn_up.weight, whose" in note for note in result.notes)
     assert "f16" in {tensor.format for tensor in result.tensors}
     assert nqk.quantize_file(source, out, "fp16", dry_run=True, force=True).format == "F16"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"format": "Q4_Z"}, "Q4_Z"),
+        ({"format": "Q8_0", "split_max_size": 1, "keep_split": True}, "not both"),
+        ({"format": "Q8_0", "tensor_types": {"(": "f16"}}, "not a regular expression"),
+        ({"format": "Q8_0", "tensor_type_file": "absent.txt"}, "absent.txt: no such file"),
+    ],
+)
+def test_options_are_refused_before_the_hub_is_asked(out, monkeypatch, options, cause):
+    monkeypatch.setattr("nqk._model.hub.HubFolder", lambda *_, **__: pytest.fail("it was asked"))
+    with pytest.raises(OptionError, match=cause):
+        nqk.quantize_file("owner/model", out.with_suffix(".gguf"), **options)
+
+
+def test_a_plots_name_is_refused_before_the_source_is_opened(out, capsys):
+    done = run_here(capsys, "quantize", "absent.gguf", out, "--format=Q8_0", "--plot=plan.gif")
+    assert done.status == 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no /dev/fd")
+def test_a_pipe_of_types_is_read_once(model, out):
+    reader, writer = os.pipe()
+    os.write(writer, b"attn_q=f16\n")
+    os.close(writer)
+    with os.fdopen(reader):
+        rules = f"/dev/fd/{reader}"
+        result = nqk.quantize_file(model, out, "Q8_0", tensor_type_file=rules, dry_run=True)
+    assert [t.format for t in result.tensors if "attn_q" in t.name] == ["f16", "f16"]

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from nqk._containers.gguf.families.parts import Layer, Part, Settings, ends
 from nqk._containers.gguf.families.rope import Tables, local_theta, read_rope, rope_in_gguf
-from nqk._containers.gguf.families.settings import Values, check_sizes, checked, unheld
+from nqk._containers.gguf.families.settings import Values, check_sizes, checked, unsupported
 
 MOST_BLOCKS, _MOST_EXPERTS = 512, 1024  # llama.cpp's limits
 
@@ -58,7 +58,7 @@ class Family:
     derive: Callable[[Settings], Values] = _nothing
     """Further settings, for keys that hold none of transformers' as it is."""
     restore: Callable[[Values, Values], Values] = _nothing
-    """The way back: from those settings and a file's tensors, transformers' settings."""
+    """The inverse: derives transformers' settings from those settings and a file's tensors."""
 
     def settings(self, config: Values) -> Settings:
         """Raises SettingError for a value that makes no sense."""
@@ -71,9 +71,11 @@ class Family:
         s = Settings(**values, family=self, per_block={})
         for name, most in (("num_hidden_layers", MOST_BLOCKS), ("num_experts", _MOST_EXPERTS)):
             if (values.get(name) or 0) > most:
-                raise unheld(name, values[name], f"and llama.cpp's limit is {most:,}")
+                raise unsupported(name, values[name], f"and llama.cpp's limit is {most:,}")
         if not self.ropes and s.hidden_size % s.num_attention_heads:
-            raise unheld("num_attention_heads", s.num_attention_heads, "which divides no width")
+            raise unsupported(
+                "num_attention_heads", s.num_attention_heads, "which divides no width"
+            )
         s.num_key_value_heads = values.get("num_key_value_heads") or s.num_attention_heads
         s.head_dim = values.get("head_dim") or s.hidden_size // s.num_attention_heads
         s.rope = read_rope(given | values) if self.ropes else None
@@ -93,20 +95,26 @@ class Family:
         """The keys and the rope's tables. Raises SettingError for what they cannot say."""
         for name, allowed in self.allowed(s).items():
             if (value := getattr(s, name, allowed[0])) not in allowed:
-                raise unheld(name, value, f"and llama.cpp runs only {allowed[0]!r:.60}")
+                raise unsupported(name, value, f"and llama.cpp runs only {allowed[0]!r:.60}")
         if s.num_attention_heads % s.num_key_value_heads:
-            raise unheld("num_key_value_heads", s.num_key_value_heads, "which divides no heads")
+            raise unsupported(
+                "num_key_value_heads", s.num_key_value_heads, "which divides no heads"
+            )
         keys = {key: getattr(s, name) for key, name in self.keys.items()} | {**self.constants}
         keys = {key: value for key, value in keys.items() if value is not None}
         if keys.get("expert_count", 0) < (used := keys.get("expert_used_count", 0)):
-            raise unheld("the experts for each token", used, "which is more than it has")
+            raise unsupported("the experts for each token", used, "which is more than it has")
         if not s.rope:
             return keys, {}
         if (kind := s.rope["rope_type"]) not in self.ropes:
-            raise unheld("rope_type", kind, f"and llama.cpp runs only {', '.join(self.ropes)} here")
+            raise unsupported(
+                "rope_type", kind, f"and llama.cpp runs only {', '.join(self.ropes)} here"
+            )
         share = s.rope["partial_rotary_factor"]
         if share != 1 and kind != "proportional" and "partial_rotary_factor" not in self.defaults:
-            raise unheld("partial_rotary_factor", share, "so it rotates only a part of each head")
+            raise unsupported(
+                "partial_rotary_factor", share, "so it rotates only a part of each head"
+            )
         rope, tables = rope_in_gguf(s.rope, keys["attention.key_length"], keys["context_length"])
         return keys | rope, tables
 

@@ -12,7 +12,7 @@ from nqk._containers.gguf.families.settings import (
     SettingError,
     Values,
     positive,
-    unheld,
+    unsupported,
 )
 
 DECODERS = [f for f in FAMILIES.values() if f.constants.get("attention.causal", True)]
@@ -102,7 +102,7 @@ def _check_round_trip(family: Family, config: Values, keys: Values, tables: Tabl
     for key, value in keys.items():
         is_idle = key == "vocab_size" or (key not in written and key in _WITHOUT_EFFECT.split())
         if not (is_idle or _is_same(value, written.get(key, _NEUTRAL.get(key)))):
-            raise unheld(f"{family.architecture}.{key}", value, "which nqk cannot run")
+            raise unsupported(f"{family.architecture}.{key}", value, "which nqk cannot run")
     for name, table in tables.items():
         is_free = name == DIVISORS and "llama3" in family.ropes
         if not (is_free or np.array_equal(table, own_tables.get(name, ()))):

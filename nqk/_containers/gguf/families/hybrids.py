@@ -10,13 +10,13 @@ import numpy as np
 from nqk._containers.gguf.families import parts
 from nqk._containers.gguf.families.family import every
 from nqk._containers.gguf.families.parts import Part, Settings, linear, norm
-from nqk._containers.gguf.families.settings import Values, positive, unheld
+from nqk._containers.gguf.families.settings import Values, positive, unsupported
 from nqk._model.rearrangement import Order, Rearrangement, interleaved
 
 
 def qwen35_derive(s: Settings) -> Values:
     if s.linear_num_value_heads % s.linear_num_key_heads:
-        raise unheld("linear_num_key_heads", s.linear_num_key_heads, "which divides no heads")
+        raise unsupported("linear_num_key_heads", s.linear_num_key_heads, "which divides no heads")
     kinds = s.layer_types or every(s.full_attention_interval, s, "linear_attention")
     pairs = int(s.head_dim * s.rope["partial_rotary_factor"]) // 2
     return {
@@ -92,22 +92,22 @@ def _gemma4_heads(s: Settings, is_sliding: list[bool]) -> list[dict[str, int]]:
         for number, values in own.items():
             heads[int(number)] |= {name: positive(name, value) for name, value in values.items()}
     except (AttributeError, IndexError, ValueError):
-        raise unheld("per_layer_config", own) from None
+        raise unsupported("per_layer_config", own) from None
     sizes = {(slides, block["head_dim"]) for slides, block in zip(is_sliding, heads, strict=True)}
     if len(sizes) > len(set(is_sliding)) or any(len(block) > len(usual) for block in heads):
-        raise unheld("per_layer_config", own)
+        raise unsupported("per_layer_config", own)
     return heads
 
 
 def gemma4_derive(s: Settings) -> Values:
     kinds, count = s.layer_types or every(6, s), s.num_hidden_layers
     if len(kinds) != count or any(k not in ("sliding_attention", "full_attention") for k in kinds):
-        raise unheld("layer_types", kinds)
+        raise unsupported("layer_types", kinds)
     is_sliding = [*(kind == "sliding_attention" for kind in kinds[:-1]), False]
     # The last blocks may read the keys and values of the two before them.
     own = count - (s.num_kv_shared_layers or 0)
     if own < 2 or (own < count and is_sliding[own - 2 : own] != [True, False]):
-        raise unheld("num_kv_shared_layers", s.num_kv_shared_layers)
+        raise unsupported("num_kv_shared_layers", s.num_kv_shared_layers)
     blocks: list[dict[str, Any]] = [*_gemma4_heads(s, is_sliding)]
     for number, block in enumerate(blocks):
         block["has_keys"] = number < own

@@ -49,7 +49,7 @@ def usual_name(name: str) -> str:
 
 
 def text_config(config: Values) -> dict[str, Any] | None:
-    """That of the language model inside a model that also sees or hears, if this is one."""
+    """The config of a multimodal model's language model, or None for any other model."""
     inner = config.get("text_config")
     if not isinstance(inner, dict) or (outer := config.get("model_type")) in _NOT_WRAPPERS:
         return None
@@ -59,7 +59,7 @@ def text_config(config: Values) -> dict[str, Any] | None:
 
 
 def is_of_language_model(name: str) -> bool:
-    """For a tensor of a model that has a `text_config`."""
+    """Whether a multimodal model's tensor belongs to its language model."""
     return bool(_OF_LANGUAGE_MODEL.match(name))
 
 

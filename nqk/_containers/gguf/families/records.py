@@ -45,7 +45,7 @@ _NORMS = parts.norms("input_layernorm", "post_attention_layernorm")
 
 
 def _sizes(*sizes: int, **more: Any) -> dict[str, Any]:
-    """In the order of `_SIZES`."""
+    """Names the sizes, which come in the order of `_SIZES`."""
     return dict(zip(_SIZES.values(), sizes, strict=True)) | more
 
 

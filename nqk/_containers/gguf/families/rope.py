@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nqk._containers.gguf.families.settings import Values, positive, unheld
+from nqk._containers.gguf.families.settings import Values, positive, unsupported
 
 Tables = dict[str, NDArray[np.float32]]
 
@@ -27,7 +27,7 @@ def _section(config: Values, name: str, layers: str) -> dict[str, Any]:
     elif layers != "full_attention":
         section = {}
     if not isinstance(section, dict):
-        raise unheld(name, section, "which is of the wrong type")
+        raise unsupported(name, section, "which is of the wrong type")
     given = {key: value for key, value in section.items() if value is not None}
     return {"rope_type": given["type"], **given} if "type" in given else given
 
@@ -41,7 +41,7 @@ def read_rope(config: Values) -> dict[str, Any]:
     is_flat = theta and "rope_theta" in config["rope_parameters"]
     if old and is_flat and theta != (rope | old)["rope_theta"]:
         reason = "which makes transformers drop that one's rope_theta; join them in rope_parameters"
-        raise unheld("rope_scaling beside rope_parameters", config["rope_scaling"], reason)
+        raise unsupported("rope_scaling beside rope_parameters", config["rope_scaling"], reason)
     rope |= new | old
     rope[_ORIGINAL] = positive(_ORIGINAL, config.get(_ORIGINAL) or rope[_ORIGINAL])
     return rope | {name: positive(name, rope[name], float) for name in ("rope_theta", _SHARE)}
@@ -51,7 +51,7 @@ def local_theta(config: Values) -> float:
     """The base of the layers that see a sliding window, which llama.cpp never scales."""
     rope = _section(config, "rope_parameters", "sliding_attention")
     if rope.get("rope_type", "default") != "default" or rope.get(_SHARE, 1) != 1:
-        raise unheld("rope_parameters.sliding_attention", rope)
+        raise unsupported("rope_parameters.sliding_attention", rope)
     theta = rope.get("rope_theta", config["rope_local_base_freq"])
     return float(positive("rope_local_base_freq", theta, float))
 
@@ -77,14 +77,14 @@ def rope_in_gguf(rope: Values, head_size: int, context: int) -> tuple[dict[str, 
     kind, theta, original = rope["rope_type"], rope["rope_theta"], rope[_ORIGINAL]
     rotated = head_size if kind == "proportional" else int(head_size * rope[_SHARE])
     if rotated % 2 or not 0 < rotated <= head_size:
-        raise unheld("the rotated part of each head", rotated)
+        raise unsupported("the rotated part of each head", rotated)
     keys: dict[str, Any] = {"dimension_count": rotated, "freq_base": theta}
     tables: dict[str, Any] = {}
     if kind == "linear":
         keys |= {"scaling.type": kind, "scaling.factor": number("factor")}
     elif kind == "yarn":
         for name in (n for n, usual in _YARN_CONSTANTS.items() if rope.get(n, usual) != usual):
-            raise unheld(f"the rope's {name}", rope[name])
+            raise unsupported(f"the rope's {name}", rope[name])
         gain = usual_gain = _yarn_gain(factor := number("factor", context / original))
         if rope.get("mscale") and rope.get("mscale_all_dim"):
             gain = _yarn_gain(factor, number("mscale"))
@@ -105,7 +105,7 @@ def rope_in_gguf(rope: Values, head_size: int, context: int) -> tuple[dict[str, 
         keys["scaling.attn_factor"] = number("attention_factor", gain)
         for name, table in _LONGROPE.items():
             if not isinstance(factors := rope.get(name), list) or 2 * len(factors) != rotated:
-                raise unheld(name, factors, f"which is not a list of {rotated // 2} numbers")
+                raise unsupported(name, factors, f"which is not a list of {rotated // 2} numbers")
             tables[table] = [positive(name, factor, float) for factor in factors]
     elif kind == "proportional":
         turning = np.arange(head_size // 2) < int(rope[_SHARE] * head_size // 2)

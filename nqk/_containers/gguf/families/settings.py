@@ -28,10 +28,10 @@ _LARGEST = {name: limit for limit, names in _LIMITS.items() for name in names.sp
 
 
 class SettingError(ValueError):
-    """Its message follows the name of the config or file: "sets x to 3, which ..."."""
+    """An unsupported setting. The message follows a file's name: "sets x to 3, which ..."."""
 
 
-def unheld(name: str, value: object, reason: str = "which GGUF cannot hold") -> SettingError:
+def unsupported(name: str, value: object, reason: str = "which GGUF cannot hold") -> SettingError:
     return SettingError(f"sets {name} to {value!r:.60}, {reason}")
 
 
@@ -39,7 +39,7 @@ def positive(name: str, value: Any, kind: type = int) -> Any:
     """The value as a `kind` of number that GGUF's 32 bits hold."""
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not (is_number and 0 < value < (2**31 if kind is int else 3e38) and value == kind(value)):
-        raise unheld(name, value, f"which is not a positive {'whole ' * (kind is int)}number")
+        raise unsupported(name, value, f"which is not a positive {'whole ' * (kind is int)}number")
     return kind(value)
 
 
@@ -51,7 +51,7 @@ def check_sizes(config: Values) -> None:
             if isinstance(value, dict):
                 sections.append(value)
             elif name in _LARGEST and isinstance(value, int | float) and value > _LARGEST[name]:
-                raise unheld(name, value, f"and the limit is {_LARGEST[name]:,}")
+                raise unsupported(name, value, f"and the limit is {_LARGEST[name]:,}")
 
 
 def checked(name: str, value: Any, default: Any, *, is_needed: bool) -> Any:
@@ -64,5 +64,5 @@ def checked(name: str, value: Any, default: Any, *, is_needed: bool) -> Any:
     if type(default) in (int, float):
         return positive(name, value, type(default))
     if not (default is None or value is None or isinstance(value, type(default))):
-        raise unheld(name, value, "which is of the wrong type")
+        raise unsupported(name, value, "which is of the wrong type")
     return value

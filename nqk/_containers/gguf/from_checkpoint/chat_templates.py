@@ -35,7 +35,7 @@ def template_keys(files: SideFiles) -> dict[str, Any]:
 
 
 def _templates(files: SideFiles) -> Iterator[tuple[str, str, str]]:
-    """Each one's file, name and text. As in transformers, Jinja files replace the settings."""
+    """Yields each template's file, name and text. Jinja files win, as in transformers."""
     own = {"default": _FILE} if files.has(_FILE) else {}
     for file in files.folder.entries(_FOLDER) if _FOLDER in files.folder.entries() else ():
         if match := re.fullmatch(rf"{_FOLDER}([^.].*)\.jinja", file):
@@ -51,7 +51,7 @@ def _templates(files: SideFiles) -> Iterator[tuple[str, str, str]]:
 
 
 def template_fault(text: str, *, is_default: bool) -> str | None:
-    """It only parses the template. Nothing in it is run."""
+    """Why the template is unusable, or None. The template is parsed, and never run."""
     import jinja2
 
     if odd := re.search("[\0\ud800-\udfff]", text):

@@ -30,7 +30,7 @@ class Joined(StoredTensor):
     """Equally long runs of other tensors' rows, one after another."""
 
     runs: Sequence[tuple[StoredTensor, int]]
-    """Each one's tensor, and its first weight there."""
+    """Each run's tensor, and the position of its first weight there."""
 
     @property
     def grain(self) -> int:

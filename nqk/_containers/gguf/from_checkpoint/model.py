@@ -28,7 +28,7 @@ from nqk._model.reading import SourceFile
 
 
 class CheckpointAsGguf(GgufModel):
-    """Making one reads the config, then the headers, then the tokenizer, and refuses at each."""
+    """A checkpoint as GGUF tensors and metadata. It checks config, headers, then tokenizer."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.path, self.alignment = checkpoint.path, DEFAULT_ALIGNMENT

@@ -49,7 +49,7 @@ def output_keys(files: SideFiles, config: Values, s: Settings) -> dict[str, Any]
 
 
 def _is_qwen3_reranker(files: SideFiles, config: Values) -> bool:
-    """Its config and tensors are those of any Qwen3, so only its names can tell."""
+    """Recognises Qwen3's reranker by name, since its config and tensors are any Qwen3's."""
     if config.get("model_type") != "qwen3":
         return False
     card = files.data("README.md") if files.has("README.md") else b""

@@ -111,7 +111,7 @@ class Placement:
         return Rearranged(*fields, tensor, part.change)
 
     def _stacked(self, part: Part) -> StoredTensor | None:
-        """From experts that are stored apart, or with their gates and ups fused or parted."""
+        """Stacks experts that are stored apart, fusing or splitting gate and up as needed."""
         if not naming.experts_apart(part.name, 1):
             self._missing.append(part.name)
             return None

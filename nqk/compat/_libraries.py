@@ -1,6 +1,6 @@
-"""What all drop-ins need: importing a host, and declaring what a patch replaces in it.
+"""What all drop-ins need: importing a library, and declaring what a patch replaces in it.
 
-Each host's `patch` module defines `HOST`, and imports no host.
+Each module of `_patches` defines `LIBRARY`, and does not import that library.
 """
 
 import functools
@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 
-def import_host(module: str, distribution: str) -> ModuleType:
+def import_library(module: str, distribution: str) -> ModuleType:
     """`module`, which the package named `distribution` provides."""
     package = module.partition(".")[0]
     try:
@@ -25,13 +25,13 @@ def import_host(module: str, distribution: str) -> ModuleType:
     return import_module(module)
 
 
-class MisfitError(ImportError):
-    """The host's code is not what its patch was written for."""
+class IncompatibleError(ImportError):
+    """The library's code is not what its patch was written for."""
 
 
 class Hook(NamedTuple):
     module: str
-    """The host's module that defines what is replaced."""
+    """The library's module that defines what is replaced."""
     signatures: Mapping[str, tuple[str, ...]]
     """For `function` or `Class.method`, each parameter list that fits, such as "a, b=, *, c".
 
@@ -40,12 +40,12 @@ class Hook(NamedTuple):
     replacements: Callable[[ModuleType], Mapping[str, object]]
     """From the checked module, the new value of each `function` or `Class.method`.
 
-    It changes nothing, and may raise `MisfitError`. Under `nqk run` the rest of the host may be
+    It changes nothing, and may raise `IncompatibleError`. Under `nqk run` the library may be
     only half imported, so the adapter is best imported when a replacement is called.
     """
 
 
-class Host(NamedTuple):
+class Library(NamedTuple):
     distribution: str
     """The name that pip knows."""
     versions: str
