@@ -249,6 +249,9 @@ BLOCK_FORMATS = tuple(row for row in _ROWS if isinstance(row, BlockFormat))
 SOLVABLE = tuple(row.name for row in BLOCK_FORMATS if row.takes_gptq)
 NEED_IMPORTANCE = frozenset(row.name for row in BLOCK_FORMATS if row.needs_importance)
 
+ACTIVATION_BLOCKS = {"q8_0": (32, True), "q8_1": (32, True), "q8_k": (256, False)}
+"""How many activations share a scale, and whether that is stored as float16."""
+
 NVFP4_WARNING_ERROR = 0.2  # twice its usual relative error
 SCALES = ("float32", "float16", "bfloat16")
 

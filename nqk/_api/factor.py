@@ -93,7 +93,7 @@ class Factoring(NamedTuple):
     def of(cls, hessian: object) -> "Factoring":
         """For an array that stays as it is. Layers that are given the result factor it once."""
         matrix = as_floats(hessian, "hessian")
-        return cls(matrix.shape, lru_cache(maxsize=1)(partial(factor_hessian, matrix)))
+        return cls(matrix.shape, lru_cache(maxsize=2)(partial(factor_hessian, matrix)))
 
 
 def _checked_diagonal(hessian: Array) -> Array:

@@ -12,30 +12,30 @@ from statistics import median
 import torch
 
 import nqk
-from nqk._calibration.corpus import Corpus, gather
+from nqk._calibration import estimate, smoothing
+from nqk._calibration.corpus import HELD_OUT_SHARE, Corpus, gather
+from nqk._calibration.evaluation import divergences, with_tensors
 from nqk._calibration.fisher import BackwardPass
 from nqk._calibration.gptq import Gptq, can_solve, rounded_to_nearest
-from nqk._calibration.layers import Layer, check_calibratable, find_wiring, layers_of
 from nqk._calibration.settings import Settings
 from nqk._calibration.store import Store, Work
 from nqk._calibration.walk import Walk
+from nqk._calibration.wiring import check_calibratable, find_wiring
 from nqk._errors import OptionError, keyword, some_of
-from nqk._formats import SOLVABLE
+from nqk._formats import ACTIVATION_BLOCKS, SOLVABLE
 from nqk._inference.chats import prepared
+from nqk._inference.layers import Experts, Layer, layers_of
 from nqk._inference.model import StreamedModel, borrowed_torch, check_runnable
 from nqk._inference.text import read_text
 from nqk._inference.tokens import spread_samples
-from nqk._model.plan import Plan, Sensitivity, Step, targets_of
+from nqk._model.plan import Plan, Step, targets_of
 from nqk._model.request import Request
-from nqk._model.tensors import Model
+from nqk._model.tensors import Model, StoredTensor
 from nqk._storage import Storage
 
 _TABLE_ROWS_AT_ONCE = 4096
 _TOKENS_FOR_A_COLUMN = 2
-
-
-def _size(layer: Layer) -> int:
-    return sum(math.prod(weight.shape) for weight in layer.stored)
+_SMOOTHING_SEQUENCES = 3
 
 
 def check_before_download(model: Model, settings: Settings) -> None:
@@ -53,9 +53,11 @@ class Calibration:
         request: Request,
         settings: Settings,
     ) -> None:
-        self._request, self._settings, self._given = request, settings, None
+        self._source, self._request, self._settings, self._given = source, request, settings, None
         text = settings.text and read_text(settings.text, math.prod(settings.shape), spread=True)
-        offered = {own[0].tensor.name: [step.storage for step in own] for own in candidates}
+        self._offered = offered = {
+            own[0].tensor.name: [step.storage for step in own] for own in candidates
+        }
         with borrowed_torch():
             self._model = model = StreamedModel(source)
             check_calibratable(model)
@@ -78,10 +80,15 @@ class Calibration:
             self._around_blocks = [name for name in model.outer if name not in head_and_table]
             with model.loaded(self._around_blocks):
                 self._wiring = find_wiring(model, model.embedding.embedding_dim)
-        tokens = None if self._given is None else hashlib.sha256(self._given.data).hexdigest()
+        tokens = (
+            settings.seed or 0
+            if self._given is None
+            else hashlib.sha256(self._given.data).hexdigest()
+        )
+        self.text_fingerprint = hashlib.sha256(ascii((settings.shape, tokens)).encode()).hexdigest()
         # A dry run has its own store, since it must not remove an unfinished run's.
         budget = request.budget and (request.budget.size, request.budget.bits, request.dry_run)
-        job = offered, budget, settings.shape, settings.seed or 0, settings.damp, tokens
+        job = offered, budget, self.text_fingerprint, settings.damp
         adapter = model.source.adapter.files if model.source.adapter else []
         files = [*source.files, *adapter]
         self.store = Store(Path(request.destination), files, (job, source.settings()))
@@ -91,60 +98,129 @@ class Calibration:
         names = {name for weight in stored for name in (weight.name, *weight.pieces)}
         return {n for n in (names | self._tables.keys()) & targets.keys() if can_solve(targets[n])}
 
+    @property
+    def _tokens(self) -> int:
+        """About as many as the walk takes."""
+        return math.prod(self._settings.shape) * (HELD_OUT_SHARE + 1) // HELD_OUT_SHARE
+
     @cached_property
     def _corpus(self) -> Corpus:
         self._model.check_finite()
-        arguments = self._given, self._settings, self.store, self._request.report_stage
+        room = estimate.activation_bytes(
+            self._layers[0], self._tokens, self._model.embedding.embedding_dim
+        )
+        arguments = self._given, self._settings, self.store, self._request.report_stage, room
         return gather(self._model, self._tokenizer, *arguments)
 
-    def _backward_pass(self, *, has_layers: bool) -> BackwardPass:
-        found = BackwardPass(self._model, self._wiring, self.store, has_layers=has_layers)
-        tokens, steps, total = self._corpus.for_backward_pass(), count(1), 2 * len(self._layers)
+    @cached_property
+    def _scales(self) -> smoothing.Scales:
+        """Those that move outliers out of the activations that the runtime will round."""
+        selection, tensors = self._request.selection, {t.name: t for t in self._source.tensors}
+        types = {n: {s.format.activations for s in own if s} for n, own in self._offered.items()}
+        rounding = {name for name, own in types.items() if own & ACTIVATION_BLOCKS.keys()}
+
+        def may_change(producers: Sequence[str], readers: Sequence[str]) -> bool:
+            names = *producers, *readers
+            is_exact = all(tensors[name].type.is_float for name in names)
+            return is_exact and not (
+                selection.reason_to_keep(*names) or rounding.isdisjoint(readers)
+            )
+
+        if not rounding:
+            return {}
+        if (scales := self.store.load("scales")) is None:
+            tokens = self._corpus.spread(_SMOOTHING_SEQUENCES)
+            scales = smoothing.find_scales(self._model, self._wiring, tokens, may_change)
+            self.store.save("scales", scales)
+        return scales
+
+    def rescaled(self, tensor: StoredTensor) -> StoredTensor:
+        """The tensor that takes this one's place. That may be a norm, or any other float tensor."""
+        with borrowed_torch():
+            return smoothing.rescaled(tensor, self._scales)
+
+    @cached_property
+    def _smoothed(self) -> StreamedModel:
+        return with_tensors(self._source, map(self.rescaled, self._source.tensors))
+
+    def backward_pass(self, *, has_layers: bool = True) -> BackwardPass:
+        """Measures how much the errors of the embedding and the head, or of all layers, cost."""
+        tokens, steps, total = self._corpus.for_backward_pass, count(1), 2 * len(self._layers)
         report = self._request.report_stage
-        with self._model.loaded(self._around_blocks):
-            found.run(*tokens, lambda: report("Measuring sensitivity", next(steps), total))
+        with borrowed_torch(), self._smoothed.loaded(self._around_blocks):
+            found = BackwardPass(self._smoothed, self._wiring, self.store, has_layers=has_layers)
+            found.run(*tokens(), lambda: report("Measuring sensitivity", next(steps), total))
         self.store.save("tables", {name: rows.numpy() for name, rows in found.tables.items()})
         return found
 
-    def sensitivities(self) -> Mapping[str, Sensitivity]:
-        """Of each matrix, by the file's name for it."""
-        with borrowed_torch():
-            return self._backward_pass(has_layers=True).layers
-
     def applied(self, plan: Plan) -> Plan:
-        """The plan with its layers fitted. Their codes wait in the store."""
+        """The plan with its layers fitted, unless that is no better. The codes wait in the store."""
         targets = {name: how for name, how in targets_of(plan.steps).items() if not how.is_cast}
         work = Work(self.store, targets)
-        if self._solvable(targets) and not self._request.dry_run:
-            with borrowed_torch():
-                self._fit(targets, work)
-        steps = [work.applied(step) for step in plan.steps]
-        return replace(plan, steps=steps, notes=[*plan.notes, *self._notes(targets, work)])
+        if self._request.dry_run or not self._solvable(targets):
+            notes = [*plan.notes, *self._notes(targets, work), *self._forecast()]
+            return replace(plan, notes=notes)
+        with borrowed_torch():
+            self._fit(targets, work)
+            steps = [
+                replace(s, tensor=self.rescaled(s.tensor), calibrated=work.codes.get(s.tensor.name))
+                for s in plan.steps
+            ]
+            self._request.report_stage("Checking the result", 0, 1)
+            fitted, plain = divergences(self._source, self._corpus.test, steps, plan.steps)
+        note = f"KL divergence on held-out text: {min(fitted, plain):.3g}"
+        if fitted <= plain:
+            note += f", and {plain:.3g} with the same types and no calibration."
+        else:
+            note += f". Calibration gave {fitted:.3g}, so the weights are rounded to nearest."
+        return replace(
+            plan,
+            steps=steps if fitted <= plain else plan.steps,
+            notes=[*plan.notes, *self._notes(targets, work), note],
+            divergences=(min(fitted, plain), plain),
+        )
+
+    def _operations(self, group: Sequence[Layer]) -> int:
+        used = getattr(self._model.network.config, "num_experts_per_tok", None) or 1
+        return int(estimate.operations(group, self._tokens, used))
+
+    def _block_operations(self) -> list[int]:
+        experts = ([[x] for x in layers if isinstance(x, Experts)] for layers in self._layers)
+        pairs = zip(map(self._wiring.groups, self._layers), experts, strict=True)
+        return [sum(map(self._operations, (*groups, *others))) for groups, others in pairs]
+
+    def _forecast(self) -> Iterator[str]:
+        if self._request.dry_run:
+            table = self._model.weights[self._model.embedding_name].shape
+            yield estimate.forecast(
+                self._layers, sum(self._block_operations()), self._tokens, table
+            )
 
     def _fit(self, targets: Mapping[str, Storage], work: Work) -> None:
-        model, corpus, streams = self._model, self._corpus, work.resume()
+        corpus, model, streams = self._corpus, self._smoothed, work.resume()
         method = Gptq(targets, self._settings.damp, model.loras, work)
         # These come first, since a tied head is also the input that the blocks are fitted to.
         for name in () if work.resumed else sorted(self._tables.keys() & self._solvable(targets)):
-            rows = (self.store.load("tables") or self._backward_pass(has_layers=False).tables)[name]
+            rows = (self.store.load("tables") or self.backward_pass(has_layers=False).tables)[name]
             with model.loaded([self._tables[name]]):
                 table = model.network.get_parameter(self._tables[name])
                 method.fit_table(name, table, torch.as_tensor(rows), corpus.for_backward_pass()[1])
-        sizes = [sum(map(_size, layers)) for layers in self._layers]
+                del table, rows
+        sizes = self._block_operations()
         done, total = sum(sizes[: work.resumed]), sum(sizes)
         stage = "Calibrating (resumed)" if work.resumed else "Calibrating"
 
-        def advance(layer: Layer | None) -> None:
+        def advance(layers: Sequence[Layer]) -> None:
             nonlocal done
-            done += _size(layer) if layer else 0
+            done += self._operations(layers) if layers else 0
             self._request.report_stage(stage, done, total)
 
-        advance(None)
         walk, (batches, are_held_out) = Walk(model, self._wiring, method), corpus.batches()
         embedded, streams = (
             self._embedded(batches, targets, work),
             [*map(torch.from_numpy, streams)],
         )
+        advance(())
         with (
             walk.started(embedded, are_held_out, work.resumed, streams),
             model.loaded(self._around_blocks),
@@ -152,12 +228,13 @@ class Calibration:
             for number, block in enumerate(model.blocks[work.resumed :], work.resumed + 1):
                 with model.loaded(model.weights_of(block), is_block=True):
                     work.finish_block(number, [s.numpy() for s in walk.run_block(advance)])
+        model.release_buffers()
 
     def _embedded(
         self, batches: list[torch.Tensor], targets: Mapping[str, Storage], work: Work
     ) -> list[torch.Tensor]:
         """Each batch from the original table, then from the table as the file will hold it."""
-        model = self._model
+        model = self._smoothed
         name = model.weights[model.embedding_name].name
         with model.loaded(model.weights_of(model.embedding)):
             originals = [model.embedding(batch) for batch in batches]

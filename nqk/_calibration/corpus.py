@@ -8,15 +8,17 @@ import torch
 
 from nqk._calibration.settings import Settings
 from nqk._calibration.store import Store
+from nqk._inference.layers import packed_streaming
 from nqk._inference.model import StreamedModel
 from nqk._inference.sampling import sample_batches
 from nqk._inference.tokens import Tokenizer, Tokens
 from nqk._model.request import StageProgress
 
 _TOKENS_IN_A_BATCH = 512
-_TRACED_TOKENS = 4096
+_BACKWARD_TOKENS = 4096
 _SHORTEST_PIECE = 128
-_HELD_OUT_SHARE = 8
+HELD_OUT_SHARE = 8
+_TESTED_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Corpus:
     seen: torch.Tensor
     held_out: torch.Tensor
     """The sequences by which each layer's damping is chosen."""
+    test: torch.Tensor
+    """Those on which the result is measured. Nothing is fitted to them."""
 
     def batches(self) -> tuple[list[torch.Tensor], list[bool]]:
         """With whether each is held out."""
@@ -33,9 +37,13 @@ class Corpus:
         )
         return seen + held, [False] * len(seen) + [True] * len(held)
 
+    def spread(self, count: int) -> torch.Tensor:
+        """A few sequences from all over, with a held-out one if there is any."""
+        return torch.cat([_spread(self.seen, count - 1), _spread(self.held_out, 1)])
+
     def for_backward_pass(self) -> tuple[torch.Tensor, torch.Tensor]:
         """A few sequences from all over, and whether each token is held out."""
-        count = max(_TRACED_TOKENS // self.seen.shape[1], 2)
+        count = max(_BACKWARD_TOKENS // self.seen.shape[1], 2)
         held = _spread(self.held_out, max(count // 4, 1))
         seen = _spread(self.seen, count - len(held))
         tokens = torch.cat([seen, held])
@@ -53,35 +61,26 @@ def gather(
     settings: Settings,
     store: Store,
     progress: StageProgress,
+    kept_bytes: int,
 ) -> Corpus:
-    """The model's own text is of all kinds, so what serves it serves text unlike the user's."""
-    draw = partial(_own_text, model, tokenizer, settings.seed or 0, store, progress)
+    """The model's own text is of all kinds, so what serves it serves text unlike the user's.
+
+    Sampling may keep `kept_bytes` of weights in memory. Each batch of it is saved.
+    """
     samples, context = settings.shape
+    test = max(min(_TESTED_TOKENS // context, samples // 2), 1)
     if given is None:
-        tokens, held = draw(samples, context), samples // _HELD_OUT_SHARE
-    elif settings.damp is not None:
-        tokens, held = given, 0
+        count, held, pieces = samples + test, samples // HELD_OUT_SHARE, 1
     else:
+        held = -(-samples // HELD_OUT_SHARE) if settings.damp is None else 0
         # Each token drawn reads the whole model, so short pieces are drawn side by side.
-        held = -(-len(given) // _HELD_OUT_SHARE)
-        pieces = max(context // _SHORTEST_PIECE, 1)
-        own = draw(held * pieces, -(-context // pieces)).reshape(held, -1)
-        tokens = np.concatenate([given, own[:, :context]])
-    return Corpus(*torch.from_numpy(tokens).tensor_split([len(tokens) - held]))
-
-
-def _own_text(
-    model: StreamedModel,
-    tokenizer: Tokenizer,
-    seed: int,
-    store: Store,
-    progress: StageProgress,
-    count: int,
-    length: int,
-) -> Tokens:
-    """Each batch is saved, and those of an earlier run are kept."""
-    tokens: Tokens = (store.load("text") or {}).get("tokens", np.empty((0, length), np.int64))
-    seeds = [[seed, number] for number in range(count)]
-    for batch in sample_batches(model, tokenizer, seeds, length, progress, len(tokens)):
-        store.save("text", {"tokens": (tokens := np.concatenate([tokens, batch]))})
-    return tokens
+        count, pieces = held + test, max(context // _SHORTEST_PIECE, 1)
+    length = -(-context // pieces)
+    own: Tokens = (store.load("text") or {}).get("tokens", np.empty((0, length), np.int64))
+    seeds = [[settings.seed or 0, number] for number in range(count * pieces)]
+    streaming = partial(packed_streaming, model, kept_bytes)
+    for batch in sample_batches(model, tokenizer, seeds, length, progress, streaming, len(own)):
+        store.save("text", {"tokens": (own := np.concatenate([own, batch]))})
+    own = own.reshape(count, -1)[:, :context]
+    tokens = torch.from_numpy(own if given is None else np.concatenate([given, own]))
+    return Corpus(*tokens.split([len(tokens) - held - test, held, test]))

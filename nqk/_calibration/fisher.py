@@ -12,13 +12,32 @@ import numpy as np
 import torch
 
 import nqk
+from nqk._api.products import pack
 from nqk._calibration.hessians import outlier_token_weights, surviving_shares
-from nqk._calibration.layers import Experts, Matrix, Wiring, layers_of, stream_of
 from nqk._calibration.store import Store
-from nqk._inference.model import StreamedModel, forwards_replaced
+from nqk._calibration.wiring import Wiring, stream_of
+from nqk._formats import ACTIVATION_BLOCKS
+from nqk._inference.layers import Experts, Linear, Matrix, layers_of, product
+from nqk._inference.model import StreamedModel, forwards_replaced, rounded
 from nqk._model.plan import Sensitivity
 
 _TOKENS_AT_THE_HEAD = 256
+
+
+class _Product(torch.autograd.Function):  # type: ignore[misc]
+    """`inputs @ matrix.T`. `watch` is shown the gradients of the output and of the input."""
+
+    @staticmethod
+    def forward(context: Any, inputs: torch.Tensor, matrix: torch.Tensor, watch: Any) -> Any:
+        context.matrix, context.watch = matrix, watch
+        return product(inputs, matrix)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        of_inputs = product(gradient, context.matrix.T)
+        if context.watch:
+            context.watch(gradient, of_inputs)
+        return of_inputs, None, None
 
 
 class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
@@ -44,6 +63,8 @@ class BackwardPass:
         self.tables: dict[str, torch.Tensor] = {}
         """For the embedding and the head: by token, rows whose `X'X` is the Hessian."""
         self.layers: dict[str, Sensitivity] = {}
+        self.activation_costs: dict[str, dict[str, float]] = {}
+        """The KL divergence that rounding a matrix's inputs adds, by the type that they get."""
         self._frequencies: dict[str, torch.Tensor] = {}
         self._is_held = torch.empty(0)
         self._last_shares = torch.empty(0), torch.empty(0)
@@ -97,8 +118,11 @@ class BackwardPass:
         }
         idle = torch.zeros(1, 1, model.embedding.embedding_dim)
         with model.loaded(model.weights_of(model.head)):
+            (head,) = layers_of(model, model.head)
+            assert isinstance(head, Linear)
+            matrix, transposed = pack(head.matrix.values), pack(head.matrix.values.T)
             for part in hidden.split(_TOKENS_AT_THE_HEAD):
-                raw = model.head(part).requires_grad_()
+                raw = head.shaped(product(part, matrix), part.shape).requires_grad_()
                 forwards[model.head] = lambda _, raw=raw: raw[None]
                 with torch.enable_grad(), forwards_replaced(forwards):
                     logits = model.network(inputs_embeds=idle, use_cache=False).logits[0]
@@ -108,11 +132,12 @@ class BackwardPass:
                 labels = torch.searchsorted(surprise.cumsum(-1), draws).clamp(max=len(by_token) - 1)
                 surprise.scatter_add_(1, labels, -torch.ones_like(draws))
                 (gradient,) = torch.autograd.grad(logits, raw, surprise)
-                gradients.append(gradient @ model.head.weight)
+                gradients.append(product(gradient, transposed))
                 sizes.append(gradient.norm(dim=1, keepdim=True))
                 by_token += gradient.square().sum(0)
         self._add_table(model.head_name, hidden * torch.cat(sizes), by_token)
-        return torch.cat(gradients)
+        self._add_activation_costs(head.stored[0].name, hidden, gradient := torch.cat(gradients))
+        return gradient
 
     def _run_block(
         self,
@@ -150,41 +175,33 @@ class BackwardPass:
 
     def _forwards(self, block: Any, is_watched: bool) -> Iterator[tuple[Any, Any]]:
         for layer in layers_of(self._model, block):
-            if isinstance(layer, Experts):
-                yield layer.module, partial(self._run_experts, layer, is_watched)
-            elif is_watched:
-                yield layer.module, partial(self._run_linear, layer.matrix, layer.module.forward)
+            run = self._run_experts if isinstance(layer, Experts) else self._run_linear
+            yield layer.module, partial(run, layer, is_watched)
 
-    def _run_linear(self, matrix: Matrix, forward: Any, inputs: torch.Tensor) -> torch.Tensor:
-        outputs = forward(inputs)
-        outputs.register_hook(partial(self._note, matrix, (0, 1), inputs, self._shares(inputs)))
-        return outputs
+    def _run_linear(self, layer: Any, is_watched: bool, inputs: torch.Tensor) -> torch.Tensor:
+        rows, matrix = inputs.flatten(0, -2), layer.matrix
+        watch = is_watched and partial(self._note, matrix, (0, 1), rows, self._shares(inputs))
+        return layer.shaped(_Product.apply(rows, matrix.values, watch), inputs.shape)
 
-    def _run_experts(
-        self,
-        experts: Experts,
-        is_watched: bool,
-        inputs: torch.Tensor,
-        numbers: torch.Tensor,
-        weights: torch.Tensor,
-    ) -> torch.Tensor:
-        shares, outputs = self._shares(inputs) if is_watched else 1.0, []
-        # One gather for all, since the backward pass would make an array of every token for each.
-        order = numbers.flatten().argsort(stable=True)
-        counts = numbers.flatten().bincount(minlength=experts.count).tolist()
-        places = order // numbers.shape[1]
-        for expert, values in enumerate(inputs[places].split(counts)):
-            for stage, matrices in enumerate(experts.matrices(expert)):
-                parts = [values @ matrix.values.T for matrix in matrices]
-                for matrix, part in zip(matrices, parts, strict=True) if is_watched else ():
-                    place = (expert, experts.count) if matrix.is_stacked else (0, 1)
-                    part.register_hook(
-                        partial(self._note, matrix, place, values, 1.0 if stage else shares)
-                    )
-                values = parts[0] if stage else experts.gated(torch.cat(parts, dim=1))
-            outputs.append(values)
-        weighted = torch.cat(outputs) * weights.flatten()[order, None]
-        return torch.zeros_like(inputs).index_add(0, places, weighted)
+    def _run_experts(self, layer: Any, is_watched: bool, *call: torch.Tensor) -> torch.Tensor:
+        shares = self._shares(call[0]) if is_watched else 1.0
+
+        def multiply(expert: int, stage: int, values: torch.Tensor) -> torch.Tensor:
+            parts = []
+            for matrix in [*layer.matrices(expert)][stage]:
+                place = (expert, layer.count) if matrix.is_stacked else (0, 1)
+                watch = partial(self._note, matrix, place, values, 1.0 if stage else shares)
+                parts.append(_Product.apply(values, matrix.values, is_watched and watch))
+            return torch.cat(parts, dim=1)
+
+        return layer.run(multiply, *call)
+
+    def _add_activation_costs(self, name: str, inputs: Any, gradient: torch.Tensor) -> None:
+        costs = self.activation_costs.setdefault(name, {})
+        for kind, (size, _) in ACTIVATION_BLOCKS.items() if self._has_layers else ():
+            if inputs.shape[1] % size == 0:
+                errors = (rounded(inputs, kind) - inputs.detach()).mul_(gradient).square_().sum()
+                costs[kind] = costs.get(kind, 0) + float(errors) / (2 * len(self._is_held))
 
     def _shares(self, inputs: torch.Tensor) -> torch.Tensor:
         if self._last_shares[0] is not inputs:  # Several layers in a row read the same.
@@ -202,8 +219,10 @@ class BackwardPass:
         inputs: torch.Tensor,
         shares: torch.Tensor | float,
         gradient: torch.Tensor,
+        input_gradient: torch.Tensor,
     ) -> None:
         """`place` is the expert's number, and how many the file's tensor holds."""
+        self._add_activation_costs(matrix.name, inputs, input_gradient)
         squares = gradient.detach().flatten(0, -2).square()
         rows, by_token = squares.sum(0) / (2 * len(self._is_held)), squares.sum(1)
         columns = by_token @ inputs.detach().flatten(0, -2).square() / by_token.sum()

@@ -1,6 +1,5 @@
 """The method: each layer is refitted to the original model's outputs, then quantized by GPTQ."""
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,16 +11,25 @@ import torch
 from numpy.typing import ArrayLike
 
 import nqk
+from nqk._api.block_gptq import columns_chosen_together
 from nqk._api.factor import Factoring
-from nqk._calibration.experts import fit_experts
-from nqk._calibration.hessians import LayerInput, Moments, outlier_token_weights
-from nqk._calibration.layers import Experts, Linear, Matrix
+from nqk._calibration.hessians import (
+    USUAL_DAMP,
+    LayerInput,
+    Moments,
+    outlier_token_weights,
+    some_rows,
+)
 from nqk._calibration.store import Work
 from nqk._formats import SOLVABLE, IntegerFormat
 from nqk._inference.adapters import Lora
+from nqk._inference.layers import Experts, Linear, Matrix, product
+from nqk._inference.model import rounded
 from nqk._model.plan import Fit
 from nqk._storage import Quantized, Storage
 
+_TOKENS_FOR_A_COLUMN = 2
+_BORROWED_WEIGHT = 0.5  # of the weight that a routed token usually has
 _TABLE_ROWS_AT_ONCE = 4096
 
 Fitted = tuple[Quantized, Fit]
@@ -40,41 +48,81 @@ class Gptq:
         """With no `damp`, held-out tokens choose one for each layer."""
         self._targets, self._damp, self._loras, self._work = targets, damp, loras, work
         self._moments: Moments | None = None
-        self._inputs: LayerInput | None = None
         self._is_residual = False
         self._parts: dict[str, list[Fitted | None]] = {}
 
-    def observe(
-        self,
-        original: torch.Tensor,
-        quantized: torch.Tensor,
-        wanted: torch.Tensor | None,
-        is_held_out: bool,
-    ) -> None:
-        other = original - quantized if wanted is None else wanted
-        if self._damp is None:
-            weights = outlier_token_weights(quantized, other)
-            quantized, other = quantized * weights, other.mul_(weights)
-        self._inputs, self._is_residual = None, wanted is not None
-        self._moments = self._moments or Moments(quantized.shape[1], other.shape[1])
-        self._moments.add(quantized, other, is_held_out=is_held_out)
+    def activations(self, name: str) -> str:
+        return self._targets[name].format.activations if name in self._targets else "float32"
 
-    def fit(self, layer: Linear) -> torch.Tensor:
-        if self._moments:
-            self._inputs = LayerInput(self._moments, self._damp, is_residual=self._is_residual)
-            self._moments = None
-        assert self._inputs is not None
-        values = self._fit(layer.matrix, self._inputs)
+    def observe(
+        self, inputs: torch.Tensor, other: torch.Tensor, *, is_residual: bool, is_held_out: bool
+    ) -> None:
+        if self._damp is None:
+            weights = outlier_token_weights(inputs, other)
+            inputs, other = inputs * weights, other.mul_(weights)
+        self._is_residual = is_residual
+        self._moments = self._moments or Moments(inputs.shape[1], other.shape[1])
+        self._moments.add(inputs, other, is_held_out=is_held_out)
+
+    def _observed(self, role: str) -> LayerInput:
+        """The search for a damping starts from the one that this role had last."""
+        assert self._moments is not None
+        moments, self._moments, first = self._moments, None, self._work.damps.get(role, USUAL_DAMP)
+        inputs = LayerInput(moments, self._damp, is_residual=self._is_residual, first_damp=first)
+        self._work.damps[role] = inputs.damp
+        return inputs
+
+    def fit(self, layers: Sequence[Linear]) -> list[torch.Tensor]:
+        inputs = self._observed(layers[0].role)
+        values = [self._fit(layer.matrix, inputs) for layer in layers]
         self._save_parts()
         return values
 
     def fit_experts(
         self, layer: Experts, call: tuple[torch.Tensor, ...], is_held_out: torch.Tensor
     ) -> torch.Tensor:
-        outputs, rare = fit_experts(layer, call, is_held_out, self._fit, self._damp)
-        self._work.rare_experts += (f"expert {n} of {layer.stored[-1].name}" for n in rare)
+        """Each expert is fitted to the tokens that are routed to it. A rare one borrows others."""
+        inputs, numbers, weights = call
+        outputs, tokens = torch.zeros_like(inputs), inputs.shape[1]
+        wanted = _TOKENS_FOR_A_COLUMN * max(layer.module.down_proj.shape[1:])
+        for expert in range(layer.count):
+            routed = (weights * (numbers == expert)).sum(-1)
+            factors = routed.abs().amax(0)
+            if (missing := wanted - int(factors.count_nonzero())) > 0:
+                borrowed = torch.linspace(0, tokens - 1, min(missing, tokens)).long()
+                least = _BORROWED_WEIGHT * weights.abs().mean()
+                factors[borrowed] = factors[borrowed].maximum(least)
+                self._work.rare_experts.append(f"expert {expert} of {layer.stored[-1].name}")
+            chosen = factors.nonzero()[:, 0]
+            pair = inputs[:, chosen]
+            for stage, matrices in enumerate(layer.matrices(expert)):
+                role, weighting = f"{layer.role} {stage}", (factors[chosen], is_held_out[chosen])
+                pair = self._fit_expert(role, matrices, pair, *weighting)
+                pair = pair if stage else layer.gated(pair)
+            outputs.index_add_(1, chosen, pair * routed[:, chosen, None])
         self._save_parts()
         return outputs
+
+    def _fit_expert(
+        self,
+        role: str,
+        matrices: list[Matrix],
+        pair: torch.Tensor,
+        factors: torch.Tensor,
+        is_held_out: torch.Tensor,
+    ) -> torch.Tensor:
+        """Fits matrices that read one input, and returns their outputs in both models."""
+        seen = rounded(pair[1], max(self.activations(matrix.name) for matrix in matrices))
+        other, factors = pair[0] - seen, factors[:, None]
+        factors = factors * outlier_token_weights(seen, other) if self._damp is None else factors
+        self._moments, self._is_residual = Moments(seen.shape[1], seen.shape[1]), False
+        for rows, is_held in ((~is_held_out, False), (is_held_out, True)):
+            weighted = (values[rows].mul_(factors[rows]) for values in (seen, other))
+            self._moments.add(*weighted, is_held_out=is_held)
+        inputs = self._observed(role)
+        old = torch.cat([matrix.values for matrix in matrices])
+        new = torch.cat([self._fit(matrix, inputs) for matrix in matrices])
+        return torch.stack([product(pair[0], old), product(seen, new)])
 
     def fit_table(
         self, name: str, table: torch.Tensor, rows: torch.Tensor, is_held_out: torch.Tensor
@@ -139,7 +187,7 @@ def _fit_matrix(
     plain = plain.T if matrix.is_transposed else plain[:, back]
     if not can_solve(target) or inputs.is_silent:
         return as_run(plain), None
-    wanted, share = inputs.refitted(matrix.values)
+    wanted, share = inputs.refitted(matrix.values, columns_chosen_together(target.format))
     if lora:
         gains = torch.from_numpy(lora.merged(values.numpy())[1])
         wanted = values + ((wanted - matrix.values) / gains).nan_to_num(0, 0, 0)
@@ -157,19 +205,11 @@ def _fit_matrix(
             act_order=True,
             search_scales=True,
         )
-    rounded = restored(result.tensor)[:, back]
-    errors = _output_error(wanted, rounded, inputs), _output_error(values, plain, inputs)
-    damping = inputs.damp + result.damp, inputs.was_raised or result.damp > 0
-    return as_run(rounded), (_as_in_file(result.tensor, matrix), Fit(*errors, *damping, share))
-
-
-def _output_error(values: torch.Tensor, rounded: torch.Tensor, inputs: LayerInput) -> float:
-    """The RMS error of the layer's output over the RMS of that output."""
-    error, size = (
-        float((inputs.times(rows) * rows).sum(dtype=torch.float64))
-        for rows in (values - rounded, values)
-    )
-    return math.sqrt(max(error, 0) / size) if size > 0 else 0.0
+    solved = restored(result.tensor)[:, back]
+    rows = [some_rows(matrix) for matrix in (values, plain, wanted, solved)]
+    errors = inputs.output_errors(rows[0], rows[2] - rows[3], rows[0] - rows[1])
+    fit = Fit(errors[0], errors[1], inputs.damp + result.damp, result.damp > 0, share)
+    return as_run(solved), (_as_in_file(result.tensor, matrix), fit)
 
 
 def _as_in_file(tensor: Quantized, matrix: Matrix) -> Quantized:

@@ -1,23 +1,27 @@
-"""What a layer reads: its Hessian, and how far that can be trusted.
+"""The Hessian of a layer's input, its damping, and the refit that undoes earlier layers' error.
 
-Some tokens are held out at first. The damping and the share of the refit are those that serve them
-best, and they then join the rest.
+Some tokens are held out at first. The damping and the share of the refit are those that serve a
+sample of them best, and they then join the rest.
 """
 
-from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 import nqk
-from nqk._api.factor import Factoring
+from nqk._api import products
+from nqk._api.factor import Factored, Factoring, factor_hessian
+from nqk._api.products import pack
+from nqk._inference.layers import product
 
-_STRIP = 192
-_MOST_TRIED_TOKENS = 1024
-_USUAL_DAMP, _DAMP_STEP, _MOST_STEPS = 0.2, 3, 4
+USUAL_DAMP = 0.2
+
+_DAMP_STEP, _MOST_STEPS, _LEAST_DAMP, _MOST_DAMP = 3, 4, 0.002, 20
 _USUAL_SHARE = 0.5
+_SAMPLED_TOKENS, _SAMPLED_ROWS = 512, 128
+_TOKENS_AT_ONCE = 1024
 _LARGEST_TOKEN = 3  # times the median token's norm
-_DAMP_GROWTH, _TRIES = 10, 4
 
 
 def outlier_token_weights(*arrays: torch.Tensor) -> torch.Tensor:
@@ -29,162 +33,174 @@ def outlier_token_weights(*arrays: torch.Tensor) -> torch.Tensor:
     return factors
 
 
+def some_rows(matrix: torch.Tensor, most: int = _SAMPLED_ROWS) -> torch.Tensor:
+    return matrix[:: -(-len(matrix) // most)]
+
+
 class Moments:
-    """`Y'Y` for a layer's quantized input `Y`, and `Z'Y` for other values `Z` of those tokens."""
+    """`Y'Y` for a layer's quantized input `Y`, and `Y'Z` for other values `Z` of those tokens."""
 
     def __init__(self, columns: int, other_columns: int) -> None:
-        self._lower = torch.zeros(columns, columns, dtype=torch.float32)
-        self.cross = torch.zeros(other_columns, columns, dtype=torch.float32)
+        self._lower = np.zeros((columns, columns), np.float32)
+        self.cross = torch.zeros(columns, other_columns, dtype=torch.float32)
         self.held: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def add(self, inputs: torch.Tensor, other: torch.Tensor, *, is_held_out: bool = False) -> None:
         if is_held_out:
             self.held += [(inputs, other)] if len(inputs) else []
             return
-        # Strips that stop at the diagonal take about half the work of the whole product.
-        for top in range(0, len(self._lower), _STRIP):
-            end = top + _STRIP
-            self._lower[top:end, :end].addmm_(inputs[:, top:end].T, inputs[:, :end])
-        self.cross.addmm_(other.T, inputs)
+        for y, z in zip(inputs.split(_TOKENS_AT_ONCE), other.split(_TOKENS_AT_ONCE), strict=True):
+            products.product(columns := pack(y.T), columns, self._lower, adds=True, only_lower=True)
+            products.product(columns, z.T, self.cross.numpy(), adds=True)
 
     def some_held(self) -> tuple[torch.Tensor, torch.Tensor]:
-        step = -(-sum(len(inputs) for inputs, _ in self.held) // _MOST_TRIED_TOKENS)
+        step = -(-sum(len(inputs) for inputs, _ in self.held) // _SAMPLED_TOKENS)
         inputs, other = (torch.cat([pair[n][::step] for pair in self.held]) for n in range(2))
         return inputs, other
 
     def hessian(self) -> torch.Tensor:
-        """Mirrored in place, since a wide layer's takes most of a gigabyte."""
-        lower = self._lower.tril_()
-        for top in range(0, len(lower), _STRIP):
-            end = top + _STRIP
-            lower[top:end, top:] += lower[top:, top:end].tril(-1).T
-        return lower
+        """The sum so far. It is not a copy, since a wide layer's takes most of a gigabyte."""
+        hessian = torch.from_numpy(products.mirror(self._lower))
+        if not (hessian.diagonal().isfinite().all() and self.cross.sum().isfinite()):
+            raise nqk.QuantizationError("the model's activations overflow float32")
+        return hessian
 
 
-def _prior(hessian: torch.Tensor) -> torch.Tensor:
-    """What damping adds a share of. A column that the text hardly stirred still counts."""
+def _damping_diagonal(hessian: torch.Tensor) -> torch.Tensor:
+    """The diagonal that damping scales: each column's variance, averaged with the typical one."""
     diagonal = hessian.diagonal()
     typical = diagonal[diagonal > 0].sqrt().mean().square()
     return (diagonal + typical) / 2
 
 
+def _divided(rows: torch.Tensor, factored: Factored, *, is_transposed: bool) -> torch.Tensor:
+    return torch.from_numpy(factored.divide(rows.numpy(), is_transposed=is_transposed))
+
+
 class _Trial(NamedTuple):
-    """A damping, tried on held-out tokens. Columns go by rising diagonal, the reverse of GPTQ's."""
+    """A damping, tried on held-out tokens."""
 
     damp: float
-    order: torch.Tensor
-    factor: torch.Tensor
+    factored: Factored
     whitened: torch.Tensor
     costs: torch.Tensor
     """Of a rounding error in each column, once GPTQ has made up for it."""
 
     @classmethod
     def of(cls, hessian: torch.Tensor, held: torch.Tensor, damp: float) -> "_Trial":
-        order = hessian.diagonal().argsort(stable=True)
-        damped = hessian[order[:, None], order]
-        damped.diagonal().add_(damp * _prior(hessian)[order])
-        factor, failure = torch.linalg.cholesky_ex(damped)
-        whitened = torch.linalg.solve_triangular(factor, held.T[order], upper=False)
-        costs = whitened.square().sum(1) * factor.diagonal().square()
-        return cls(damp, order, factor, whitened, costs + (torch.inf if failure else 0))
+        diagonal = hessian.diagonal().clone()
+        hessian.diagonal().add_(damp * _damping_diagonal(hessian))
+        factored = factor_hessian(hessian.numpy(), 0, run=1)
+        hessian.diagonal().copy_(diagonal)
+        whitened = _divided(held, factored, is_transposed=True)
+        pivots = torch.from_numpy(factored.pivots()[np.argsort(factored.order)])
+        costs = (whitened * pivots).square().sum(0)
+        return cls(damp, factored, whitened, costs + (torch.inf if factored.damp else 0))
 
     def solved(self) -> torch.Tensor:
-        """The damped Hessian's inverse times each held-out token, as columns."""
-        solved = torch.linalg.solve_triangular(self.factor.T, self.whitened, upper=True)
-        return solved[self.order.argsort()]
+        """Each held-out token times the damped Hessian's inverse."""
+        return _divided(self.whitened, self.factored, is_transposed=False) * self.factored.unit
 
 
-def _best_trial(hessian: torch.Tensor, held: torch.Tensor) -> _Trial:
-    """The cost has one valley, so this walks downhill from the usual damping."""
-    best = _Trial.of(hessian, held, _USUAL_DAMP)
+def _best_trial(hessian: torch.Tensor, held: torch.Tensor, first_damp: float) -> _Trial:
+    """The cost has one valley, so this walks downhill."""
+    best = _Trial.of(hessian, held, first_damp)
     for step in (_DAMP_STEP, 1 / _DAMP_STEP):
         for _ in range(_MOST_STEPS):
-            trial = _Trial.of(hessian, held, best.damp * step)
-            if not trial.costs.sum() < best.costs.sum():
+            if not _LEAST_DAMP <= (damp := best.damp * step) <= _MOST_DAMP:
+                break
+            if not (trial := _Trial.of(hessian, held, damp)).costs.sum() < best.costs.sum():
+                del trial
                 break
             best = trial
-        del trial
-        if best.damp != _USUAL_DAMP:
+        if best.damp != first_damp:
             break
     return best
 
 
 def surviving_shares(inputs: torch.Tensor, is_held: torch.Tensor) -> torch.Tensor:
     """For each column, how much of a rounding error's cost is left after GPTQ."""
-    hessian, held = (seen := inputs[~is_held]).T @ seen, inputs[is_held]
-    if not (hessian.any() and held.any()):
+    moments, seen, held = Moments(inputs.shape[1], 0), inputs[~is_held], inputs[is_held]
+    if not (seen.any() and held.any()):
         return torch.ones(inputs.shape[1])
-    trial = _Trial.of(hessian, held, _USUAL_DAMP / (1 if len(seen) < 2 * len(hessian) else 10))
+    moments.add(seen, seen[:, :0])
+    damp = USUAL_DAMP / (1 if len(seen) < 2 * seen.shape[1] else 10)
     plain = held.square().sum(0)
     floor = plain.median() / 100
-    shares = (trial.costs[trial.order.argsort()] + floor) / (plain + floor)
+    shares = (_Trial.of(moments.hessian(), held, damp).costs + floor) / (plain + floor)
     return shares.nan_to_num(1).clamp(max=2)
 
 
 class LayerInput:
-    """The damped Hessian of what some layers read. They share its factors."""
+    """The damped Hessian of what some layers read. They share it, and its factor."""
 
-    def __init__(self, moments: Moments, damp: float | None, *, is_residual: bool = False) -> None:
-        """A given `damp` is a share of the mean diagonal. A writer's `Z` is the output wanted of
-        it, and any other layer's is how far its input is from the original's."""
-        self._is_residual, self._held = is_residual, None
-        self.damp = _USUAL_DAMP if damp is None else damp
-        self._is_damp_given = damp is not None
-        if damp is None and moments.held and (seen := moments.hessian()).any():
+    def __init__(
+        self,
+        moments: Moments,
+        damp: float | None,
+        *,
+        is_residual: bool = False,
+        first_damp: float = USUAL_DAMP,
+    ) -> None:
+        """A given `damp` is a share of the mean diagonal. Otherwise the search starts from
+        `first_damp`. A residual projection's `Z` is the output wanted of it, and any other layer's
+        is how far its input is from the original's."""
+        self._is_residual, self._sample = is_residual, None
+        self.damp = first_damp if damp is None else damp
+        self._usual_share = _USUAL_SHARE if damp is None else 1.0
+        if damp is None and moments.held and (seen := moments.hessian()).diagonal().any():
             held, other = moments.some_held()
-            trial = _best_trial(seen, held)
+            trial = _best_trial(seen, held, first_damp)
             solved, self.damp = trial.solved(), trial.damp
-            echo = held.T - self.damp * _prior(seen)[:, None] * solved
-            self._held = held.T, other.T, echo, moments.cross @ solved
             del trial
+            shrunk = held - self.damp * _damping_diagonal(seen) * solved
+            self._sample = held, other, shrunk, product(solved, moments.cross.T)
         while moments.held:
             moments.add(*moments.held.pop())
         self.damped, self._cross = moments.hessian(), moments.cross
-        if not (self.damped.isfinite().all() and self._cross.isfinite().all()):
-            raise nqk.QuantizationError("the model's activations overflow float32")
-        self.is_silent = not self.damped.diagonal().any()
-        self._ridge = torch.zeros(len(self.damped))
-        self._factor = torch.empty(0) if self.is_silent else self._damp_until_definite()
-        self.was_raised = self._is_damp_given and self.damp != damp
-
-    def _damp_until_definite(self) -> torch.Tensor:
-        diagonal = self.damped.diagonal().clone()
-        prior = diagonal.double().mean().float() if self._is_damp_given else _prior(self.damped)
-        for _ in range(_TRIES):
-            self._ridge[...] = self.damp * prior
-            self.damped.diagonal().copy_(diagonal + self._ridge)
-            factor, failure = torch.linalg.cholesky_ex(self.damped)
-            if not failure:
-                return factor
-            self.damp = max(self.damp * _DAMP_GROWTH, 1e-3)
-        raise nqk.QuantizationError(
-            "the Hessian is not positive definite, even with raised damping"
+        diagonal = self.damped.diagonal()
+        self.is_silent = not diagonal.any()
+        scaled = (
+            _damping_diagonal(self.damped) if damp is None else diagonal.double().mean().float()
         )
+        self._ridge = (self.damp * scaled).nan_to_num(0).expand(len(diagonal))
+        diagonal += self._ridge
+        self.factoring = Factoring.of(self.damped)
 
-    @cached_property
-    def factoring(self) -> Factoring:
-        return Factoring.of(self.damped)
+    def output_errors(self, values: torch.Tensor, *others: torch.Tensor) -> list[float]:
+        """The RMS of each other matrix's output, over that of `values`. Some rows stand for all."""
+        rows = torch.cat([values, *others])
+        squares = (product(rows, self.damped) - rows * self._ridge) * rows
+        size, *errors = squares.reshape(1 + len(others), -1).sum(1, dtype=torch.float64).tolist()
+        return [(max(error, 0) / size) ** 0.5 if size > 0 else 0.0 for error in errors]
 
-    def times(self, matrix: torch.Tensor) -> torch.Tensor:
-        """`matrix` times the Hessian without its damping."""
-        return matrix @ self.damped - matrix * self._ridge
+    def refitted(self, matrix: torch.Tensor, run: int) -> tuple[torch.Tensor, float]:
+        """`W + share * E'Y H^-1`, which undoes some of the error `E` so far, and that share.
 
-    def refitted(self, matrix: torch.Tensor) -> tuple[torch.Tensor, float]:
-        """`W + share * E'Y H^-1`, which undoes some of the error `E` so far, and that share."""
-        if not (len(self._cross) and (share := self._share(matrix))):
+        `run` is that of the factor which the solver will need.
+        """
+        if not (self._cross.numel() and (share := self._share(matrix))):
             return matrix, 0.0
-        cross = self._cross - self.times(matrix) if self._is_residual else matrix @ self._cross
-        change = torch.cholesky_solve(cross.T, self._factor).T
-        if self._is_residual:  # The widest input has one reader, and its factor is a gigabyte.
-            del self._factor
-        return matrix + share * change, share
+        factored = self.factoring.factor(0.0, run)
+        # A residual projection's `E'Y` is `Z'Y - W Y'Y`, which this gives with no product.
+        if self._is_residual:
+            ridge = self._ridge + factored.shift / factored.unit
+            rows = (matrix * ridge).add_(self._cross.T)
+        else:
+            rows = product(matrix, self._cross)
+        for is_transposed in (True, False):
+            rows = _divided(rows, factored, is_transposed=is_transposed)
+        kept = 1 - share if self._is_residual else 1
+        return rows.mul_(share * factored.unit).add_(matrix, alpha=kept), share
 
     def _share(self, matrix: torch.Tensor) -> float:
-        if self._held is None:
-            return 1.0 if self._is_damp_given else _USUAL_SHARE
-        held, other, echo, foretold = self._held
+        """The share of the refit that undoes most of the held-out tokens' error."""
+        if self._sample is None:
+            return self._usual_share
+        (held, other, shrunk, predicted), rows = self._sample, pack(some_rows(matrix))
         if self._is_residual:
-            error, undone = other - matrix @ held, foretold - matrix @ echo
+            error = some_rows(other.T) - product(rows, held)
+            undone = some_rows(predicted.T) - product(rows, shrunk)
         else:
-            error, undone = matrix @ other, matrix @ foretold
+            error, undone = product(rows, other), product(rows, predicted)
         return float(((error * undone).sum() / undone.square().sum()).nan_to_num(0).clamp(0, 1))

@@ -8,7 +8,7 @@ import shutil
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,8 @@ from numpy.typing import NDArray
 import nqk
 from nqk._errors import CheckpointError
 from nqk._model.output import atomic_output
-from nqk._model.plan import Fit, Step
+from nqk._model.plan import Fit
 from nqk._model.reading import SourceFile
-from nqk._model.tensors import Reader, StoredTensor
 from nqk._storage import Quantized, Storage
 
 Arrays = dict[str, NDArray[Any]]
@@ -124,19 +123,6 @@ class _Codes:
         return nqk.AffineTensor(*fields, facts["format"], tuple(facts["block"]))
 
 
-@dataclass(frozen=True)
-class _Floats(StoredTensor):
-    """A tensor whose values in the store take the place of the source's."""
-
-    store: Store
-
-    @contextmanager
-    def reader(self) -> Iterator[Reader]:
-        values = nqk.cast(self.store.require(f"tensor {self.name}")["floats"], str(self.type.dtype))
-        data = values.reshape(-1).view(np.uint8)
-        yield lambda first, slab: np.copyto(slab, data[self.type.nbytes(first) :][: len(slab)])
-
-
 class Work:
     """What a calibration has made for some targets. Tensors go by the file's names and order."""
 
@@ -144,7 +130,8 @@ class Work:
         self._store = store
         self._targets = hashlib.sha256(ascii(sorted(targets.items())).encode()).hexdigest()
         self.codes: dict[str, _Codes] = {}
-        self.floats: list[str] = []
+        self.damps: dict[str, float] = {}
+        """The damping that each role had last."""
         self.rare_experts: list[str] = []
         self.resumed = 0
         """The blocks that an earlier run had finished."""
@@ -160,21 +147,10 @@ class Work:
         self._store.save(f"tensor {name}", arrays | {"facts": np.array(json.dumps(facts))})
         self.codes[name] = _Codes(self._store, name, fit)
 
-    def save_floats(self, name: str, values: NDArray[np.float32]) -> None:
-        """New values for a tensor of floats, such as a norm."""
-        self._store.save(f"tensor {name}", {"floats": values})
-        self.floats.append(name)
-
-    def applied(self, step: Step) -> Step:
-        if (tensor := step.tensor).name in self.floats:
-            place = tensor.file, tensor.offset, self._store
-            return replace(step, tensor=_Floats(tensor.name, tensor.shape, tensor.type, *place))
-        return replace(step, calibrated=self.codes.get(tensor.name))
-
     def finish_block(self, number: int, streams: Sequence[NDArray[np.float32]]) -> None:
         """Saves all that another run needs to go on after this block."""
         fits = {name: codes.fit for name, codes in self.codes.items()}
-        facts = json.dumps([self._targets, number, fits, self.floats, self.rare_experts])
+        facts = json.dumps([self._targets, number, fits, self.damps, self.rare_experts])
         arrays = {f"stream{index}": stream for index, stream in enumerate(streams)}
         self._store.save("state", {"facts": facts, **arrays})
 
@@ -182,10 +158,10 @@ class Work:
         """Takes up an earlier run's blocks, if they are whole. Returns the last one's outputs."""
         if "facts" not in (state := self._store.load("state") or {}):
             return []
-        targets, number, fits, floats, rare_experts = json.loads(str(state.pop("facts")))
-        saved = (self._store.load(f"tensor {name}") for name in (*fits, *floats))
+        targets, number, fits, damps, rare_experts = json.loads(str(state.pop("facts")))
+        saved = (self._store.load(f"tensor {name}") for name in fits)
         if targets != self._targets or not all(saved):
             return []
         self.codes = {name: _Codes(self._store, name, Fit(*fit)) for name, fit in fits.items()}
-        self.resumed, self.floats, self.rare_experts = number, floats, rare_experts
+        self.resumed, self.damps, self.rare_experts = number, damps, rare_experts
         return list(state.values())

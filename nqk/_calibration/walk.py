@@ -14,29 +14,30 @@ from typing import Any, Protocol
 import torch
 from greenlet import getcurrent, greenlet
 
-from nqk._calibration.layers import Experts, Layer, Linear, Wiring, layers_of, product, stream_of
+from nqk._api.products import Packed, pack
+from nqk._calibration.wiring import Wiring, stream_of
 from nqk._errors import CheckpointError
-from nqk._inference.model import StreamedModel, forwards_replaced
+from nqk._inference.layers import Experts, Layer, Linear, layers_of, product
+from nqk._inference.model import StreamedModel, forwards_replaced, rounded
 
 
 class Method(Protocol):
     """A way to fit layers. Each array has a row for each token."""
 
-    def observe(
-        self,
-        original: torch.Tensor,
-        quantized: torch.Tensor,
-        wanted: torch.Tensor | None,
-        is_held_out: bool,
-    ) -> None:
-        """Takes one batch of the next layer's inputs, in both models.
+    def activations(self, name: str) -> str:
+        """The type to which the runtime will round the inputs of the tensor of this name."""
 
-        A residual projection also gets the outputs that would bring the quantized model's residual
-        stream back to the original's.
+    def observe(
+        self, inputs: torch.Tensor, other: torch.Tensor, *, is_residual: bool, is_held_out: bool
+    ) -> None:
+        """Takes one batch of the next layers' inputs in the quantized model.
+
+        `other` is how far they are from the original's. For a residual projection, it is instead
+        the output that would bring the residual stream back to the original's.
         """
 
-    def fit(self, layer: Linear) -> torch.Tensor:
-        """The layer's new weights. If nothing new was observed, it reads what the last one read."""
+    def fit(self, layers: Sequence[Linear]) -> list[torch.Tensor]:
+        """The new weights of the layers that read what was observed."""
 
     def fit_experts(
         self, layer: Experts, call: tuple[torch.Tensor, ...], is_held_out: torch.Tensor
@@ -47,15 +48,15 @@ class Method(Protocol):
 
 class _Batch(greenlet):  # type: ignore[misc]
     is_held_out: bool
-    layer: Layer | None = None
-    """Where it waits, or None at the end of a block."""
+    layers: Sequence[Layer] = ()
+    """Those at which it waits. There are none at the end of a block."""
     values: Any
-    """That layer's input, or the block's output."""
+    """The experts' call or their output, or else the block's output."""
     residual_error: torch.Tensor
     """The original's residual stream less the quantized model's."""
 
-    def wait(self, layer: Layer | None, values: Any) -> None:
-        self.layer, self.values = layer, values
+    def wait(self, layers: Sequence[Layer], values: Any = None) -> None:
+        self.layers, self.values = layers, values
         self.parent.switch()
 
 
@@ -67,7 +68,8 @@ class Walk:
     def __init__(self, model: StreamedModel, wiring: Wiring, method: Method) -> None:
         self._model, self._wiring, self._method = model, wiring, method
         self._batches: list[_Batch] = []
-        self._fitted = torch.empty(0)
+        self._originals: dict[Linear, Packed] = {}
+        self._fitted: dict[Linear, Packed] = {}
 
     @contextmanager
     def started(
@@ -82,9 +84,10 @@ class Walk:
         for index, block in enumerate(self._model.blocks):
             forward = partial(self._run_block, block.forward)
             forwards[block] = forward if index >= finished else self._skip_block
-            for layer in layers_of(self._model, block):
-                run = self._run_linear if isinstance(layer, Linear) else self._run_experts
-                forwards[layer.module] = partial(run, layer)
+            layers = layers_of(self._model, block)
+            forwards |= {x.module: partial(self._run_experts, x) for x in layers}
+            for group in self._wiring.groups(layers):
+                forwards |= {x.module: partial(self._run_linear, x, group) for x in group}
         for inputs, is_held_out in zip(embedded, are_held_out, strict=True):
             batch = _Batch(partial(self._model.body, inputs_embeds=inputs, use_cache=False))
             batch.values, batch.is_held_out = streams.pop(0) if finished else inputs, is_held_out
@@ -96,48 +99,84 @@ class Walk:
             while self._batches:
                 self._batches.pop().throw()
 
+    def run_block(self, advance: Callable[[Sequence[Layer]], None]) -> list[torch.Tensor]:
+        """Fits the next block's layers in the order that it calls them. Returns its outputs."""
+        while layers := self._run_to_next_layers():
+            if isinstance(layers[0], Experts):
+                self._fit_experts(layers[0])
+            else:
+                group = [layer for layer in layers if isinstance(layer, Linear)]
+                self._fitted |= zip(group, map(pack, self._method.fit(group)), strict=True)
+            advance(layers)
+        self._originals, self._fitted = {}, {}
+        return [batch.values for batch in self._batches]
+
+    def _run_to_next_layers(self) -> Sequence[Layer]:
+        for batch in self._batches:
+            batch.switch()
+            if batch.dead or batch.layers != self._batches[0].layers:
+                raise CheckpointError(
+                    f"{self._model.source.path}: which layers run depends on the text, so nqk"
+                    " cannot calibrate it"
+                )
+        return batch.layers
+
     def _skip_block(self, *_: Any, **__: Any) -> Any:
         return self._wiring.as_output(getcurrent().values)
 
     def _run_block(
         self, forward: Any, hidden_states: torch.Tensor, *more: Any, **named: Any
     ) -> Any:
-        batch, (original, quantized) = getcurrent(), _halves(hidden_states)
-        batch.residual_error = original - quantized
+        batch = getcurrent()
+        batch.residual_error = torch.sub(*_halves(hidden_states))
         output = forward(hidden_states, *more, **named)
-        batch.wait(None, stream_of(output))
+        batch.wait((), stream_of(output))
         return output
 
-    def _run_linear(self, layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-        batch, matrix, (original, quantized) = getcurrent(), layer.matrix.values, _halves(inputs)
+    def _original(self, layer: Linear) -> Packed:
+        if layer not in self._originals:
+            self._originals[layer] = pack(layer.matrix.values)
+        return self._originals[layer]
+
+    def _run_linear(self, layer: Linear, group: list[Linear], inputs: torch.Tensor) -> torch.Tensor:
         if gain := self._wiring.residual_gains.get(layer.role):
-            expected = product(original, matrix)
-            batch.residual_error.add_(expected, alpha=gain)  # Now it is what the layer should add.
-            batch.wait(layer, inputs)
-            outputs = torch.stack([expected, product(quantized, self._fitted)])
-            batch.residual_error.sub_(outputs[1], alpha=gain)
-        else:
-            batch.wait(layer, inputs)
-            outputs = torch.stack([product(original, matrix), product(quantized, self._fitted)])
-        if layer.module.bias is not None:
-            outputs += layer.module.bias
-        return outputs.reshape(*inputs.shape[:-1], len(matrix))
+            return self._run_residual(layer, gain, inputs)
+        batch, (original, quantized) = getcurrent(), _halves(inputs)
+        if layer is group[0]:
+            # The group shares one Hessian, of its input in the type with the longest blocks.
+            seen = rounded(
+                quantized, max(self._method.activations(x.stored[0].name) for x in group)
+            )
+            held = batch.is_held_out
+            self._method.observe(seen, original - seen, is_residual=False, is_held_out=held)
+            del seen
+            batch.wait(group)
+        outputs = torch.empty(2, len(original), self._original(layer).shape[0])
+        product(original, self._original(layer), outputs[0])
+        activations = self._method.activations(layer.stored[0].name)
+        product(rounded(quantized, activations), self._fitted[layer], outputs[1])
+        return layer.shaped(outputs, inputs.shape)
 
-    def _run_experts(self, layer: Any, *call: torch.Tensor) -> torch.Tensor:
-        (batch := getcurrent()).wait(layer, call)
+    def _run_residual(self, layer: Linear, gain: float, inputs: torch.Tensor) -> torch.Tensor:
+        batch, shape, (original, quantized) = getcurrent(), inputs.shape, _halves(inputs)
+        expected = product(original, self._original(layer))
+        batch.residual_error.add_(expected, alpha=gain)  # Now it is what the layer should add.
+        quantized = rounded(quantized, self._method.activations(layer.stored[0].name))
+        wanted, held = batch.residual_error / gain, batch.is_held_out
+        self._method.observe(quantized, wanted, is_residual=True, is_held_out=held)
+        # These inputs are the widest, and packed they take a quarter of the memory.
+        packed = pack(quantized)
+        del original, quantized, wanted
+        if layer.role in self._wiring.last_readers:
+            inputs.set_()
+        batch.wait([layer])
+        outputs = torch.stack([expected, product(packed, self._fitted[layer])])
+        batch.residual_error.sub_(outputs[1], alpha=gain)
+        return layer.shaped(outputs, shape)
+
+    def _run_experts(self, layer: Layer, *call: torch.Tensor) -> torch.Tensor:
+        (batch := getcurrent()).wait([layer], call)
         return batch.values.reshape(call[0].shape)
-
-    def run_block(self, advance: Callable[[Layer], None]) -> list[torch.Tensor]:
-        """Fits the next block's layers in the order that it calls them. Returns its outputs."""
-        may_share = False
-        while layer := self._run_to_next_layer(may_share):
-            if isinstance(layer, Experts):
-                self._fit_experts(layer)
-            else:
-                self._fitted = self._method.fit(layer)
-            may_share = isinstance(layer, Linear) and layer.role not in self._wiring.residual_gains
-            advance(layer)
-        return [batch.values for batch in self._batches]
 
     def _fit_experts(self, experts: Experts) -> None:
         batches = self._batches
@@ -149,21 +188,3 @@ class Walk:
         )
         for batch, output in zip(batches, outputs.split(counts, dim=1), strict=True):
             batch.values = output
-
-    def _run_to_next_layer(self, may_share: bool) -> Layer | None:
-        """Shows the layer's input to the method, unless the last layer read the very same."""
-        for batch in self._batches:
-            before = batch.values
-            batch.switch()
-            if batch.dead or (layer := batch.layer) is not self._batches[0].layer:
-                raise CheckpointError(
-                    f"{self._model.source.path}: which layers run depends on the text, so nqk"
-                    " cannot calibrate it"
-                )
-            if isinstance(layer, Linear):
-                gain = self._wiring.residual_gains.get(layer.role)
-                if gain or not (may_share and batch.values is before):
-                    wanted = batch.residual_error / gain if gain else None
-                    original, quantized = _halves(batch.values)
-                    self._method.observe(original, quantized, wanted, batch.is_held_out)
-        return layer

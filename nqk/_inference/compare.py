@@ -73,7 +73,7 @@ def compare(
             # A calibration's seeds have two numbers, so none gives this text.
             seeds = [[0, number, 1] for number in range(chunks or _SAMPLED_CHUNKS)]
             tokens = np.concatenate(
-                list(sample_batches(first, tokenizer, seeds, context, progress))
+                list(sample_batches(first, tokenizer, seeds, context, progress, first.streaming))
             )
         first.check_tokens(tokens)
         scores = _score(first, others, torch.from_numpy(tokens), progress)

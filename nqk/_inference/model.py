@@ -39,6 +39,7 @@ class StreamedModel:
         self.head_name = f"{self.names[self.head]}.weight"
         self.embedding_name = f"{self.names[self.embedding]}.weight"
         self.weights = self._match_weights()
+        self._weights_of: dict[Any, list[str]] = {}
         in_blocks = {name for block in self.blocks for name in self.weights_of(block)}
         self.outer = [name for name in self.weights if name not in in_blocks]
         placed = {name for w in self.weights.values() for name in (w.name, *w.pieces)}
@@ -104,7 +105,10 @@ class StreamedModel:
                 pass
 
     def weights_of(self, module: Any) -> list[str]:
-        return [name for name in self.weights if name.startswith(f"{self.names[module]}.")]
+        if module not in self._weights_of:
+            prefix = f"{self.names[module]}."
+            self._weights_of[module] = [name for name in self.weights if name.startswith(prefix)]
+        return self._weights_of[module]
 
     def check_context(self, context: int) -> None:
         config = self.network.config
@@ -162,6 +166,9 @@ class StreamedModel:
         runs = {block: partial(run, self.weights_of(block), block.forward) for block in self.blocks}
         with self.loaded(self.outer), forwards_replaced(runs):
             yield
+        self.release_buffers()
+
+    def release_buffers(self) -> None:
         self._block_buffers.clear()
 
     @contextmanager
@@ -183,16 +190,19 @@ class StreamedModel:
             yield
 
 
-def _rounded(weight: Weight, inputs: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(round_activations(inputs.numpy(), weight.activations))
+def rounded(inputs: torch.Tensor, activations: str) -> torch.Tensor:
+    """A layer's inputs as a runtime sees them, which rounds them to the type `activations`."""
+    if activations == "float32":
+        return inputs
+    return torch.from_numpy(round_activations(inputs.detach().numpy(), activations))
 
 
 def _round_input(weight: Weight, _module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return _rounded(weight, arguments[0]), *arguments[1:]
+    return rounded(arguments[0], weight.activations), *arguments[1:]
 
 
 def _round_output(weight: Weight, gate: Any, values: torch.Tensor) -> torch.Tensor:
-    return _rounded(weight, gate(values))
+    return rounded(gate(values), weight.activations)
 
 
 def check_runnable(model: Model, context: int, *checks: Callable[[StreamedModel], None]) -> None:

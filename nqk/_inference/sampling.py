@@ -1,6 +1,7 @@
 """Draws text from the model itself."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,7 @@ def sample_batches(
     seeds: Sequence[Sequence[int]],
     length: int,
     progress: Callable[[str, int, int], None],
+    streaming: Callable[[], AbstractContextManager[None]],
     skipped: int = 0,
 ) -> Iterator[Tokens]:
     """A sequence for each seed after the first `skipped`, in batches that fit in memory."""
@@ -54,11 +56,13 @@ def sample_batches(
         progress("Sampling text", done, len(seeds) * length)
 
     for first in range(skipped, len(seeds), size):
-        yield sample(model, tokenizer, seeds[first : first + size], length, advance)
+        with streaming():
+            tokens = sample(model, tokenizer, seeds[first : first + size], length, advance)
+        yield tokens
 
 
 def _batch_size(model: StreamedModel, samples: int, length: int) -> int:
-    """As many sequences as keep the attention cache within what calibrating takes anyway."""
+    """As many sequences as keep the KV cache within what calibrating takes anyway."""
     config = model.network.config
     blocks = getattr(config, "per_layer_config", None) or [config] * len(model.blocks)
     cached = sum(map(_key_width, blocks))
@@ -81,7 +85,7 @@ def sample(
     length: int,
     advance: Callable[[int], None],
 ) -> Tokens:
-    """For each seed, a random token that is continued at temperature 1."""
+    """For each seed, a random token that is continued at temperature 1. The model must stream."""
     allowed = np.ones(model.embedding.num_embeddings, bool)
     allowed[[token for token in tokenizer.special if token < len(allowed)]] = False
     if not allowed.any():
@@ -96,13 +100,12 @@ def sample(
     barred = torch.from_numpy(np.flatnonzero(~allowed))
     cache: dict[str, Any] = {}
     advance(tokens[:, :given].size)
-    with model.streaming():
-        for position in range(given, length):
-            unseen = torch.from_numpy(tokens[:, position - 1 if cache else 0 : position])
-            output = model.network(input_ids=unseen, use_cache=True, **cache)
-            cache = cache or _reserved_cache(output, length)
-            tokens[:, position] = _draw(output.logits[:, -1], barred, draws[:, position])
-            advance(len(tokens))
+    for position in range(given, length):
+        unseen = torch.from_numpy(tokens[:, position - 1 if cache else 0 : position])
+        output = model.network(input_ids=unseen, use_cache=True, **cache)
+        cache = cache or _reserved_cache(output, length)
+        tokens[:, position] = _draw(output.logits[:, -1], barred, draws[:, position])
+        advance(len(tokens))
     return tokens
 
 

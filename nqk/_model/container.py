@@ -82,6 +82,14 @@ class MixedContainer(Container):
         """The factor from the tensor's summed squared error to predicted KL divergence."""
         return 1 / (tensor.size * mean_square or 1)
 
+    def activation_costs(self, tensor: StoredTensor, mean_square: float) -> dict[str, float]:
+        """The KL divergence that rounding the tensor's inputs adds, by the type that they get."""
+        return {}
+
+    def basis_fingerprint(self) -> str:
+        """Tells apart the files that `basis` may stand for."""
+        return ""
+
     def advice_for_less(self, candidates: Sequence[Sequence[Step]]) -> str:
         """The end of the message that refuses too small a budget."""
         return ""

@@ -96,6 +96,8 @@ class Plan:
     steps: Sequence[Step]
     blueprint: Blueprint
     notes: Sequence[str] = ()
+    divergences: tuple[float, float] | tuple[None, None] = None, None
+    """After calibration: the held-out KL divergence, and that of round-to-nearest."""
 
     def origins(self, name: str) -> list[Path]:
         """The paths whose permissions limit those of a file or a folder in the output."""

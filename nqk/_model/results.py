@@ -63,6 +63,10 @@ class FileResult:
     """Of the source's files that the output stands for."""
     file_bytes: int | None = None
     """Of the output on disk: the file, or all the files of the folder."""
+    kl_divergence: float | None = None
+    """If it was calibrated: from the source, on held-out text."""
+    uncalibrated_kl_divergence: float | None = None
+    """The same with the same types and round-to-nearest."""
 
     def __repr__(self) -> str:
         return f"<FileResult: {self.destination!r}, {self.format}, {self.bytes:,} bytes>"

@@ -1,6 +1,5 @@
 """The predicted KL divergence of each candidate, and the file that keeps it for another size."""
 
-import hashlib
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,15 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-import numpy as np
-
 from nqk._errors import CheckpointError, keyword
 from nqk._model.container import MixedContainer
 from nqk._model.destination import check_destination
 from nqk._model.output import atomic_output
 from nqk._model.plan import Step
 from nqk._model.reading import LARGEST_JSON, SourceFile, check_json_size, read_bytes
-from nqk._model.tensors import StoredTensor
+from nqk._model.tensors import fingerprint
 from nqk._pipeline.encode import rehearsals
 from nqk._pipeline.trials import Sample
 from nqk._runtime.ahead import compile_together
@@ -25,24 +22,12 @@ if TYPE_CHECKING:
     from nqk._calibration.calibration import Calibration
 
 _KIND, _VERSION = "nqk measurements", 1
-_WEIGHTS_IN_A_FINGERPRINT = 4096
 _TRIED_WEIGHTS, _TRIED_WITH_CALIBRATION = 1 << 14, 1 << 18
 _BASES = {
     "calibration": "their measured effect on the model's predictions",
     "imatrix": "their error under the importance matrix, and their tensors' roles",
     "weights": "their error and their tensors' roles (calibration would choose better)",
 }
-
-
-def fingerprint(tensors: Iterable[StoredTensor]) -> str:
-    """Of each tensor's first weights, so that it holds for a copy, but not for a fine-tune."""
-    digest = hashlib.sha256()
-    for tensor in (tensor for tensor in tensors if tensor.size):
-        count = min(-(-_WEIGHTS_IN_A_FINGERPRINT // tensor.grain) * tensor.grain, tensor.size)
-        with tensor.reader() as read:
-            read(0, start := np.empty(tensor.type.nbytes(count), np.uint8))
-        digest.update(ascii((tensor.name, tensor.size)).encode() + start.tobytes())
-    return digest.hexdigest()
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ def summarize(plan: Plan, request: Request, tallies: Mapping[str, Tally]) -> Fil
         file_bytes=plan.blueprint.nbytes,
         relative_error=total.relative_error if total.weights else None,
         largest_error=total.largest_error if total.weights else None,
+        kl_divergence=plan.divergences[0],
+        uncalibrated_kl_divergence=plan.divergences[1],
         tensors=tensors,
         notes=(*plan.notes, *_out_of_range_for_nvfp4(tensors)),
     )

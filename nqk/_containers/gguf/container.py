@@ -29,7 +29,7 @@ from nqk._model.container import MixedContainer
 from nqk._model.plan import Importance, Plan, Sensitivity, Step, targets_of
 from nqk._model.request import Request
 from nqk._model.results import PresetSize
-from nqk._model.tensors import Model, StoredTensor, StoredType
+from nqk._model.tensors import Model, StoredTensor, StoredType, fingerprint
 
 _QUANTIZATION_VERSION = 2
 
@@ -195,6 +195,12 @@ class Gguf(MixedContainer):
     def kl_for_squared_error(self, tensor: StoredTensor, mean_square: float) -> float:
         cost = self._priors.relative_cost(tensor.name, mean_square)
         return cost / (tensor.size * mean_square or 1)
+
+    def activation_costs(self, tensor: StoredTensor, mean_square: float) -> dict[str, float]:
+        return self._priors.activation_costs(tensor, self._entries.get(tensor.name), mean_square)
+
+    def basis_fingerprint(self) -> str:
+        return fingerprint(entry.sums for entry in self._entries.values()) if self._entries else ""
 
     def advice_for_less(self, candidates: Sequence[Sequence[Step]]) -> str:
         types, smallest = self._options.types, (own[0] for own in candidates if own[1:])

@@ -4,6 +4,7 @@ A tensor's cost is the KL divergence that it adds, over its relative squared err
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from nqk._containers.gguf.imatrix import Entry
 from nqk._containers.gguf.metadata import decoded
 from nqk._containers.gguf.model import GgufModel, layer_of
 from nqk._containers.gguf.roles import Role, role_of
+from nqk._formats import ACTIVATION_BLOCKS
 from nqk._model.plan import Sensitivity
 from nqk._model.tensors import StoredTensor
 
@@ -30,6 +32,9 @@ _COSTS = {
 _OF_EMBEDDING, _OF_USUAL_HEAD = 0.5, 3.0
 _KL_FOR_LOGIT_VARIANCE = 0.3  # A half, less what the likeliest token's certainty hides.
 _OUTLIER_QUANTILE = 0.99  # Columns above it are outliers in only a few tokens.
+# A token's largest square in a block of this size, over the mean square. A gate's product has
+# longer tails.
+_PEAK_SQUARES, _TAILS_AFTER_A_GATE = {32: 10, 256: 25}, 4
 _LARGEST_GAIN = 16  # times the median
 _LEAST_UNEVENNESS = 4  # The mean importance, where the median is 1, that is worth heeding.
 
@@ -81,6 +86,30 @@ class Priors:
             cost *= 1.5
         return cost / self._layers
 
+    def activation_costs(
+        self, tensor: StoredTensor, entry: Entry | None, mean_square: float
+    ) -> dict[str, float]:
+        """For each type, the noise of rounding the inputs to it costs as much as weights' noise.
+
+        A block's step follows its largest value, which is an outlier channel's if it has one.
+        """
+        name, width = tensor.name, tensor.shape[-1]
+        if role_of(name) is Role.EMBEDDING and name != self._head:
+            return {}  # It is looked up, not multiplied.
+        guide = entry if entry and entry.sums.size % width == 0 else self.importance(tensor)
+        squares = guide.read(width).mean(0, np.float64) if guide else np.ones(width)
+        signal = _without_outliers(squares) if entry else squares
+        tails = _TAILS_AFTER_A_GATE if role_of(name) is Role.DOWN else 1
+        costs = {}
+        for kind, (size, _) in ACTIVATION_BLOCKS.items():
+            if width % size == 0 and signal.any():
+                blocks = squares.reshape(-1, size)
+                usual = tails * _PEAK_SQUARES[size] * signal.reshape(-1, size).mean(1)
+                noise = np.maximum(2 * blocks.max(1), usual) / (12 * 127**2)
+                share = np.minimum(noise[:, None], blocks).sum() / signal.sum()
+                costs[kind] = float(share) * self.relative_cost(name, mean_square)
+        return costs
+
     def _of_head(self, mean_square: float) -> float:
         """Its error reaches the logits directly, times the size of the last norm's output."""
         if not (squares := np.square(self._gains)).any():
@@ -103,10 +132,12 @@ def guessed_sensitivity(
     if isinstance(entry, GuessedImportance):
         columns = _over_their_mean(entry.read(width))
     elif entry and entry.sums.size == experts * width:
-        given = entry.read(width)
-        largest = np.quantile(given, _OUTLIER_QUANTILE, axis=1, keepdims=True)
-        columns = _over_their_mean(np.minimum(given, largest))
+        columns = _over_their_mean(_without_outliers(entry.read(width)))
     return Sensitivity(np.ones((len(columns), tensor.size // columns.size), np.float32), columns)
+
+
+def _without_outliers(squares: NDArray[Any]) -> NDArray[Any]:
+    return np.minimum(squares, np.quantile(squares, _OUTLIER_QUANTILE, axis=-1, keepdims=True))
 
 
 def _over_their_mean(rows: NDArray[np.float32]) -> NDArray[np.float32]:

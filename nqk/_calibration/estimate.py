@@ -1,0 +1,65 @@
+"""The work and the memory that a calibration takes."""
+
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from time import perf_counter
+
+import numpy as np
+
+from nqk._api.products import pack, product
+from nqk._inference.layers import Experts, Layer, size_of
+
+_TIME_OVER_PRODUCTS = 1.9  # With sampling, the backward pass, attention and the last check.
+_FACTORIZATIONS, _BYTES_OF_TORCH = 4, 400e6
+
+
+def _rows_and_columns(layer: Layer) -> tuple[int, int]:
+    return (
+        (*layer.matrix.values.shape,)
+        if not isinstance(layer, Experts)
+        else layer.stored[0].shape[1:]
+    )  # type: ignore[return-value]
+
+
+def operations(group: Sequence[Layer], tokens: int, experts_used: int) -> float:
+    """The arithmetic of fitting layers that read one input. Float32's counts twice."""
+    weights, (rows, columns) = sum(map(size_of, group)), _rows_and_columns(group[0])
+    if isinstance(experts := group[0], Experts):
+        tokens = max(tokens * experts_used // experts.count, 2 * columns)
+        return experts.count * (tokens * (3 * columns**2 + rows**2) + 3 * columns**3) + weights * (
+            4 * tokens + 6 * columns
+        )
+    statistics = columns**2 + 2 * columns * min(rows, columns)
+    solving = _FACTORIZATIONS * columns**3 / 3 + 3 * weights * columns
+    return tokens * (4 * weights + statistics) + 2 * solving
+
+
+def _operations_in_a_second() -> float:
+    x, fastest = pack(np.ones((512, 2048), np.float32)), math.inf
+    for _ in range(5):
+        began = perf_counter()
+        product(x, x)
+        fastest = min(fastest, perf_counter() - began)
+    return 2 * 512 * 512 * 2048 / fastest
+
+
+def activation_bytes(layers: Sequence[Layer], tokens: int, width: int) -> int:
+    """What the walk holds for all the tokens."""
+    widest = max(max(layer.stored[-1].shape[-2:]) for layer in layers)
+    return tokens * (2 * widest + 36 * width)
+
+
+def forecast(
+    blocks: Sequence[Sequence[Layer]], work: float, tokens: int, table: Sequence[int]
+) -> str:
+    """A sentence on the time and the memory. `table` is the embedding's shape."""
+    seconds = round(_TIME_OVER_PRODUCTS * work / _operations_in_a_second())
+    widest = max(max(layer.stored[-1].shape[-2:]) for layers in blocks for layer in layers)
+    block = max(4 * sum(map(size_of, layers)) for layers in blocks)
+    walk = block + 12 * widest**2 + activation_bytes(blocks[0], tokens, table[1])
+    memory = _BYTES_OF_TORCH + max(walk, 10 * math.prod(table) + block)
+    return (
+        f"Calibrating would take about {timedelta(seconds=seconds)} on this machine, and"
+        f" {memory / 1e9:.1f} GB of memory."
+    )

@@ -1,0 +1,71 @@
+"""The KL divergence on held-out text of the model that a plan would write."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+import nqk
+from nqk._calibration.gptq import rounded_to_nearest
+from nqk._inference.layers import packed_streaming
+from nqk._inference.model import StreamedModel
+from nqk._model.plan import Step
+from nqk._model.tensors import SLAB_WEIGHTS, Model, StoredTensor
+
+
+@dataclass(frozen=True)
+class _AsWritten(StoredTensor):
+    step: Step
+
+    def read_floats(self, out: NDArray[np.float32]) -> None:
+        if self.step.calibrated:
+            out.reshape(self.shape)[...] = nqk.dequantize(self.step.calibrated.read())
+            return
+        self.step.tensor.read_floats(out)
+        assert self.step.storage is not None
+        matrix = torch.from_numpy(out.reshape(-1, self.shape[-1]))
+        for rows in matrix.split(max(SLAB_WEIGHTS // self.shape[-1], 1)):
+            rows[...] = rounded_to_nearest(rows, self.step.storage)
+
+
+def with_tensors(source: Model, tensors: Iterable[StoredTensor]) -> StreamedModel:
+    """The model that has these in place of its own tensors of the same names."""
+    new, changed = {tensor.name: tensor for tensor in tensors}, copy.copy(source)
+    changed.tensors = [new.get(tensor.name, tensor) for tensor in source.tensors]
+    return StreamedModel(changed)
+
+
+def _as_written(source: Model, steps: Sequence[Step]) -> StreamedModel:
+    def tensor_of(step: Step) -> StoredTensor:
+        if step.storage is None or step.storage.is_cast:
+            return step.tensor
+        tensor = step.tensor
+        return _AsWritten(tensor.name, tensor.shape, tensor.type, tensor.file, tensor.offset, step)
+
+    model = with_tensors(source, map(tensor_of, steps))
+    types = {step.tensor.name: step.storage.format.activations for step in steps if step.storage}
+    for name, weight in model.weights.items():
+        activations = types.get(weight.name, weight.activations)
+        model.weights[name] = replace(weight, activations=activations)
+    return model
+
+
+def _log_probabilities(model: StreamedModel, tokens: torch.Tensor) -> torch.Tensor:
+    """For the second half of each sequence, as llama-perplexity scores."""
+    with packed_streaming(model):
+        kept = tokens.shape[1] // 2
+        output = model.network(input_ids=tokens, use_cache=False, logits_to_keep=kept)
+    return output.logits[:, -kept:].log_softmax(-1)
+
+
+def divergences(source: Model, tokens: torch.Tensor, *plans: Sequence[Step]) -> list[float]:
+    """For each plan's steps, the mean KL divergence from the source. NaN counts as infinite."""
+    expected, found = _log_probabilities(StreamedModel(source), tokens), []
+    for steps in plans:
+        pairs = zip(expected, _log_probabilities(_as_written(source, steps), tokens), strict=True)
+        by_sequence = torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in pairs])
+        found.append(max(float(by_sequence.mean().nan_to_num(torch.inf, torch.inf)), 0.0))
+    return found
