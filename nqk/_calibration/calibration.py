@@ -154,7 +154,7 @@ class Calibration:
         return found
 
     def applied(self, plan: Plan) -> Plan:
-        """The plan with its layers fitted, unless that is no better. The codes wait in the store."""
+        """The plan with its layers fitted, unless that is no better. Codes wait in the store."""
         targets = {name: how for name, how in targets_of(plan.steps).items() if not how.is_cast}
         work = Work(self.store, targets)
         if self._request.dry_run or not self._solvable(targets):
@@ -187,7 +187,10 @@ class Calibration:
     def _block_operations(self) -> list[int]:
         experts = ([[x] for x in layers if isinstance(x, Experts)] for layers in self._layers)
         pairs = zip(map(self._wiring.groups, self._layers), experts, strict=True)
-        return [sum(map(self._operations, (*groups, *others))) for groups, others in pairs]
+        return [
+            sum(map(self._operations, groups)) + sum(map(self._operations, others))
+            for groups, others in pairs
+        ]
 
     def _forecast(self) -> Iterator[str]:
         if self._request.dry_run:

@@ -14,17 +14,9 @@ _TIME_OVER_PRODUCTS = 1.9  # With sampling, the backward pass, attention and the
 _FACTORIZATIONS, _BYTES_OF_TORCH = 4, 400e6
 
 
-def _rows_and_columns(layer: Layer) -> tuple[int, int]:
-    return (
-        (*layer.matrix.values.shape,)
-        if not isinstance(layer, Experts)
-        else layer.stored[0].shape[1:]
-    )  # type: ignore[return-value]
-
-
 def operations(group: Sequence[Layer], tokens: int, experts_used: int) -> float:
     """The arithmetic of fitting layers that read one input. Float32's counts twice."""
-    weights, (rows, columns) = sum(map(size_of, group)), _rows_and_columns(group[0])
+    weights, (rows, columns) = sum(map(size_of, group)), group[0].shape
     if isinstance(experts := group[0], Experts):
         tokens = max(tokens * experts_used // experts.count, 2 * columns)
         return experts.count * (tokens * (3 * columns**2 + rows**2) + 3 * columns**3) + weights * (

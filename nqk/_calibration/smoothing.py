@@ -72,8 +72,8 @@ def find_scales(
     parts = {block: layers_of(model, block) for block in model.blocks}
     groups = {block: wiring.groups(layers) for block, layers in parts.items()}
     if model.weights[model.head_name].name != model.weights[model.embedding_name].name:
-        groups[model.head] = wiring_of_head = [[*layers_of(model, model.head)]]  # type: ignore[list-item]
-        parts[model.head] = [*wiring_of_head[0]]
+        parts[model.head] = layers_of(model, model.head)
+        groups[model.head] = [[head for head in parts[model.head] if isinstance(head, Linear)]]
     sizes = _channel_sizes(model, [group[0] for own in groups.values() for group in own], tokens)
     scales: Scales = {}
     producers: dict[object, str | None] = {}
@@ -89,7 +89,7 @@ def find_scales(
             made = [model.weights[name] for name in model.weights_of(module)]
             read = [layer.stored[0] for layer in group]
             if factors.max() > 1 and may_change([w.name for w in made], [w.name for w in read]):
-                scales |= {f"rows {w.name}": 1 / _ordered(factors, w.change.rows) for w in made}
+                scales |= {f"rows {w.name}": _ordered(1 / factors, w.change.rows) for w in made}
                 scales |= {f"columns {w.name}": _ordered(factors, w.change.columns) for w in read}
     return scales
 

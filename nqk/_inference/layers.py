@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -18,7 +18,7 @@ from nqk._model.rearrangement import UNCHANGED, Rearrangement
 
 _EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 
-Operand = torch.Tensor | Packed
+Operand: TypeAlias = torch.Tensor | Packed
 
 
 def product(left: Operand, right: Operand, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -53,6 +53,11 @@ class Linear:
             return Matrix(stored.name, weight.T, stored.change, not stored.change.transposed)
         return Matrix(stored.name, weight, stored.change)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Its outputs and its inputs."""
+        return tuple(self.matrix.values.shape)
+
     def shaped(self, outputs: torch.Tensor, like: torch.Size) -> torch.Tensor:
         """Adds the bias to its product, and gives that the leading axes of its input."""
         if self.module.bias is not None:
@@ -70,6 +75,11 @@ class Experts:
     @property
     def count(self) -> int:
         return self.stored[0].shape[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The outputs and the inputs of one expert's first matrix."""
+        return self.stored[0].shape[1:]
 
     def matrices(self, expert: int) -> Iterator[list[Matrix]]:
         """Those before the gate, and then the one after. Files fuse and stack them in many ways."""

@@ -1,5 +1,6 @@
 """A model's tensors in its files, read one slab (about two million weights) at a time."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from nqk._model.reading import SourceFile
 SLAB_WEIGHTS = 1 << 21
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 _SHORTEST_ROW = 32
+_WEIGHTS_IN_A_FINGERPRINT = 4096
 
 Bytes = NDArray[np.uint8]
 Reader = Callable[[int, Bytes], None]
@@ -151,6 +153,17 @@ class StoredTensor:
         for first, slab in self.slabs():
             values = self.type.decode(slab)
             nqk.cast(values, "float32", out=out.reshape(-1)[first : first + values.size])
+
+
+def fingerprint(tensors: Iterable[StoredTensor]) -> str:
+    """Hashes each tensor's first weights, which a copy shares and a fine-tune does not."""
+    digest = hashlib.sha256()
+    for tensor in (tensor for tensor in tensors if tensor.size):
+        count = min(-(-_WEIGHTS_IN_A_FINGERPRINT // tensor.grain) * tensor.grain, tensor.size)
+        with tensor.reader() as read:
+            read(0, start := np.empty(tensor.type.nbytes(count), np.uint8))
+        digest.update(ascii((tensor.name, tensor.size)).encode() + start.tobytes())
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def test_sensitivity_predicts_the_divergence(tmp_path, monkeypatch, sizes, name)
     candidates = [[Step(tensor, Storage(nqk.FORMATS["q4_0"]))] for tensor in model.tensors]
     request = Request(source=str(source), destination=str(tmp_path / "out"))
     with (calibration := Calibration(model, candidates, request, settings)).store.held():
-        rows, columns = calibration.sensitivities()[name]
+        rows, columns = calibration.backward_pass().layers[name]
     noise = weights(shapes[name], np.float32, seed=99) / 30
     noisy = {name: weights(shapes[name], np.float32, list(shapes).index(name)) + noise}
     other = save_llama(tmp_path / "noisy.gguf", np.float32, noisy, **sizes)

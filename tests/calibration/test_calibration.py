@@ -10,7 +10,7 @@ import torch
 import nqk
 from devtools.gguf_models import save_llama, weights
 from nqk._calibration.hessians import Moments
-from nqk._calibration.layers import find_wiring
+from nqk._calibration.wiring import find_wiring
 from nqk._containers.registry import open_model
 from nqk._inference.model import StreamedModel, borrowed_torch
 from nqk._inference.sampling import sample

@@ -137,7 +137,7 @@ def guessed_sensitivity(
 
 
 def _without_outliers(squares: NDArray[Any]) -> NDArray[Any]:
-    return np.minimum(squares, np.quantile(squares, _OUTLIER_QUANTILE, axis=-1, keepdims=True))
+    return np.asarray(squares.clip(max=np.quantile(squares, _OUTLIER_QUANTILE, -1, keepdims=True)))
 
 
 def _over_their_mean(rows: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -140,7 +140,7 @@ def test_a_loaded_model_takes_the_commands_patterns(save, out, pattern):
     (model := matmul_model(W)).graph.node[0].name = "/layers.0/product[1]"
     with pytest.raises(ValueError, match="1 x matches `exclude`"):
         nqk.quantize_file(save(model), out, "int4", exclude=pattern)
-    with pytest.raises(ValueError, match="w is excluded"):
+    with pytest.raises(ValueError, match="w: matches `exclude`"):
         quantize_matmuls(model, exclude=pattern)
     for wrong in ("duct", ""):
         with pytest.raises(ValueError, match=f"'{wrong}' matches no MatMul"):
