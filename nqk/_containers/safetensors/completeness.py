@@ -21,6 +21,7 @@ _SHAPES = {
     "lm_head.weight": ("vocab_size", "hidden_size"),
     "layers.0.mlp.down_proj.weight": ("hidden_size", "intermediate_size"),
 }
+_HEAD_KEYS = "num_attention_heads", "num_key_value_heads", "head_dim"
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
 
 
@@ -29,9 +30,18 @@ def check_contents(model: Checkpoint, model_type: str) -> None:
     folder, config = model.folder, model.config() or {}
     sizes = config.get("text_config") or config
     is_usual = model_type in model_types.ENDS_IN_A_NORM | model_types.MULTIMODAL
+    heads = {} if config.get("auto_map") else _attention_lengths(sizes, model_type)
     for tensor in model.tensors if is_usual else ():
-        keys = _SHAPES.get(re.sub(r"^((language_)?model\.)*", "", tensor.name), ())
-        for key, length in zip(keys, tensor.shape, strict=False):
+        name = re.sub(r"^((language_)?model\.)*", "", tensor.name)
+        if own := heads.get(re.sub(r"^layers\.\d+\.self_attn\.", "", name)):
+            axis, length = own
+            if len(tensor.shape) == 2 and tensor.shape[axis] != length:
+                given = ", ".join(f"{key} to {sizes[key]}" for key in _HEAD_KEYS if sizes.get(key))
+                raise CheckpointError(
+                    f"{folder.describe('config.json')} sets {given}, and {tensor.name} has shape"
+                    f" {tensor.shape}, where they call for {length} {('rows', 'columns')[axis]}"
+                )
+        for key, length in zip(_SHAPES.get(name, ()), tensor.shape, strict=False):
             if sizes.get(key) not in (None, length):
                 raise CheckpointError(
                     f"{folder.describe('config.json')} sets {key} to {sizes[key]}, and"
@@ -40,6 +50,20 @@ def check_contents(model: Checkpoint, model_type: str) -> None:
     for name in filter(folder.has, _TOKENIZER_FILES):
         if folder.file(name).location:  # A dry run fetches none from the hub.
             read_json(folder.fetch(name))
+
+
+def _attention_lengths(sizes: Mapping[str, Any], model_type: str) -> dict[str, tuple[int, int]]:
+    """An axis and its length for each attention matrix, where the config leaves no doubt."""
+    queries, keys, size = map(sizes.get, _HEAD_KEYS)
+    if not queries or model_type in model_types.OTHER_HEADS or sizes.get("per_layer_config"):
+        return {}
+    if not size and model_type not in model_types.OWN_HEAD_SIZE:
+        size = sizes.get("hidden_size", 0) // queries
+    lengths = {"o_proj.weight": (1, queries * size)} if size else {}
+    if size and keys:
+        lengths["k_proj.weight"] = 0, keys * size
+        lengths["qkv_proj.weight"] = 0, (queries + 2 * keys) * size
+    return lengths
 
 
 def check_checkpoint(place: str, names: Sequence[str], config: Mapping[str, Any]) -> None:

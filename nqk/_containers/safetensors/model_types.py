@@ -38,6 +38,12 @@ MODEL_TYPES = MULTIMODAL.union(MIXTURES, FLOAT_EXPERTS, NOT_LINEAR, RUN_IN_PARTS
 
 ENDS_IN_A_NORM = (MIXTURES | FLOAT_EXPERTS | frozenset(_DECODERS.split())) - {"olmo", "opt"}
 UNTIED_BY_DEFAULT = frozenset({"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"})
+OWN_HEAD_SIZE = MULTIMODAL.union(
+    {"ernie4_5", "gemma", "gemma2", "gemma3_text", "glm", "glm4", "helium", "qwen3", "seed_oss"}
+)
+"""Their default `head_dim` is a constant. The others divide the hidden size among the heads."""
+OTHER_HEADS = frozenset(f"biogpt cohere2 stablelm xglm {_GEMMA_4}".split())
+"""They may ignore `head_dim` or `num_key_value_heads`, or change them from block to block."""
 COUNTS_BLOCKS_TWICE = frozenset({"dory", "longcat_flash"})
 
 BASE_PREFIXES = ("model", "transformer", "bert", "roberta")
