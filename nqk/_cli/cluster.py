@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError, Executor
 from contextlib import contextmanager
 
+from nqk._errors import MissingExtraError
+
 _PATIENCE_SECONDS = 10
 
 
@@ -13,7 +15,9 @@ def cluster_client(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client, KilledWorker
     except ImportError:
-        raise ValueError("--scheduler needs Dask: install nqk with its `dask` extra") from None
+        raise MissingExtraError(
+            '--scheduler needs the `dask` extra; in nqk\'s folder, run `pip install ".[dask]"`'
+        ) from None
     # An error is one line, and a lost worker is no error. Dask logs through tornado and asyncio
     # too, from its own thread and even after the client has closed.
     logging.disable()

@@ -8,7 +8,6 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
 from nqk._cli.text import counted, with_prefix
-from nqk._containers.gguf.tensor_types import TYPES
 from nqk._errors import printable
 from nqk._model.damage import Damage
 from nqk._model.results import PresetSize
@@ -16,6 +15,8 @@ from nqk._pipeline.report import FormatResult, Report, SkippedTensor, StoredTota
 
 _EXAMPLES = 2
 _MOST_DAMAGE_LISTED = 20
+# GGUF's float types. In every other type, and in safetensors, only scales are searched.
+_PLAIN_FLOATS = "f16", "bf16", "f32", "f64"
 
 
 def render(report: Report, worst: int) -> str:
@@ -91,8 +92,7 @@ def _damage(damaged: list[Damage]) -> Iterator[RenderableType]:
         return
     table = _table(["Damaged tensor", "Type", "Problem"], ["Count", "First at"])
     for damage in damaged[:_MOST_DAMAGE_LISTED]:
-        kind = TYPES.get(damage.stored_as)  # None in safetensors, where only scales are searched
-        problem = f"{damage.problem} {'value' if kind and not kind.is_quantized else 'scale'}"
+        problem = f"{damage.problem} {'value' if damage.stored_as in _PLAIN_FLOATS else 'scale'}"
         figures = f"{damage.count:,}", str(damage.first_index)
         table.add_row(printable(damage.name), damage.stored_as, problem, *figures)
     yield ""

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from nqk._errors import CheckpointError
+
 Message = dict[str, Any]
 """As chat templates take it. Its `role` and `content` are strings."""
 
@@ -33,10 +35,6 @@ _MEDIA = re.compile("image|audio|video|^file$")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-class TextError(ValueError):
-    """The file holds no text that nqk can read. The message names the file and the cause."""
-
-
 @dataclass(frozen=True)
 class Passage:
     """A piece of text, or a chat if it has messages."""
@@ -60,7 +58,7 @@ def field_name(name: str) -> str:
 def passage_of(place: str, record: Any) -> Passage:
     """A chat wins over a `text` beside it, which was written for some other model's template."""
     if not isinstance(record, dict):
-        raise TextError(f'{place} is not an object with a "text" field')
+        raise CheckpointError(f'{place} is not an object with a "text" field')
     fields = {field_name(key): value for key, value in record.items()}
     if messages := _messages(place, fields):
         variables = _variables(place, fields)
@@ -76,8 +74,8 @@ def passage_of(place: str, record: Any) -> Passage:
     raise without_layout(place, list(record))
 
 
-def without_layout(place: str, names: list[str]) -> TextError:
-    return TextError(
+def without_layout(place: str, names: list[str]) -> CheckpointError:
+    return CheckpointError(
         f'{place} has no "text" field that is a string, and no "messages", "conversations",'
         ' "prompt" with "completion", or "instruction" with "output"; its fields:'
         f" {json.dumps(names, ensure_ascii=False):.200}"
@@ -101,7 +99,7 @@ def _listed(place: str, fields: dict[str, Any], *names: str) -> list[Any]:
     value = _parsed(_first(fields, names)) or []
     if not isinstance(value, list | dict):
         name = next(name for name in names if fields.get(name))
-        raise TextError(f'{place} has a "{name}" field that is not a JSON list')
+        raise CheckpointError(f'{place} has a "{name}" field that is not a JSON list')
     return value if isinstance(value, list) else [value]
 
 
@@ -110,7 +108,7 @@ def _variables(place: str, fields: dict[str, Any]) -> dict[str, Any]:
     tools = list(map(_parsed, _listed(place, fields, *_TOOLS)))
     documents = _listed(place, fields, "documents")
     if not all(isinstance(value, dict) for value in (options, *tools)):
-        raise TextError(f'{place} has "tools" or "chat_template_kwargs" that are not objects')
+        raise CheckpointError(f'{place} has "tools" or "chat_template_kwargs" that are not objects')
     lists = {
         "tools": [_function(tool) if "name" in tool else tool for tool in tools],
         "documents": [each if isinstance(each, dict) else {"text": each} for each in documents],
@@ -176,14 +174,16 @@ def _message(place: str, message: Any) -> Message:
     calls = _listed(place, fields, "tool_calls", "function_call")
     reasoning = _first(fields, _REASONING)
     if not isinstance(role, str) or not (said or calls or reasoning or "content" in message):
-        raise TextError(f'{place} has a message without a "role" and a "content" that are text')
+        raise CheckpointError(
+            f'{place} has a message without a "role" and a "content" that are text'
+        )
     role, content = field_name(role).replace("-", "_"), "".join(_content(place, s) for s in said)
     if role in ("function_call", "tool_call"):
         role, called = "assistant", _parsed(content)
         if all(map(_is_call, called := called if isinstance(called, list) else [called])):
             calls, content = calls + called, ""
     if not all(map(_is_call, calls)):
-        raise TextError(f'{place} has a tool call without a function\'s "name"')
+        raise CheckpointError(f'{place} has a tool call without a function\'s "name"')
     fields = {k: v for k, v in fields.items() if k not in ("tool_calls", "function_call")}
     fields |= {"tool_calls": list(map(_call, calls))} if calls else {}
     fields |= {"reasoning_content": _content(place, reasoning)} if reasoning else {}
@@ -221,9 +221,11 @@ def _unix_lines(text: str) -> str:
 def _check(place: str, value: Any, depth: int = 0) -> None:
     if isinstance(value, str):
         if not value.isascii() and (half := _SURROGATE.search(value)):
-            raise TextError(f"{place} has \\u{ord(half[0]):x}, which is half of a surrogate pair")
+            raise CheckpointError(
+                f"{place} has \\u{ord(half[0]):x}, which is half of a surrogate pair"
+            )
     elif isinstance(value, list | dict):
         if depth > DEEPEST:
-            raise TextError(f"{place} {TOO_DEEP}")
+            raise CheckpointError(f"{place} {TOO_DEEP}")
         for item in value if isinstance(value, list) else (*value, *value.values()):
             _check(place, item, depth + 1)

@@ -12,7 +12,8 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from nqk._inference.records import Message, Passage, TextError
+from nqk._errors import CheckpointError
+from nqk._inference.records import Message, Passage
 
 _SECONDS, _SECONDS_FOR_A_CHARACTER = 3, 1e-5
 _MOST_BYTES = 800_000_000
@@ -41,7 +42,7 @@ def rendered(
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "crashes"
         cause = f"runs past its limit of {_SECONDS} seconds" if is_late else cause
         place = chats[min(len(texts), len(chats) - 1)].place
-        raise TextError(f"{place}: the model's chat template {cause:.300}")
+        raise CheckpointError(f"{place}: the model's chat template {cause:.300}")
     return texts
 
 

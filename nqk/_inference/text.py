@@ -12,15 +12,8 @@ from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nqk._inference.records import (
-    FIELDS,
-    TOO_DEEP,
-    Passage,
-    TextError,
-    field_name,
-    passage_of,
-    without_layout,
-)
+from nqk._errors import CheckpointError
+from nqk._inference.records import FIELDS, TOO_DEEP, Passage, field_name, passage_of, without_layout
 from nqk._inference.tokens import MOST_CHARACTERS_IN_A_TOKEN
 
 LARGEST_RECORD = 4_000_000
@@ -50,7 +43,7 @@ class Text:
     is_spread: bool
 
 
-class _NotJson(TextError):
+class _NotJson(CheckpointError):
     def __init__(self, message: str, is_in_record: bool = True) -> None:
         super().__init__(message)
         self.is_in_record = is_in_record
@@ -59,7 +52,8 @@ class _NotJson(TextError):
 
 def read_text(path: Path, tokens: int | None = None, *, spread: bool = False) -> Text:
     """Passages for that many tokens, from the start or from all over. `path` may be a pipe."""
-    _check_file(path)
+    if path.is_dir() or not path.exists():
+        raise CheckpointError(f"{path} is a folder" if path.exists() else f"{path}: no such file")
     enough = max((tokens or MOST_READ) * MOST_CHARACTERS_IN_A_TOKEN, _LEAST_KEPT)
     kept: list[tuple[float, Passage]] = []
     draw, share, size = random.Random(0).random, 1.0, 0
@@ -74,13 +68,8 @@ def read_text(path: Path, tokens: int | None = None, *, spread: bool = False) ->
             kept = [pair for pair in kept if pair[0] < share]
             size = sum(passage.size for _, passage in kept)
     if not any(passage.messages or passage.text.strip() for _, passage in kept):
-        raise TextError(f"{path} has no text")
+        raise CheckpointError(f"{path} has no text")
     return Text(path, [passage for _, passage in kept], enough, spread)
-
-
-def _check_file(path: Path) -> None:
-    if path.is_dir() or not path.exists():
-        raise TextError(f"{path} is a folder" if path.exists() else f"{path}: no such file")
 
 
 def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
@@ -92,7 +81,7 @@ def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str
             yield decoder.decode(block)
         yield decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
-        raise TextError(
+        raise CheckpointError(
             f"{path} is not {error.encoding.upper()} at byte"
             f" {end - len(error.object) + error.start:,} ({error.reason}); save text as UTF-8,"
             f" or name the file for its format: .parquet, {', '.join(_COMPRESSIONS)}"
@@ -112,7 +101,7 @@ def _passages(path: Path, spread: bool) -> Iterator[Passage]:
             file = pyarrow.input_stream(path, compression) if compression else raw
             encoding = json.detect_encoding(head := file.read(_BLOCK))
             if "\0" in (start := next(_decoded(path, [head], encoding)))[:_PIECE]:
-                raise TextError(
+                raise CheckpointError(
                     f"{path} is binary data, or UTF-16 with no mark; save text as UTF-8"
                 )
             if suffix in (".csv", ".tsv"):
@@ -133,8 +122,8 @@ def _passages(path: Path, spread: bool) -> Iterator[Passage]:
                 yield from (piece for text in texts for piece in _pieces(text, ends_record=False))
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         if "straddling" in (cause := " ".join(str(error).split())):
-            raise TextError(f"{path} has an open quote, or a row that {_TOO_LARGE}") from None
-        raise TextError(f"{path} cannot be read as its name says: {cause:.300}") from None
+            raise CheckpointError(f"{path} has an open quote, or a row that {_TOO_LARGE}") from None
+        raise CheckpointError(f"{path} cannot be read as its name says: {cause:.300}") from None
 
 
 def _limited(path: Path, items: Iterable[T], cost: Callable[[T], int]) -> Iterator[T]:
@@ -142,7 +131,7 @@ def _limited(path: Path, items: Iterable[T], cost: Callable[[T], int]) -> Iterat
     left, is_file = max(MOST_READ, _MOST_GROWTH * path.stat().st_size), path.is_file()
     for item in items:
         if (left := left - cost(item)) < 0 and is_file:
-            raise TextError(
+            raise CheckpointError(
                 f"{path} unpacks to over {MOST_READ:,} bytes and {_MOST_GROWTH} times its size,"
                 " the limit; pass a part of it, as a plain file"
             )
@@ -172,7 +161,7 @@ def _pieces(text: str, *, ends_record: bool) -> Iterator[Passage]:
 def _of_records(path: Path, records: Iterable[Record]) -> Iterator[Passage]:
     for place, record, size in _limited(path, records, lambda _: _RECORD_COST):
         if size > LARGEST_RECORD:
-            raise TextError(f"{place} {_TOO_LARGE}")
+            raise CheckpointError(f"{place} {_TOO_LARGE}")
         passage = passage_of(place, record)
         yield from [passage] if passage.messages else _pieces(passage.text, ends_record=True)
 
@@ -268,7 +257,7 @@ def _parquet_rows(path: Path, spread: bool) -> Iterator[Record]:
     file = parquet.ParquetFile(path, buffer_size=_BLOCK, pre_buffer=False)
     groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
     if any(g.total_byte_size > max(g.num_rows, 1) * 4 * LARGEST_RECORD for g in groups):
-        raise TextError(f"{path} has a row that {_TOO_LARGE}")
+        raise CheckpointError(f"{path} has a row that {_TOO_LARGE}")
     cost = sum(group.total_byte_size + group.num_rows * _RECORD_COST for group in groups)
     batches = file.iter_batches(16, None, _columns(path, file.schema_arrow.names), False)
     for place, row, size in _rows(path, batches, 1, 1 + 2 * cost // MOST_READ * spread):
@@ -287,7 +276,7 @@ def _rows(path: Path, batches: Iterable[Any], first: int, stride: int = 1) -> It
     """Yields the rows of every `stride`th batch."""
     for index, batch in enumerate(_limited(path, batches, lambda b: b.nbytes + _RECORD_COST * 20)):
         if batch.nbytes > len(batch) * 4 * LARGEST_RECORD + _BLOCK:
-            raise TextError(f"{path}, row {first} or one after it {_TOO_LARGE}")
+            raise CheckpointError(f"{path}, row {first} or one after it {_TOO_LARGE}")
         starts = range(0, len(batch), 1024) if index % stride == 0 else ()
         rows = (row for start in starts for row in batch.slice(start, 1024).to_pylist())
         for number, row in enumerate(rows, first):

@@ -82,7 +82,7 @@ def refuse_lookalike(path: Path, head: bytes) -> None:
             raise CheckpointError(f"{path} {cause}")
 
 
-def read_bytes(source: SourceFile, limit: int) -> bytes:
+def read_bytes(source: SourceFile, limit: int = LARGEST_JSON) -> bytes:
     """The whole file, which may have `limit` bytes."""
     if source.size > limit:
         raise CheckpointError(f"{source.path} is over the limit of {limit:,} bytes")
@@ -103,7 +103,7 @@ def read_text_file(path: Path) -> str:
 
 def read_json(source: SourceFile) -> Any:
     """The file's value. It may be UTF-8 or UTF-16, with or without a byte-order mark."""
-    return parse_json(read_bytes(source, LARGEST_JSON), source.path)
+    return parse_json(read_bytes(source), source.path)
 
 
 def check_json_size(content: bytes, path: Path, limit: int = MOST_JSON_VALUES) -> None:

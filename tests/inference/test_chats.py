@@ -7,12 +7,12 @@ import pytest
 import transformers
 from huggingface_hub import hf_hub_download
 
+from nqk import CheckpointError
 from nqk._containers.gguf.from_checkpoint.model import CheckpointAsGguf
 from nqk._containers.registry import open_model
 from nqk._inference.chats import prepared
 from nqk._inference.folder_source import folder_tokenizer
 from nqk._inference.gguf_tokenizer import gguf_tokenizer
-from nqk._inference.records import TextError
 from nqk._inference.text import read_text
 from nqk._inference.tokens import Tokenizer
 from tests.calibration.support import save_checkpoint
@@ -77,7 +77,7 @@ def test_a_model_without_a_template_and_one_that_refuses(tmp_path):
     tokens, (note,) = tokens_of(RECORDS[:1], Tokenizer(*letters), tmp_path)
     assert (bytes(tokens), "no chat template" in note) == (b"Add\n\none and 2\n\nIt is 3.", True)
     strict = Tokenizer(*letters, template="{{ raise_exception('Roles must alternate') }}")
-    with pytest.raises(TextError, match=r"line 1: .* Roles must alternate"):
+    with pytest.raises(CheckpointError, match=r"line 1: .* Roles must alternate"):
         tokens_of(RECORDS, strict, tmp_path)
 
 
@@ -149,7 +149,7 @@ def test_no_template_drops_a_turn_or_a_field(tmp_path, templates, expected):
 
 @pytest.mark.parametrize("template", ["{{ 'a' * 10**10 }}", "{{ 'a' * 10**6 }}"])
 def test_a_template_that_builds_a_huge_text_is_refused(tmp_path, template):
-    with pytest.raises(TextError, match=r"line 1: .* builds a text far longer than the chat"):
+    with pytest.raises(CheckpointError, match=r"line 1: .* builds a text far longer than the chat"):
         tokens_of(RECORDS, Tokenizer(list, None, frozenset(), template=template), tmp_path)
 
 

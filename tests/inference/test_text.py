@@ -14,8 +14,8 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
+from nqk import CheckpointError
 from nqk._inference import text as reader
-from nqk._inference.records import TextError
 from nqk._inference.text import read_text
 from tests import ROOT
 
@@ -111,7 +111,7 @@ def test_plain_text_is_unchanged(tmp_path, text):
     ],
 )
 def test_a_bad_record_is_named(tmp_path, name, line, cause):
-    with pytest.raises(TextError, match=f"{name}, line 4 {cause}"):
+    with pytest.raises(CheckpointError, match=f"{name}, line 4 {cause}"):
         read(tmp_path, f"{RECORD}\r\n{RECORD}{line}", name)
 
 
@@ -163,7 +163,7 @@ def test_a_bad_record_is_named(tmp_path, name, line, cause):
     ids=lambda value: ascii(value[:20]),
 )
 def test_what_is_not_text_is_named(tmp_path, name, content, cause):
-    with pytest.raises(TextError, match=f"{name}.*{cause}"):
+    with pytest.raises(CheckpointError, match=f"{name}.*{cause}"):
         read(tmp_path, content, name)
 
 
@@ -177,9 +177,9 @@ def test_a_prompt_beside_a_text_is_kept_once(tmp_path):
 
 
 def test_a_folder_and_a_missing_file(tmp_path):
-    with pytest.raises(TextError, match="is a folder"):
+    with pytest.raises(CheckpointError, match="is a folder"):
         read_text(tmp_path)
-    with pytest.raises(TextError, match="absent: no such file"):
+    with pytest.raises(CheckpointError, match="absent: no such file"):
         read_text(tmp_path / "absent")
 
 
@@ -256,12 +256,14 @@ def test_a_gzip_bomb_is_refused(tmp_path, monkeypatch, name, head, line):
     monkeypatch.setattr(reader, "MOST_READ", 10**6)
     block = gzip.compress(line.encode() * 10**6)
     (path := tmp_path / name).write_bytes(gzip.compress(head.encode()) + block * 3)
-    with pytest.raises(TextError, match=f"{name} unpacks to over 1,000,000 bytes and 100 times"):
+    with pytest.raises(
+        CheckpointError, match=f"{name} unpacks to over 1,000,000 bytes and 100 times"
+    ):
         read_text(path, 100, spread=True)
 
 
 def test_a_parquet_bomb_is_refused(tmp_path):
     column = pyarrow.DictionaryArray.from_arrays(np.zeros(10**4, np.int32), ["a" * 10**6])
     parquet.write_table(pyarrow.table({"text": column}), tmp_path / "a.parquet", store_schema=False)
-    with pytest.raises(TextError, match=r"a\.parquet unpacks to over 128,000,000 bytes"):
+    with pytest.raises(CheckpointError, match=r"a\.parquet unpacks to over 128,000,000 bytes"):
         read_text(tmp_path / "a.parquet", 100, spread=True)

@@ -76,8 +76,7 @@ def without_layers(model: GgufModel, pruned: Collection[int]) -> GgufModel:
     for kind in set(kinds) - {kinds[layer] for layer in main}:
         raise OptionError(
             f"{keyword('prune_layers')} must keep layer {kinds.index(kind)} or one like it:"
-            " llama.cpp fails"
-            " if all are of another kind"
+            " llama.cpp fails if all are of another kind"
         )
     changed = {key: only_elements(model.metadata[key], kept) for key in lists}
     changed[f"{prefix}block_count"] = value_of(len(kept))
@@ -140,8 +139,7 @@ def _check_layers_keep_kinds(
             advice = f"; prune the last layers, or runs of {math.lcm(*periods)}" if periods else ""
             raise OptionError(
                 f"{keyword('prune_layers')} would make layer {layer} number {place}, where"
-                " llama.cpp expects"
-                f" a layer of another kind{advice}"
+                f" llama.cpp expects a layer of another kind{advice}"
             )
 
 
@@ -153,25 +151,27 @@ def with_overrides(model: GgufModel, overrides: Mapping[str, Override]) -> GgufM
     edited = _with_metadata(model, {key: value_of(value) for key, value in overrides.items()})
     edited.architecture = name
     if name != model.architecture and model.setting("block_count") != edited.setting("block_count"):
-        raise OptionError(f"{keyword('override_kv')}: {model.path} has no settings for a {name}")
+        raise _bad_override(f"{model.path} has no settings for a {name}")
     changed = {k: value for k, value in overrides.items() if value != decoded(model.metadata, k)}
     if changed:
         _check_sizes(model, edited, changed)
     for key, value in changed.items():
         if fault := _tokenizer_fault(edited, key, value) or _number_fault(edited, key, value):
-            raise OptionError(f"{keyword('override_kv')}: {key} {fault}")
+            raise _bad_override(f"{key} {fault}")
     if decoded(edited.metadata, _ADD_EOS) is True and _generates(edited):
         remedy = (
             f"if the model is for embeddings, set {name}.pooling_type with {keyword('override_kv')}"
         )
         if _ADD_EOS in overrides:
-            raise OptionError(
-                f"{keyword('override_kv')}: {_ADD_EOS} makes llama.cpp's tools abort; {remedy}"
-            )
+            raise _bad_override(f"{_ADD_EOS} makes llama.cpp's tools abort; {remedy}")
         edited.metadata[_ADD_EOS] = value_of(False)
         note = f"Turned off {_ADD_EOS}, with which llama.cpp's tools abort; {remedy}."
         edited.notes = [*model.notes, note]
     return edited
+
+
+def _bad_override(cause: str) -> OptionError:
+    return OptionError(f"{keyword('override_kv')}: {cause}")
 
 
 def _generates(model: GgufModel) -> bool:
@@ -186,9 +186,7 @@ def _check_sizes(model: GgufModel, edited: GgufModel, changed: Collection[str]) 
     """A size may change only to mend a file whose tensors it contradicts."""
     before, after = _tensors_that_fit(model), _tensors_that_fit(edited)
     for tensor in sorted(before - after):
-        raise OptionError(
-            f"{keyword('override_kv')}: with these settings, {tensor} would not fit the model"
-        )
+        raise _bad_override(f"with these settings, {tensor} would not fit the model")
     for key in changed if before == after else ():
         prefix, _, setting = key.partition(".")
         if prefix == model.architecture and key in model.metadata and _SIZE.fullmatch(setting):
@@ -255,20 +253,16 @@ def _check_override(key: str, value: Override, old: Any, architecture: str) -> N
         raise TypeError(f"override_kv: {key} must be a bool, int, float or str, not {value!r}")
     needed = gguf.key_type(architecture, key) if old is None else type(old)
     if needed and needed is not type(value):
-        raise OptionError(
-            f"{keyword('override_kv')}: {key} is {_TYPE_NAMES[needed]}"
+        raise _bad_override(
+            f"{key} is {_TYPE_NAMES[needed]}"
             f" {'for llama.cpp' if old is None else 'in the model'}, not {_TYPE_NAMES[type(value)]}"
         )
     if isinstance(value, int) and not 0 <= value < 1 << 32:
-        raise OptionError(
-            f"{keyword('override_kv')}: {key} must be from 0 to 2^32 - 1, not {value}"
-        )
+        raise _bad_override(f"{key} must be from 0 to 2^32 - 1, not {value}")
     if isinstance(value, float) and (math.isnan(value) or abs(value) > _LARGEST_FLOAT):
-        raise OptionError(f"{keyword('override_kv')}: {key} must be a finite float32, not {value}")
+        raise _bad_override(f"{key} must be a finite float32, not {value}")
     if key == f"{architecture}.rope.scaling.type" and value not in _ROPE_SCALINGS:
-        raise OptionError(
-            f"{keyword('override_kv')}: {key} must be one of {', '.join(_ROPE_SCALINGS)}"
-        )
+        raise _bad_override(f"{key} must be one of {', '.join(_ROPE_SCALINGS)}")
 
 
 def _tensors_that_fit(model: GgufModel) -> set[str]:

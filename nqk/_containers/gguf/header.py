@@ -24,6 +24,9 @@ _VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
 _SMALLEST_KEY_BYTES, _SMALLEST_TENSOR_BYTES = 13, 24
 
+_Entry = tuple[str, tuple[int, ...], int, int]
+"""A tensor's name, shape, ggml type and offset."""
+
 
 @dataclass(frozen=True)
 class Header:
@@ -53,7 +56,7 @@ def read_header(source: SourceFile) -> Header:
         alignment = _alignment(cursor, metadata)
         entries = [_read_entry(cursor) for _ in range(tensor_count)]
         start = cursor.position + -cursor.position % alignment
-        tensors = [_locate(cursor, start, alignment, *entry) for entry in entries]
+        tensors = [_locate(cursor, start, alignment, entry) for entry in entries]
         filled = sorted((t for t in tensors if t.nbytes), key=lambda tensor: tensor.offset)
         for one, other in pairwise(filled):
             if one.offset + one.nbytes > other.offset:
@@ -86,7 +89,7 @@ def _alignment(cursor: Cursor, metadata: Metadata) -> int:
     return alignment
 
 
-def _read_entry(cursor: Cursor) -> tuple[str, tuple[int, ...], int, int]:
+def _read_entry(cursor: Cursor) -> _Entry:
     name = cursor.name("Q", "a tensor's name")
     what = f"the description of {name}"
     (axes,) = cursor.fields("I", what)
@@ -98,15 +101,8 @@ def _read_entry(cursor: Cursor) -> tuple[str, tuple[int, ...], int, int]:
     return name, tuple(reversed(lengths)), number, offset
 
 
-def _locate(
-    cursor: Cursor,
-    start: int,
-    alignment: int,
-    name: str,
-    shape: tuple[int, ...],
-    number: int,
-    offset: int,
-) -> StoredTensor:
+def _locate(cursor: Cursor, start: int, alignment: int, entry: _Entry) -> StoredTensor:
+    name, shape, number, offset = entry
     if (kind := TYPE_OF_NUMBER.get(number)) is None:
         raise CheckpointError(
             f"{cursor.path}: the tensor {name} has ggml type {number}, which nqk does not know"

@@ -306,9 +306,8 @@ def _layer_norms(s: Settings, *names: str) -> Iterator[Part]:
 def _gpt2_block(s: Settings) -> Iterator[Part]:
     width, inner = s.hidden_size, s.intermediate_size
     shapes = {"attn.c_attn": (width, 3 * width), "attn.c_proj": (width, width)}
-    for name, shape in (
-        shapes | {"mlp.c_fc": (width, inner), "mlp.c_proj": (inner, width)}
-    ).items():
+    shapes |= {"mlp.c_fc": (width, inner), "mlp.c_proj": (inner, width)}
+    for name, shape in shapes.items():
         yield Part(f"{name}.weight", shape, Rearrangement(transposed=True))
         yield Part(f"{name}.bias", shape[1:])
     yield from _layer_norms(s, "ln_1", "ln_2")

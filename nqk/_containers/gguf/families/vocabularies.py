@@ -115,14 +115,8 @@ END_MARKS = (
 )
 """llama.cpp ends a turn at these, and takes them for control tokens whatever the file says."""
 
-_ENDINGS = re.compile(
-    "|".join(
-        map(
-            re.escape,
-            ("'(?i:[sdmt]|ll|ve|re)", "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"),
-        )
-    )
-)
+_SPELLINGS = "'(?i:[sdmt]|ll|ve|re)", "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
+_ENDINGS = re.compile("|".join(map(re.escape, _SPELLINGS)))
 
 
 def rules_for(patterns: Sequence[str]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from nqk._errors import CheckpointError
 from nqk._model.folders import Folder
-from nqk._model.reading import LARGEST_JSON, LFS_POINTER, SourceFile, read_json, refuse_lookalike
+from nqk._model.reading import LFS_POINTER, SourceFile, read_bytes, read_json, refuse_lookalike
 
 _KINDS = {dict: "object", list: "array", str: "string", int: "integer", float: "number"}
 _KINDS |= {bool: "boolean", type(None): "null"}
@@ -75,10 +75,7 @@ class SideFiles:
         return value
 
     def data(self, name: str) -> bytes:
-        if (source := self._fetch(name)).size > LARGEST_JSON:
-            raise self.error(name, f"is over the limit of {LARGEST_JSON:,} bytes")
-        with source.open() as file:
-            content = file.read()
+        content = read_bytes(source := self._fetch(name))
         if content.startswith(LFS_POINTER):
             refuse_lookalike(source.path, content)
         return content

@@ -14,7 +14,7 @@ from nqk._containers.gguf.roles import reason_to_keep
 from nqk._containers.gguf.tensor_types import FLOAT_ALIASES, TYPES
 from nqk._errors import CheckpointError, some_of
 from nqk._model.rearrangement import UNCHANGED
-from nqk._model.tensors import StoredTensor, StoredType
+from nqk._model.tensors import StoredTensor
 
 _F32 = TYPES["f32"]
 _ADAPTED = re.compile(r"\.(base_layer|lora_[AB])\.")
@@ -96,7 +96,7 @@ class Placement:
             )
         if not tensor.type.is_float:
             raise CheckpointError(f"{self._place}: {tensor.name} is {tensor.reason_to_leave}")
-        return replace(tensor, type=_ggml_type(tensor))
+        return replace(tensor, type=TYPES[FLOAT_ALIASES.get(str(tensor.type.dtype), "f64")])
 
     def _placed(self, name: str, part: Part) -> StoredTensor | None:
         if (tensor := self._take(part.name, part.shape) or self._stacked(part)) is None:
@@ -135,10 +135,6 @@ class Placement:
 
     def _halves(self, stem: str, *shape: int) -> list[StoredTensor | None]:
         return [self._take(f"{stem}.{way}_proj", shape) for way in ("gate", "up")]
-
-
-def _ggml_type(tensor: StoredTensor) -> StoredType:
-    return TYPES[FLOAT_ALIASES.get(str(tensor.type.dtype), "f64")]
 
 
 def _of_one_type(tensors: list[StoredTensor]) -> list[StoredTensor]:
