@@ -39,7 +39,7 @@ def draw(figures: Figures, path: Path) -> None:
     llama_cpp, torch = figures.versions["llama.cpp"], figures.versions["torch"]
     keys = [
         Patch(color=_BLUE, label=f"than llama.cpp {llama_cpp}"),
-        Patch(color=_ORANGE, label=f"than torch {torch}, or a faster peer"),
+        Patch(color=_ORANGE, label=f"than torch {torch}, or a faster baseline"),
     ]
     axes.legend(handles=keys, loc="lower right", frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})

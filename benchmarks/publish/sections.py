@@ -100,7 +100,7 @@ def drop_ins(figures: Figures) -> str:
         speedup = next(filter(None, hosts), None)
         return [case, figures.time(case).median, speedup, figures.share(case, "copy")]
 
-    heads = "Case | ms | Times faster than the host | Time, of the copy"
+    heads = "Case | ms | Times faster than the library | Time, of the copy"
     return _table(heads, map(row, _named("gguf|coreml|keras|onnx|tinytorch")))
 
 

@@ -101,8 +101,8 @@ def test_nan_is_found_before_the_work_starts(tmp_path, refusal, name):
         ("F16", "--pure", "has nothing to do"),
         ("TQ2_0", "--pure", "has nothing to do"),
         ("Q4_0", "--context=512", "the model takes 256 at most"),
-        ("Q4_0", "--imatrix=file", "pass one of them"),
-        ("Q4_0", "--seed=1", "only to text that is sampled"),
+        ("Q4_0", "--imatrix=file", "--calibrate or --imatrix, not both"),
+        ("Q4_0", "--seed=1", "only to sampled text"),
         ("Q4_0", "--damp=nan", "damp must be above 0"),
     ],
 )

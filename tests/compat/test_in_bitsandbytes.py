@@ -127,8 +127,10 @@ def test_load_in_4bit(tmp_path, calls):
     assert calls.count("quantize") == 14
 
 
-def test_another_version_does_not_stop_a_bare_patch(monkeypatch):
+def test_another_version_stops_a_bare_patch(monkeypatch):
     monkeypatch.setattr("nqk.compat._patching.LIBRARY_NAMES", ("gguf", "bitsandbytes"))
     monkeypatch.setattr(host, "quantize_4bit", lambda A: A)
-    with pytest.warns(UserWarning, match="bitsandbytes is not patched"), nqk.patch() as patch:
+    with pytest.raises(ImportError, match="cannot patch the bitsandbytes"):
+        nqk.patch()
+    with nqk.patch("gguf") as patch:
         assert repr(patch) == "<nqk.patch of gguf.quants>"
