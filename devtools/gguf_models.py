@@ -34,11 +34,12 @@ def llama_shapes(
 
 
 def describe_llama(
-    writer, layers=2, width=256, hidden=512, heads=4, kv_heads=2, experts=0, vocabulary=288, **_
-):
+    writer, layers=2, width=256, hidden=512, heads=4, kv_heads=2, experts=0, vocabulary=288,
+    context=256, **_,
+):  # fmt: skip
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
     writer.add_block_count(layers)
-    writer.add_context_length(256)
+    writer.add_context_length(context)
     writer.add_embedding_length(width)
     writer.add_feed_forward_length(hidden)
     writer.add_head_count(heads)

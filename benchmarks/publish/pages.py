@@ -1,6 +1,7 @@
 """Putting the sections between their marks in the pages."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.publish.figures import Figures
@@ -13,8 +14,10 @@ PUBLISHED_RUNS, CHART = ROOT / "docs/performance.json", ROOT / "docs/performance
 _SECTION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def filled(page: Path, figures: Figures) -> str:
-    def section(marks: re.Match[str]) -> str:
-        return f"{marks[1]}\n{SECTIONS[marks[2]](figures)}\n\n{marks[3]}"
+def with_sections(page: Path, section: Callable[[str], str]) -> str:
+    text = page.read_text(encoding="utf-8")
+    return _SECTION.sub(lambda marks: f"{marks[1]}\n{section(marks[2])}\n\n{marks[3]}", text)
 
-    return _SECTION.sub(section, page.read_text(encoding="utf-8"))
+
+def filled(page: Path, figures: Figures) -> str:
+    return with_sections(page, lambda name: SECTIONS[name](figures))

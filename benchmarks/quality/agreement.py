@@ -24,10 +24,10 @@ def main() -> None:
     model, text, chunks = arguments.gguf, arguments.text, arguments.chunks
     threads = nqk.get_num_threads()
     runs = Runs(arguments.work, model, threads, _CHUNKS_FOR_THE_MATRIX, CONTEXT, chunks)
-    guide = "--imatrix", runs.imatrix(text)
+    guide = "--imatrix", runs.imatrix(text)[0]
     files = [runs.ours(f"{preset}.gguf", "--format", preset, *guide)[0] for preset in _PRESETS]
     options = "--text", text, "--chunks", chunks, "--json"
-    output, _ = run(sys.executable, "-m", "nqk", "compare", model, *files, *options)
+    output, *_ = run(sys.executable, "-m", "nqk", "compare", model, *files, *options)
     results, _ = json.JSONDecoder().raw_decode(output)
     print("| Preset | `nqk compare` | `llama-perplexity` | Ratio |\n|---|---|---|---|")
     for preset, file, result in zip(_PRESETS, files, results, strict=True):

@@ -1,38 +1,101 @@
-"""The table and the chart."""
+"""The results, and the manual's tables and chart that are made from them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import mean
 
+from benchmarks.publish.pages import with_sections
+from devtools import ROOT
+
+PAGE, PUBLISHED, CHART = (ROOT / f"docs/calibration.{ending}" for ending in ("md", "json", "svg"))
+
+_CHARTED_MODEL = "GPT-2"
 _LABELS = {
-    "size": "nqk --size --calibrate",
-    "size-blocks": "the same, with the preset's embedding type",
-    "size-imatrix": "nqk --size --imatrix",
+    "imatrix": "`--imatrix`",
+    "calibrate": "`--calibrate`",
+    "own": "`--calibrate`, on its own text",
+    "size": "`--size --calibrate`",
+    "size-own": "`--size --calibrate`, on its own text",
+    "size-imatrix": "`--size --imatrix`",
+    "size-alone": "`--size`, with no matrix on either side",
 }
 
 
 @dataclass(frozen=True)
 class Row:
+    model: str
     preset: str
     way: str
+    setting: str
+    """The CPU, the threads, and llama.cpp's commit."""
+    tokens: int
     seconds: float
+    matrix_seconds: float | None
+    peak_bytes: int
     peer_bytes: int
     our_bytes: int
-    peer: list[float]
+    peer: dict[str, float]
     """The KL divergence on each text."""
-    ours: list[float]
+    ours: dict[str, float]
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.model, self.preset, self.way
+
+    @property
+    def label(self) -> str:
+        return _LABELS.get(self.way) or f"AutoRound, `--iters {self.way.rpartition('-')[2]}`"
 
 
-def table(rows: Sequence[Row], texts: Sequence[str]) -> Iterator[str]:
-    heads = ["Case", "Seconds", "Size", "Peer's mean KL", *texts, "Mean", "Worst"]
-    yield f"| {' | '.join(heads)} |"
-    yield "|---" * len(heads) + "|"
-    for row in rows:
-        ratios = [ours / peer for ours, peer in zip(row.ours, row.peer, strict=True)]
-        facts = f"{row.seconds:.1f} | {row.our_bytes / row.peer_bytes:.2%} | {mean(row.peer):.4f}"
-        cells = " | ".join(f"{ratio:.2f}" for ratio in (*ratios, mean(ratios), max(ratios)))
-        yield f"| {row.preset}:{row.way} | {facts} | {cells} |"
+def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (heads, *rows)]
+    return "\n".join([lines[0], "|---" * len(heads) + "|", *lines[1:]])
+
+
+def quality_table(rows: Sequence[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        ratios = [row.ours[text] / row.peer[text] for text in rows[0].peer]
+        size, baseline = f"{row.our_bytes / row.peer_bytes:.1%}", f"{mean(row.peer.values()):.3f}"
+        figures = (f"{ratio:.2f}" for ratio in (*ratios, max(ratios)))
+        return [row.model, row.preset, baseline, row.label, size, *figures]
+
+    heads = "Model", "Baseline", "Its mean KL", "Run", "Size"
+    return _table([*heads, *map(str.capitalize, rows[0].peer), "Worst"], map(cells, rows))
+
+
+def time_table(rows: Sequence[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        matrix = row.matrix_seconds
+        beside = (f"{matrix:,.0f}", f"{row.seconds / matrix:.1f}") if matrix else ("", "")
+        facts = row.model, f"{row.tokens:,}", row.preset, row.label
+        return [*facts, f"{row.seconds:,.0f}", *beside, f"{row.peak_bytes / 1e9:.1f}"]
+
+    heads = "Model", "Tokens", "Preset", "Run", "Seconds", "`llama-imatrix`", "Ratio", "Peak GB"
+    settings = "; ".join(dict.fromkeys(row.setting for row in rows))
+    return f"{_table(heads, map(cells, rows))}\n\nOn {settings}."
+
+
+TABLES = {"quality": quality_table, "time": time_table}
+
+
+def published() -> dict[str, list[Row]]:
+    found = json.loads(PUBLISHED.read_text(encoding="utf-8"))
+    return {table: [Row(**row) for row in rows] for table, rows in found.items()}
+
+
+def filled_page(tables: dict[str, list[Row]]) -> str:
+    return with_sections(PAGE, lambda name: TABLES[name](tables[name]))
+
+
+def publish(table: str, rows: Sequence[Row]) -> None:
+    """Adds the rows to one of the manual's tables, in place of any of the same cases."""
+    tables = published()
+    tables[table] = list({row.key: row for row in [*tables[table], *rows]}.values())
+    PUBLISHED.write_text(json.dumps(tables, default=asdict, indent=1) + "\n", encoding="utf-8")
+    PAGE.write_text(filled_page(tables), encoding="utf-8")
+    draw([row for row in tables["quality"] if row.model == _CHARTED_MODEL], CHART)
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:
@@ -40,18 +103,18 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7.5, 4.5), layout="constrained")
-    axes = figure.subplots()
-    peers = sorted({(row.peer_bytes / 1e6, mean(row.peer), row.preset) for row in rows})
+    axes, rows = figure.subplots(), [row for row in rows if row.matrix_seconds]
+    peers = sorted({(row.peer_bytes / 1e6, mean(row.peer.values()), row.preset) for row in rows})
     sizes, divergences, _ = zip(*peers, strict=True)
     axes.plot(sizes, divergences, "s-", color="#777777", label="llama-quantize --imatrix")
     for size, divergence, preset in peers:
         axes.annotate(preset, (size, divergence), (4, 4), textcoords="offset points", fontsize=8)
-    for way in dict.fromkeys(row.way for row in rows):
-        points = sorted((row.our_bytes / 1e6, mean(row.ours)) for row in rows if row.way == way)
-        axes.plot(*zip(*points, strict=True), "o-", label=_LABELS.get(way, f"nqk, {way}"))
+    for label in dict.fromkeys(row.label for row in rows):
+        points = sorted((r.our_bytes / 1e6, mean(r.ours.values())) for r in rows if r.label == label)
+        axes.plot(*zip(*points, strict=True), "o-", label=f"nqk {label.replace('`', '')}")
     axes.set(xlabel="File size, MB", ylabel="Mean KL divergence (less is better)", yscale="log")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "nqk"}):
-        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+        figure.savefig(path, metadata={"Date": None})

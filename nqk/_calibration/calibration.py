@@ -168,6 +168,7 @@ class Calibration:
             ]
             self._request.report_stage("Checking the result", 0, 1)
             fitted, plain = divergences(self._source, self._corpus.test, steps, plan.steps)
+            self._request.report_stage("Checking the result", 1, 1)
         note = f"KL divergence on held-out text: {min(fitted, plain):.3g}"
         if fitted <= plain:
             note += f", and {plain:.3g} with the same types and no calibration."

@@ -22,7 +22,8 @@ class _AsWritten(StoredTensor):
 
     def read_floats(self, out: NDArray[np.float32]) -> None:
         if self.step.calibrated:
-            out.reshape(self.shape)[...] = nqk.dequantize(self.step.calibrated.read())
+            codes = self.step.calibrated.read()
+            nqk.dequantize(codes, out=out.reshape(codes.shape))
             return
         self.step.tensor.read_floats(out)
         assert self.step.storage is not None

@@ -183,10 +183,13 @@ def _fit_matrix(
     values = torch.from_numpy(lora.read_base()) if lora else matrix.values
     columns = matrix.change.columns
     there, back = (slice(None),) * 2 if columns is None else (columns, np.argsort(columns))
-    plain = rounded_to_nearest(values.T if matrix.is_transposed else values[:, there], target)
-    plain = plain.T if matrix.is_transposed else plain[:, back]
+
+    def plain(rows: torch.Tensor) -> torch.Tensor:
+        return rounded_to_nearest(rows[:, there], target)[:, back]
+
     if not can_solve(target) or inputs.is_silent:
-        return as_run(plain), None
+        nearest = rounded_to_nearest(values.T, target).T if matrix.is_transposed else plain(values)
+        return as_run(nearest), None
     wanted, share = inputs.refitted(matrix.values, columns_chosen_together(target.format))
     if lora:
         gains = torch.from_numpy(lora.merged(values.numpy())[1])
@@ -206,8 +209,11 @@ def _fit_matrix(
             search_scales=True,
         )
     solved = restored(result.tensor)[:, back]
-    rows = [some_rows(matrix) for matrix in (values, plain, wanted, solved)]
-    errors = inputs.output_errors(rows[0], rows[2] - rows[3], rows[0] - rows[1])
+    rows = some_rows(values)
+    nearest = (
+        some_rows(rounded_to_nearest(values.T, target).T) if matrix.is_transposed else plain(rows)
+    )
+    errors = inputs.output_errors(rows, some_rows(wanted) - some_rows(solved), rows - nearest)
     fit = Fit(errors[0], errors[1], inputs.damp + result.damp, result.damp > 0, share)
     return as_run(solved), (_as_in_file(result.tensor, matrix), fit)
 

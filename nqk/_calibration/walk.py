@@ -15,7 +15,7 @@ import torch
 from greenlet import getcurrent, greenlet
 
 from nqk._api.products import Packed, pack
-from nqk._calibration.wiring import Wiring, stream_of
+from nqk._calibration.wiring import Kind, Wiring, kind_of, release, stream_of
 from nqk._errors import CheckpointError
 from nqk._inference.layers import Experts, Layer, Linear, layers_of, product
 from nqk._inference.model import StreamedModel, forwards_replaced, rounded
@@ -52,6 +52,8 @@ class _Batch(greenlet):  # type: ignore[misc]
     """Those at which it waits. There are none at the end of a block."""
     values: Any
     """The experts' call or their output, or else the block's output."""
+    embedded: torch.Tensor
+    block_input: torch.Tensor
     residual_error: torch.Tensor
     """The original's residual stream less the quantized model's."""
 
@@ -70,6 +72,8 @@ class Walk:
         self._batches: list[_Batch] = []
         self._originals: dict[Linear, Packed] = {}
         self._fitted: dict[Linear, Packed] = {}
+        self._kinds: dict[Layer, Kind] = {}
+        self._last_of_blocks: set[Linear] = set()
 
     @contextmanager
     def started(
@@ -86,11 +90,14 @@ class Walk:
             forwards[block] = forward if index >= finished else self._skip_block
             layers = layers_of(self._model, block)
             forwards |= {x.module: partial(self._run_experts, x) for x in layers}
-            for group in self._wiring.groups(layers):
+            self._kinds |= dict.fromkeys(layers, kind_of(layers))
+            for group in (groups := self._wiring.groups(layers)):
                 forwards |= {x.module: partial(self._run_linear, x, group) for x in group}
+            self._last_of_blocks.update(*groups[-1:])
         for inputs, is_held_out in zip(embedded, are_held_out, strict=True):
             batch = _Batch(partial(self._model.body, inputs_embeds=inputs, use_cache=False))
             batch.values, batch.is_held_out = streams.pop(0) if finished else inputs, is_held_out
+            batch.embedded = inputs
             self._batches.append(batch)
         try:
             with forwards_replaced(forwards):
@@ -108,7 +115,6 @@ class Walk:
                 group = [layer for layer in layers if isinstance(layer, Linear)]
                 self._fitted |= zip(group, map(pack, self._method.fit(group)), strict=True)
             advance(layers)
-        self._originals, self._fitted = {}, {}
         return [batch.values for batch in self._batches]
 
     def _run_to_next_layers(self) -> Sequence[Layer]:
@@ -128,38 +134,47 @@ class Walk:
         self, forward: Any, hidden_states: torch.Tensor, *more: Any, **named: Any
     ) -> Any:
         batch = getcurrent()
-        batch.residual_error = torch.sub(*_halves(hidden_states))
+        if batch.embedded is not hidden_states:
+            release(batch.embedded)
+        batch.block_input, batch.residual_error = hidden_states, torch.sub(*_halves(hidden_states))
         output = forward(hidden_states, *more, **named)
         batch.wait((), stream_of(output))
         return output
 
-    def _original(self, layer: Linear) -> Packed:
-        if layer not in self._originals:
-            self._originals[layer] = pack(layer.matrix.values)
-        return self._originals[layer]
+    def _packed(self, layer: Linear, matrices: dict[Linear, Packed]) -> Packed:
+        """The layer's matrix, which is dropped once the last batch has it."""
+        if layer not in matrices:
+            matrices[layer] = pack(layer.matrix.values)
+        return matrices.pop(layer) if getcurrent() is self._batches[-1] else matrices[layer]
+
+    def _release_unread(self, layer: Linear, inputs: torch.Tensor) -> None:
+        """Every batch waits with all that its forward pass holds, which is most of the memory."""
+        if (place := (self._kinds[layer], layer.role)) in self._wiring.last_readers:
+            release(inputs)
+        if place in self._wiring.past_block_input:
+            release(getcurrent().block_input)
 
     def _run_linear(self, layer: Linear, group: list[Linear], inputs: torch.Tensor) -> torch.Tensor:
         if gain := self._wiring.residual_gains.get(layer.role):
             return self._run_residual(layer, gain, inputs)
         batch, (original, quantized) = getcurrent(), _halves(inputs)
+        self._release_unread(layer, inputs)
         if layer is group[0]:
             # The group shares one Hessian, of its input in the type with the longest blocks.
-            seen = rounded(
-                quantized, max(self._method.activations(x.stored[0].name) for x in group)
-            )
-            held = batch.is_held_out
+            longest = max(self._method.activations(x.stored[0].name) for x in group)
+            seen, held = rounded(quantized, longest), batch.is_held_out
             self._method.observe(seen, original - seen, is_residual=False, is_held_out=held)
             del seen
             batch.wait(group)
-        outputs = torch.empty(2, len(original), self._original(layer).shape[0])
-        product(original, self._original(layer), outputs[0])
-        activations = self._method.activations(layer.stored[0].name)
-        product(rounded(quantized, activations), self._fitted[layer], outputs[1])
+        outputs = torch.empty(2, len(original), layer.shape[0])
+        product(original, self._packed(layer, self._originals), outputs[0])
+        quantized = rounded(quantized, self._method.activations(layer.stored[0].name))
+        product(quantized, self._packed(layer, self._fitted), outputs[1])
         return layer.shaped(outputs, inputs.shape)
 
     def _run_residual(self, layer: Linear, gain: float, inputs: torch.Tensor) -> torch.Tensor:
-        batch, shape, (original, quantized) = getcurrent(), inputs.shape, _halves(inputs)
-        expected = product(original, self._original(layer))
+        batch, (original, quantized) = getcurrent(), _halves(inputs)
+        expected = product(original, self._packed(layer, self._originals))
         batch.residual_error.add_(expected, alpha=gain)  # Now it is what the layer should add.
         quantized = rounded(quantized, self._method.activations(layer.stored[0].name))
         wanted, held = batch.residual_error / gain, batch.is_held_out
@@ -167,12 +182,14 @@ class Walk:
         # These inputs are the widest, and packed they take a quarter of the memory.
         packed = pack(quantized)
         del original, quantized, wanted
-        if layer.role in self._wiring.last_readers:
-            inputs.set_()
+        self._release_unread(layer, inputs)
+        if is_last := layer in self._last_of_blocks:
+            del batch.residual_error
         batch.wait([layer])
-        outputs = torch.stack([expected, product(packed, self._fitted[layer])])
-        batch.residual_error.sub_(outputs[1], alpha=gain)
-        return layer.shaped(outputs, shape)
+        outputs = torch.stack([expected, product(packed, self._packed(layer, self._fitted))])
+        if not is_last:
+            batch.residual_error.sub_(outputs[1], alpha=gain)
+        return layer.shaped(outputs, inputs.shape)
 
     def _run_experts(self, layer: Layer, *call: torch.Tensor) -> torch.Tensor:
         (batch := getcurrent()).wait([layer], call)

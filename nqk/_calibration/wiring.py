@@ -26,12 +26,19 @@ def stream_of(output: Any) -> torch.Tensor:
     return output if isinstance(output, torch.Tensor) else output[0]
 
 
+def release(tensor: torch.Tensor) -> None:
+    """Frees the memory of a tensor that the model's code still holds. It then reads as NaN."""
+    tensor.set_(torch.tensor(torch.nan, dtype=tensor.dtype).expand(tensor.shape))
+
+
 @dataclass
 class Wiring:
     residual_gains: dict[str, float] = field(default_factory=dict)
     """The roles of the layers whose output is added to the residual stream, times this."""
-    last_readers: set[str] = field(default_factory=set)
-    """Those of them whose input nothing else reads, so that its memory may be freed."""
+    last_readers: set[tuple[Kind, str]] = field(default_factory=set)
+    """The roles after which nothing reads their input, so that its memory may be freed."""
+    past_block_input: set[tuple[Kind, str]] = field(default_factory=set)
+    """Those by which the same holds for the block's input."""
     shared_inputs: dict[Kind, list[list[str]]] = field(default_factory=dict)
     """The roles that read each input, in the order of their calls."""
     output_length: int | None = None
@@ -69,10 +76,10 @@ def find_wiring(model: StreamedModel, width: int) -> Wiring:
         if (kind := kind_of(layers := layers_of(model, block))) not in outputs:
             linears = [layer for layer in layers if isinstance(layer, Linear)]
             experts = (layer.module for layer in layers if isinstance(layer, Experts))
-            silent = dict.fromkeys(experts, lambda inputs, *_: torch.zeros_like(inputs))
+            silent = dict.fromkeys(experts, lambda inputs, *_: 0 * inputs)
             with model.loaded(model.weights_of(block), is_block=True), forwards_replaced(silent):
                 given = {x: random(*TRIAL_SHAPE, len(x.matrix.values)) for x in linears}
-                run = partial(_run_with, lambda: forward(hidden_states.clone(), *more, **named))
+                run = partial(_run_with, lambda x: forward(x, *more, **named), hidden_states)
                 outputs[kind], inputs = run(given)
                 if tuple(sorted(role for role, _ in inputs)) != kind:
                     raise CheckpointError(
@@ -80,6 +87,7 @@ def find_wiring(model: StreamedModel, width: int) -> Wiring:
                         " every token, so nqk cannot calibrate it"
                     )
                 _find_residuals(wiring, run, given, stream_of(outputs[kind]), random)
+                _find_unread(wiring, run, given, stream_of(outputs[kind]))
             groups: dict[object, list[str]] = {}
             for role, tensor in inputs:
                 groups.setdefault(role if role in wiring.residual_gains else id(tensor), []).append(
@@ -105,23 +113,40 @@ def _find_residuals(
         gain = float((change * signal).sum() / signal.square().sum())
         if gain > 0.01 and torch.allclose(change, gain * signal, atol=1e-3):
             wiring.residual_gains[layer.role] = round(gain, 4)
-            with suppress(RuntimeError, IndexError, ValueError):
-                if torch.equal(stream_of(run(given, freed=layer)[0]), before):
-                    wiring.last_readers.add(layer.role)
+
+
+def _find_unread(
+    wiring: Wiring, run: Any, given: dict[Linear, torch.Tensor], before: torch.Tensor
+) -> None:
+    """A tensor may be freed at a layer if that changes no later input, nor the block's output."""
+    for layer in given:
+        for which, roles in enumerate((wiring.last_readers, wiring.past_block_input)):
+            with suppress(RuntimeError):
+                if torch.equal(stream_of(run(given, (layer, which))[0]), before):
+                    roles.add((kind_of(list(given)), layer.role))
 
 
 def _run_with(
-    run: Any, outputs: Mapping[Linear, torch.Tensor], freed: Linear | None = None
+    run: Any,
+    stream: torch.Tensor,
+    outputs: Mapping[Linear, torch.Tensor],
+    freed: tuple[Linear, int] | None = None,
 ) -> tuple[Any, list[tuple[str, torch.Tensor]]]:
-    """The block's output when its layers give `outputs`, and each role's input of every token."""
-    calls = []
+    """The block's output when its layers give `outputs`, and each role's input of every token.
+
+    `freed` is a layer, with 0 to free its input once it is read, or 1 to free the block's then.
+    """
+    calls, stream = [], stream.clone()
 
     def give(layer: Linear, inputs: torch.Tensor) -> torch.Tensor:
         shape = (*inputs.shape[:-1], outputs[layer].shape[-1])
+        poison = 0 * inputs.sum()  # NaN if the input was freed.
         if inputs.shape[:-1] not in (TRIAL_SHAPE, (TRIAL_SHAPE[0] * TRIAL_SHAPE[1],)):
-            return torch.zeros(shape)
-        calls.append((layer.role, inputs.set_() if layer is freed else inputs))
-        return outputs[layer].reshape(shape).clone()
+            return torch.zeros(shape) + poison
+        calls.append((layer.role, inputs))
+        if freed and freed[0] is layer:
+            release((inputs, stream)[freed[1]])
+        return outputs[layer].reshape(shape) + poison
 
     with forwards_replaced({layer.module: partial(give, layer) for layer in outputs}):
-        return run(), calls
+        return run(stream), calls

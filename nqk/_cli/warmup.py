@@ -139,9 +139,13 @@ def _cast(dtype: str, row: Format) -> None:
 
 def _calibrated(dtypes: Sequence[str], row: Format) -> None:
     """Calibration holds every model in float32, but its scales have the model's own type."""
+    from nqk._api import activations, factor, products
 
     x, hessian = _weights("float32"), nqk.Hessian(_COLUMNS)
     hessian.add(np.eye(_COLUMNS, dtype=np.float32))
+    products.mirror(products.product(x.T, activations.round_activations(x, "q8_0").T.copy()))
+    factored = factor.factor_hessian(hessian.matrix, 0, run=1)
+    factored.divide(x * factored.pivots(), is_transposed=True)
     for dtype in dtypes:
         nqk.cast(_weights(dtype), "float32")
     if isinstance(row, BlockFormat):

@@ -127,7 +127,7 @@ def test_held_out_tokens_tell_a_real_pattern_from_chance(is_real):
     for rows, is_held_out in ((slice(300), False), (slice(300, None), True)):
         moments.add(inputs[rows], (inputs if is_real else noise)[rows], is_held_out=is_held_out)
     read = LayerInput(moments, None)
-    share = read.refitted(torch.eye(128))[1]
+    share = read.refitted(torch.eye(128), run=1)[1]
     assert (read.damp < 0.1 and share > 0.9) if is_real else (read.damp > 1 and share < 0.3)
 
 

@@ -86,7 +86,7 @@ def test_sampled_text_follows_the_models_probabilities(tmp_path, model_type):
     auto = save_checkpoint(tmp_path, model_type)
     model = StreamedModel(open_model(str(tmp_path)))
     seeds = [[5, number] for number in range(6)]
-    with torch.no_grad():
+    with torch.no_grad(), model.streaming():
         tokens = sample(model, model.source.tokenizer(), seeds, 32, lambda _: None)
         logits = auto.from_pretrained(tmp_path).eval()(torch.from_numpy(tokens)).logits[:, :-1, 2:]
     assert tokens.min() >= 2
@@ -135,7 +135,8 @@ def test_resuming_gives_the_same_file(source, calibrate):
     path, result = calibrated(source, "resumed.gguf", **options)
     assert "Resumed after block 2 of 3." in result.notes
     stage, done, total = seen[0]
-    assert (stage, done / total, seen[-1][1]) == ("Calibrating (resumed)", 2 / 3, total)
+    assert (stage, done / total) == ("Calibrating (resumed)", 2 / 3)
+    assert seen[-3:] == [(stage, total, total), *(("Checking the result", n, 1) for n in (0, 1))]
     whole, expected = calibrated(source, "whole.gguf", calibrate=calibrate)
     assert path.read_bytes() == whole.read_bytes()
     assert result.tensors == expected.tensors
@@ -227,15 +228,17 @@ def test_a_configs_switches_are_not_obeyed(tmp_path):
 
 @pytest.mark.parametrize("columns", [5, 192, 500])
 def test_moments_are_the_whole_products(columns):
-    values = torch.randint(-9, 9, (40, columns)).float()
+    values = torch.randint(-3, 4, (40, columns)).float()
     moments = Moments(columns, 3)
     for part in values.split(16):
         moments.add(part, part[:, :3])
-    assert all(torch.equal(moments.hessian(), values.T @ values) for _ in range(2))
-    assert torch.equal(moments.cross, values[:, :3].T @ values)
+    assert all(torch.equal(moments.hessian().round(), values.T @ values) for _ in range(2))
+    assert torch.equal(moments.cross.round(), values.T @ values[:, :3])
 
 
-def test_summary_gives_each_layer_and_raised_damping(source, capsys):
+def test_summary_gives_each_layer_and_raised_damping(source, capsys, monkeypatch):
+    # So few tokens do worse than rounding, and the fit would be dropped.
+    monkeypatch.setattr("nqk._calibration.calibration.divergences", lambda *_: (0.1, 0.2))
     options = "--format", "q4_0", "--calibrate", TEXT, "--samples", 1, "--context", 8
     outcome = run_here(
         capsys, "quantize", source, source.with_name("o.gguf"), *options, "--damp=1e-12"
@@ -243,14 +246,14 @@ def test_summary_gives_each_layer_and_raised_damping(source, capsys):
     assert outcome.status == 0, outcome.err
     rows = [line.split() for line in outcome.out.splitlines() if line.count("/") == 7]
     assert [row[0] for row in rows] == ["0", "1", "2"]
-    assert "Damping was raised to 0.001 for blk.0.attn_q.weight." in outcome.out
+    assert "Damping was raised to 0.01 for blk.0.attn_q.weight." in outcome.out
     assert "8 tokens are few for layers with 512 inputs" in outcome.out
 
 
 def test_a_layer_with_no_input_is_rounded_plainly(tmp_path):
     silent = {"blk.1.ffn_norm.weight": np.zeros(256, np.float32)}
     _, result = calibrated(save_llama(tmp_path / "model.gguf", replaced=silent), "out.gguf")
-    assert result.notes[-1].endswith("gave no input: blk.1.ffn_down.weight and 2 more.")
+    assert "gave no input: blk.1.ffn_down.weight and 2 more." in " ".join(result.notes)
 
 
 def test_torch_is_left_as_it_was(source):

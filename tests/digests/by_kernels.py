@@ -1,7 +1,7 @@
 """What the cases call, from nqk. It loads no C of the tests, so it runs under emulation."""
 
 import nqk
-from nqk._api import activations, error
+from nqk._api import activations, error, products
 from nqk.compat import _tinytorch as tinytorch
 from nqk.compat._bitsandbytes import blocks
 from nqk.compat._coremltools import quantizers as coreml
@@ -13,7 +13,7 @@ round, cast, gptq = nqk.round, nqk.cast, nqk.gptq
 quantize, dequantize = nqk.quantize, nqk.dequantize
 quantize_linear, dequantize_linear = nqk.quantize_linear, nqk.dequantize_linear
 pack_bits, unpack_bits = nqk.pack_bits, nqk.unpack_bits
-round_activations = activations.round_activations
+round_activations, product = activations.round_activations, products.product
 flushing, squared_error = flushed_subnormals, error.squared_error
 bitsandbytes_quantize, bitsandbytes_dequantize = blocks.quantize, blocks.dequantize
 coreml_quantize, coreml_dequantize = coreml.quantize, coreml.dequantize

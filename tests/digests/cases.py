@@ -224,6 +224,11 @@ def _(library):
         yield library.round_activations(_block_rows(), activations)
 
 
+@case("product")
+def _(library):
+    yield library.product(bell((37, 301)), bell((150, 301)))
+
+
 @case("hessian")
 def _(library):
     yield library.hessian(bell((301, 150)))

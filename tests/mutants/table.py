@@ -49,6 +49,11 @@ MUTANTS = [
         ("scale", "activations", "1 / inverse", "largest / 127"),
     ),
     *_parity(
+        "products", "products", "ties or edges",
+        ("clamp", "products", "_LARGEST_CODE = 4095", "_LARGEST_CODE = 4096"),
+        ("shift", "products", "(high << 16)", "(high << 17)"),
+    ),
+    *_parity(
         "nf4", "normal_floats", "ties",
         ("tie", "normal_floats", "steps > _MIDDLE", "steps >= _MIDDLE"),
     ),

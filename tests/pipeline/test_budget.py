@@ -171,6 +171,34 @@ def test_measurements_serve_a_second_size(sized, tmp_path, monkeypatch):
         sized(bits=6, measurements=kept, types="q5_0,q8_0")
 
 
+def test_measurements_are_refused_for_another_matrix(sized, tmp_path):
+    shapes, kept = models.llama_shapes(layers=4), tmp_path / "kept.json"
+    sums = models.importance_sums(shapes)
+    first = models.save_imatrix(tmp_path / "first.gguf", sums)
+    other = models.save_imatrix(tmp_path / "other.gguf", {n: s[:, ::-1] for n, s in sums.items()})
+    sized(bits=6, imatrix=first, measurements=kept)
+    sized(bits=5, imatrix=first, measurements=kept)
+    with pytest.raises(nqk.CheckpointError, match="measured with another importance matrix"):
+        sized(bits=5, imatrix=other, measurements=kept)
+
+
+def test_measurements_of_version_1_still_choose_types(sized, tmp_path):
+    expected = formats(sized(bits=5, measurements=(kept := tmp_path / "kept.json")))
+    old = json.loads(kept.read_text()) | {"version": 1}
+    del old["text"]
+    old["costs"]["blk.1.attn_q.weight"]["q8_0"] = 0
+    old["costs"]["blk.1.attn_q.weight"] |= dict.fromkeys(("q2_k", "q4_k", "q6_k"), 9)
+    kept.write_text(json.dumps(old))
+    found = formats(sized(bits=5, measurements=kept))
+    assert found["blk.1.attn_q.weight"] == "q8_0" != expected["blk.1.attn_q.weight"]
+
+
+def test_measurements_of_version_2_are_read():
+    kept = Measurements.read(path := KEPT.with_name("measurements-2.json"))
+    assert (kept.text[:8], kept.costs["output.weight"]["q4_0"]) == ("9f86d081", 0.25)
+    assert kept.as_json() == path.read_text().strip()
+
+
 def test_measurements_of_version_1_are_read(tmp_path):
     kept = Measurements.read(KEPT)
     assert (kept.basis, kept.costs["output.weight"]) == (
@@ -181,7 +209,7 @@ def test_measurements_of_version_1_are_read(tmp_path):
     for text, cause in [
         (KEPT.read_text()[:-9], "damaged"),
         (KEPT.read_text().replace("0.25", "-1"), "damaged"),
-        (json.dumps(json.loads(KEPT.read_text()) | {"version": 2}), "needs a newer nqk"),
+        (json.dumps(json.loads(KEPT.read_text()) | {"version": 3}), "needs a newer nqk"),
     ]:
         path.write_text(text)
         with pytest.raises(nqk.CheckpointError, match=cause):

@@ -1,0 +1,110 @@
+"""What llama.cpp's rounding of activations changes, and what a calibration says of its result."""
+
+import re
+
+import numpy as np
+import pytest
+
+import nqk
+from devtools.gguf_models import llama_shapes, save_llama, weights
+from nqk._calibration import gptq
+from nqk._containers.gguf.model import GgufModel
+from tests.calibration.support import HELD_OUT, SMALL, TEXT, judged
+
+pytestmark = [pytest.mark.torch, pytest.mark.llama_cpp]
+
+OPTIONS = {"calibrate": TEXT, **SMALL}
+
+
+def with_outlier(path, norm, readers, **sizes):
+    """One channel of the norm's output is 100 times the others, and its readers make up for it."""
+    shapes, gain = llama_shapes(**sizes), np.ones(256, np.float32)
+    gain[7] = 100
+    replaced = {n: weights(shapes[n], np.float32, 50 + k) / gain for k, n in enumerate(readers)}
+    return save_llama(path, np.float32, replaced | {norm: gain}, **sizes)
+
+
+def floats(path, name):
+    (tensor,) = (tensor for tensor in GgufModel(path).tensors if tensor.name == name)
+    tensor.read_floats(values := np.empty(tensor.shape, np.float32))
+    return values
+
+
+@pytest.mark.parametrize(
+    ("norm", "readers"),
+    [
+        ("blk.0.ffn_norm.weight", ["blk.0.ffn_gate.weight", "blk.0.ffn_up.weight"]),
+        ("output_norm.weight", ["output.weight"]),
+    ],
+)
+def test_an_outlier_is_moved_into_the_weights(tmp_path, monkeypatch, norm, readers):
+    source = with_outlier(tmp_path / "model.gguf", norm, readers)
+    nqk.quantize_file(source, ours := tmp_path / "ours.gguf", "Q6_K", **OPTIONS)
+    assert floats(ours, norm)[7] in (100 / 8, 100 / 16)
+    monkeypatch.setattr("nqk._calibration.smoothing.find_scales", lambda *_: {})
+    nqk.quantize_file(source, unmoved := tmp_path / "unmoved.gguf", "Q6_K", **OPTIONS)
+    assert judged(source, ours)["kl_divergence"] < 0.5 * judged(source, unmoved)["kl_divergence"]
+
+
+def test_an_excluded_tensor_is_not_rescaled(tmp_path):
+    norm, readers = "blk.0.ffn_norm.weight", ["blk.0.ffn_gate.weight", "blk.0.ffn_up.weight"]
+    source, ours = with_outlier(tmp_path / "model.gguf", norm, readers), tmp_path / "ours.gguf"
+    nqk.quantize_file(source, ours, "Q6_K", exclude=readers[0], **OPTIONS)
+    for name in (norm, readers[0]):
+        assert floats(ours, name).tobytes() == floats(source, name).tobytes()
+
+
+@pytest.mark.parametrize("options", [{}, OPTIONS], ids=["guessed", "measured"])
+def test_a_tied_head_that_reads_an_outlier_gets_short_blocks(tmp_path, options):
+    """It cannot be rescaled, and Q6_K would round 255 other inputs with the outlier."""
+    table = "token_embd.weight"
+    source = with_outlier(tmp_path / "model.gguf", "output_norm.weight", [table], tied=True)
+    plain = save_llama(tmp_path / "plain.gguf", np.float32, tied=True)
+    choice = {"bits": 6.4, "types": "q5_0,q6_k", "dry_run": True, **options}
+    for model, expected in ((source, "q5_0"), (plain, "q6_k")):
+        tensors = nqk.quantize_file(model, tmp_path / "out.gguf", **choice).tensors
+        assert next(t.format for t in tensors if t.name == table) == expected
+
+
+@pytest.fixture
+def source(tmp_path):
+    return save_llama(tmp_path / "model.gguf")
+
+
+def test_the_reported_divergences_are_those_of_the_files(source, tmp_path):
+    options = OPTIONS | {"calibrate": True}
+    result = nqk.quantize_file(source, ours := tmp_path / "ours.gguf", "Q4_K_M", **options)
+    nqk.quantize_file(source, plain := tmp_path / "plain.gguf", "Q4_K_M")
+    figures = result.kl_divergence, result.uncalibrated_kl_divergence
+    assert figures == pytest.approx([judged(source, f)["kl_divergence"] for f in (ours, plain)], 0.4)
+    assert "text: {:.3g}, and {:.3g} with the same types".format(*figures) in result.notes[-1]
+
+
+def test_a_calibration_that_does_worse_is_not_written(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(gptq.LayerInput, "refitted", lambda _, matrix, run: (2 * matrix, 1.0))
+    result = nqk.quantize_file(source, ours := tmp_path / "ours.gguf", "Q8_0", **OPTIONS)
+    nqk.quantize_file(source, plain := tmp_path / "plain.gguf", "Q8_0")
+    assert ours.read_bytes() == plain.read_bytes()
+    assert result.kl_divergence == result.uncalibrated_kl_divergence
+    assert result.notes[-1].endswith("so the weights are rounded to nearest.")
+
+
+def test_a_dry_run_gives_the_time_and_the_memory(tmp_path):
+    def forecast(layers, **sizes):
+        source = save_llama(tmp_path / "model.gguf", layers=layers)
+        options = {"calibrate": True, "context": 256, "dry_run": True, **sizes}
+        note = nqk.quantize_file(source, tmp_path / "out.gguf", "Q4_0", **options).notes[-1]
+        *time, size = re.search(r"about (\d+):(\d+):(\d+) .* ([\d.]+) GB", note).groups()
+        return np.polyval(list(map(int, time)), 60), float(size)
+
+    few, many = forecast(2, samples=16), forecast(2, samples=4096)
+    assert many[0] > few[0] and many[1] > few[1] + 5
+
+
+def test_measurements_are_refused_for_another_text(source, tmp_path):
+    options = {"types": "q4_0,q8_0", "measurements": tmp_path / "kept.json", "dry_run": True}
+    for bits in (6, 7):
+        nqk.quantize_file(source, tmp_path / "out.gguf", bits=bits, **options, **OPTIONS)
+    with pytest.raises(nqk.CheckpointError, match="measured with another text"):
+        other = OPTIONS | {"calibrate": HELD_OUT}
+        nqk.quantize_file(source, tmp_path / "out.gguf", bits=6, **options, **other)
