@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,9 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
 def prepare_process(arguments: argparse.Namespace) -> None:
     """Applies the shared options. Call it before opening a model."""
     quieten_hub()
+    # torch's idle threads would spin against nqk's, and its large arrays fault in small pages.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if arguments.threads:
         nqk.set_num_threads(arguments.threads)
 
