@@ -34,7 +34,7 @@ _KL_FOR_LOGIT_VARIANCE = 0.3  # A half, less what the likeliest token's certaint
 _OUTLIER_QUANTILE = 0.99  # Columns above it are outliers in only a few tokens.
 # A token's largest square in a block of this size, over the mean square. A gate's product has
 # longer tails.
-_PEAK_SQUARES, _TAILS_AFTER_A_GATE = {32: 10, 256: 25}, 4
+_PEAK_SQUARES, _TAILS_AFTER_A_GATE = {32: 10, 256: 25}, 2
 _LARGEST_GAIN = 16  # times the median
 _LEAST_UNEVENNESS = 4  # The mean importance, where the median is 1, that is worth heeding.
 
@@ -99,7 +99,9 @@ class Priors:
         guide = entry if entry and entry.sums.size % width == 0 else self.importance(tensor)
         squares = guide.read(width).mean(0, np.float64) if guide else np.ones(width)
         signal = _without_outliers(squares) if entry else squares
-        tails = _TAILS_AFTER_A_GATE if role_of(name) is Role.DOWN else 1
+        tails = 1
+        if role_of(name) is Role.DOWN:  # Its outliers are in a few tokens, and spare the others.
+            squares, tails = signal, _TAILS_AFTER_A_GATE
         costs = {}
         for kind, (size, _) in ACTIVATION_BLOCKS.items():
             if width % size == 0 and signal.any():
