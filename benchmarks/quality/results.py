@@ -95,7 +95,7 @@ def publish(table: str, rows: Sequence[Row]) -> None:
     tables[table] = list({row.key: row for row in [*tables[table], *rows]}.values())
     PUBLISHED.write_text(json.dumps(tables, default=asdict, indent=1) + "\n", encoding="utf-8")
     PAGE.write_text(filled_page(tables), encoding="utf-8")
-    draw([row for row in tables["quality"] if row.model == _CHARTED_MODEL], CHART)
+    draw(tables["quality"], CHART)
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:
@@ -103,7 +103,7 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7.5, 4.5), layout="constrained")
-    axes, rows = figure.subplots(), [row for row in rows if row.matrix_seconds]
+    axes, rows = figure.subplots(), [r for r in rows if r.matrix_seconds and r.model == _CHARTED_MODEL]
     peers = sorted({(row.peer_bytes / 1e6, mean(row.peer.values()), row.preset) for row in rows})
     sizes, divergences, _ = zip(*peers, strict=True)
     axes.plot(sizes, divergences, "s-", color="#777777", label="llama-quantize --imatrix")

@@ -10,6 +10,7 @@ from benchmarks.publish.chart import draw
 from benchmarks.publish.figures import Figures
 from benchmarks.publish.pages import CHART, PAGES, PUBLISHED_RUNS, filled
 from benchmarks.publish.sections import SECTIONS
+from benchmarks.quality import results as quality
 from benchmarks.ratios import Measurements
 from benchmarks.saved import SavedRun, Setting, add_run, load, runs_in
 
@@ -83,3 +84,10 @@ def test_only_three_whole_runs_of_the_same_code_and_setting_are_published():
         with pytest.raises(ValueError, match=reason):
             Figures(runs)
     assert Figures([*others, *[made_up()] * 4, part, small]).runs == [made_up()] * 4
+
+
+def test_calibrations_tables_and_chart_are_up_to_date(tmp_path):
+    tables = quality.published()
+    assert quality.PAGE.read_text(encoding="utf-8") == quality.filled_page(tables)
+    quality.draw(tables["quality"], tmp_path / "chart.svg")
+    assert chart_labels(quality.CHART) == chart_labels(tmp_path / "chart.svg") != []
