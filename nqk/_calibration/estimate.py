@@ -39,7 +39,7 @@ def _operations_in_a_second() -> float:
 def activation_bytes(layers: Sequence[Layer], tokens: int, width: int) -> int:
     """What the walk holds for all the tokens."""
     widest = max(max(layer.stored[-1].shape[-2:]) for layer in layers)
-    return tokens * max(2 * widest + 14 * width, 30 * width)
+    return tokens * max(2 * widest + 16 * width, 38 * width)
 
 
 def forecast(

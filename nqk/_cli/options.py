@@ -1,14 +1,19 @@
 """Options that several commands take, and what they do."""
 
 import argparse
+import ctypes
 import dataclasses
 import json
 import os
+import platform
 from collections.abc import Callable
 from typing import Any
 
 import nqk
 from nqk._cli.progress import quieten_hub
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MALLOC_SETTINGS = {_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_THRESHOLD: 4 << 20}
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -38,6 +43,10 @@ def prepare_process(arguments: argparse.Namespace) -> None:
     # torch's idle threads would spin against nqk's, and its large arrays fault in small pages.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if getattr(arguments, "calibrate", False) and platform.libc_ver()[0] == "glibc":
+        # In glibc's heap, arrays that are aligned to those pages leave gigabytes of holes.
+        for parameter, size in _MALLOC_SETTINGS.items():
+            ctypes.CDLL(None).mallopt(parameter, size)
     if arguments.threads:
         nqk.set_num_threads(arguments.threads)
 
