@@ -14,11 +14,11 @@ import torch
 import nqk
 from nqk._calibration import estimate, smoothing
 from nqk._calibration.corpus import HELD_OUT_SHARE, Corpus, gather
-from nqk._calibration.evaluation import divergences, with_tensors
+from nqk._calibration.evaluation import better_of, divergences, with_tensors
 from nqk._calibration.fisher import BackwardPass
 from nqk._calibration.gptq import Gptq, can_solve, rounded_to_nearest
 from nqk._calibration.settings import Settings
-from nqk._calibration.store import Store, Work
+from nqk._calibration.store import Store, Work, finish_block, resume
 from nqk._calibration.walk import Walk
 from nqk._calibration.wiring import check_calibratable, find_wiring
 from nqk._errors import OptionError, keyword, some_of
@@ -36,6 +36,7 @@ from nqk._storage import Storage
 _TABLE_ROWS_AT_ONCE = 4096
 _TOKENS_FOR_A_COLUMN = 2
 _SMOOTHING_SEQUENCES = 3
+_PLANS_AT_ONCE = 3  # Each adds half again to the memory of the activations.
 
 
 def check_before_download(model: Model, settings: Settings) -> None:
@@ -153,33 +154,35 @@ class Calibration:
         self.store.save("tables", {name: rows.numpy() for name, rows in found.tables.items()})
         return found
 
-    def applied(self, plan: Plan) -> Plan:
-        """The plan with its layers fitted, unless that is no better. Codes wait in the store."""
-        targets = {name: how for name, how in targets_of(plan.steps).items() if not how.is_cast}
-        work = Work(self.store, targets)
-        if self._request.dry_run or not self._solvable(targets):
-            notes = [*plan.notes, *self._notes(targets, work), *self._forecast()]
-            return replace(plan, notes=notes)
+    def applied(self, *plans: Plan) -> list[Plan]:
+        """Each plan with its layers fitted, unless that is no better. Codes wait in the store."""
+        works = [self._work(plan) for plan in plans]
+        if self._request.dry_run:
+            pairs = zip(plans, works, strict=True)
+            forecast = self._forecast(len(plans))
+            return [replace(p, notes=[*p.notes, *self._notes(w), forecast]) for p, w in pairs]
+        numbers = [n for n, work in enumerate(works) if self._solvable(work.targets)]
+        versions, report = [], self._request.report_stage
         with borrowed_torch():
-            self._fit(targets, work)
-            steps = [
-                replace(s, tensor=self.rescaled(s.tensor), calibrated=work.codes.get(s.tensor.name))
-                for s in plan.steps
-            ]
-            self._request.report_stage("Checking the result", 0, 1)
-            fitted, plain = divergences(self._source, self._corpus.test, steps, plan.steps)
-            self._request.report_stage("Checking the result", 1, 1)
-        note = f"KL divergence on held-out text: {min(fitted, plain):.3g}"
-        if fitted <= plain:
-            note += f", and {plain:.3g} with the same types and no calibration."
-        else:
-            note += f". Calibration gave {fitted:.3g}, so the weights are rounded to nearest."
-        return replace(
-            plan,
-            steps=steps if fitted <= plain else plan.steps,
-            notes=[*plan.notes, *self._notes(targets, work), note],
-            divergences=(min(fitted, plain), plain),
-        )
+            for first in range(0, len(numbers), _PLANS_AT_ONCE):
+                self._fit([works[n] for n in numbers[first : first + _PLANS_AT_ONCE]])
+            for n in numbers:
+                versions += [self._fitted_steps(plans[n], works[n]), plans[n].steps]
+            figures = divergences(self._source, self._corpus.test, versions, report) if numbers else []
+        pairs = zip(plans, works, strict=True)
+        done = [replace(plan, notes=[*plan.notes, *self._notes(work)]) for plan, work in pairs]
+        for at, n in enumerate(numbers):
+            done[n] = better_of(done[n], versions[2 * at], *figures[2 * at : 2 * at + 2])
+        return done
+
+    def _work(self, plan: Plan) -> Work:
+        return Work(self.store, {n: how for n, how in targets_of(plan.steps).items() if not how.is_cast})
+
+    def _fitted_steps(self, plan: Plan, work: Work) -> list[Step]:
+        return [
+            replace(s, tensor=self.rescaled(s.tensor), calibrated=work.codes.get(s.tensor.name))
+            for s in plan.steps
+        ]
 
     def _operations(self, group: Sequence[Layer]) -> int:
         used = getattr(self._model.network.config, "num_experts_per_tok", None) or 1
@@ -193,63 +196,64 @@ class Calibration:
             for groups, others in pairs
         ]
 
-    def _forecast(self) -> Iterator[str]:
-        if self._request.dry_run:
-            table = self._model.weights[self._model.embedding_name].shape
-            yield estimate.forecast(
-                self._layers, sum(self._block_operations()), self._tokens, table
-            )
+    def _forecast(self, plans: int) -> str:
+        table = self._model.weights[self._model.embedding_name].shape
+        work, at_once = sum(self._block_operations()), min(plans, _PLANS_AT_ONCE)
+        return estimate.forecast(self._layers, work, self._tokens, table, plans, at_once)
 
-    def _fit(self, targets: Mapping[str, Storage], work: Work) -> None:
-        corpus, model, streams = self._corpus, self._smoothed, work.resume()
-        method = Gptq(targets, self._settings.damp, model.loras, work)
+    def _fit(self, works: Sequence[Work]) -> None:
+        """Fits a quantized model for each work, in one walk beside the original."""
+        corpus, model, (resumed, streams) = self._corpus, self._smoothed, resume(works)
+        methods = [Gptq(work.targets, self._settings.damp, model.loras, work) for work in works]
         # These come first, since a tied head is also the input that the blocks are fitted to.
-        for name in () if work.resumed else sorted(self._tables.keys() & self._solvable(targets)):
-            rows = (self.store.load("tables") or self.backward_pass(has_layers=False).tables)[name]
-            with model.loaded([self._tables[name]]):
-                table = model.network.get_parameter(self._tables[name])
-                method.fit_table(name, table, torch.as_tensor(rows), corpus.for_backward_pass()[1])
-                del table, rows
+        for work, method in () if resumed else zip(works, methods, strict=True):
+            for name in sorted(self._tables.keys() & self._solvable(work.targets)):
+                self._fit_table(name, method)
         sizes = self._block_operations()
-        done, total = sum(sizes[: work.resumed]), sum(sizes)
-        stage = "Calibrating (resumed)" if work.resumed else "Calibrating"
+        done, total = sum(sizes[:resumed]), sum(sizes)
+        stage = "Calibrating (resumed)" if resumed else "Calibrating"
 
         def advance(layers: Sequence[Layer]) -> None:
             nonlocal done
             done += self._operations(layers) if layers else 0
             self._request.report_stage(stage, done, total)
 
-        walk, (batches, are_held_out) = Walk(model, self._wiring, method), corpus.batches()
-        embedded, streams = (
-            self._embedded(batches, targets, work),
-            [*map(torch.from_numpy, streams)],
-        )
+        walk, (batches, are_held_out) = Walk(model, self._wiring, methods), corpus.batches()
+        embedded, begun = self._embedded(batches, works), [*map(torch.from_numpy, streams)]
+        del streams
         advance(())
         with (
-            walk.started(embedded, are_held_out, work.resumed, streams),
+            walk.started(embedded, are_held_out, resumed, begun),
             model.loaded(self._around_blocks),
         ):
-            for number, block in enumerate(model.blocks[work.resumed :], work.resumed + 1):
+            for number, block in enumerate(model.blocks[resumed:], resumed + 1):
                 with model.loaded(model.weights_of(block), is_block=True):
-                    work.finish_block(number, [s.numpy() for s in walk.run_block(advance)])
+                    finish_block(works, number, [s.numpy() for s in walk.run_block(advance)])
         model.release_buffers()
 
-    def _embedded(
-        self, batches: list[torch.Tensor], targets: Mapping[str, Storage], work: Work
-    ) -> list[torch.Tensor]:
-        """Each batch from the original table, then from the table as the file will hold it."""
-        model = self._smoothed
-        name = model.weights[model.embedding_name].name
-        with model.loaded(model.weights_of(model.embedding)):
-            originals = [model.embedding(batch) for batch in batches]
-            if name in work.codes:
-                nqk.dequantize(work.codes[name].read(), out=model.embedding.weight.numpy())
-            elif target := targets.get(name):
-                for rows in model.embedding.weight.split(_TABLE_ROWS_AT_ONCE):
-                    rows[...] = rounded_to_nearest(rows, target)
-            return [torch.cat([originals.pop(0), model.embedding(batch)]) for batch in batches]
+    def _fit_table(self, name: str, method: Gptq) -> None:
+        model, is_held_out = self._smoothed, self._corpus.for_backward_pass()[1]
+        rows = (self.store.load("tables") or self.backward_pass(has_layers=False).tables)[name]
+        with model.loaded([self._tables[name]]):
+            table = model.network.get_parameter(self._tables[name])
+            method.fit_table(name, table, torch.as_tensor(rows), is_held_out)
 
-    def _notes(self, targets: Mapping[str, Storage], work: Work) -> Iterator[str]:
+    def _embedded(self, batches: list[torch.Tensor], works: Sequence[Work]) -> list[torch.Tensor]:
+        """Each batch from the original table, then from the table as each file will hold it."""
+        model, versions = self._smoothed, []
+        name = model.weights[model.embedding_name].name
+        for work in (None, *works):
+            with model.loaded(model.weights_of(model.embedding)):
+                if work and name in work.codes:
+                    nqk.dequantize(work.codes[name].read(), out=model.embedding.weight.numpy())
+                elif work and (target := work.targets.get(name)):
+                    for rows in model.embedding.weight.split(_TABLE_ROWS_AT_ONCE):
+                        rows[...] = rounded_to_nearest(rows, target)
+                versions.append([model.embedding(batch) for batch in batches])
+        return [torch.cat([version.pop(0) for version in versions]) for _ in batches]
+
+    def _notes(self, work: Work) -> Iterator[str]:
+        targets = work.targets
         yield from (*self._tokenizer.notes, *self._model.source.notes)
         solvable, fits = self._solvable(targets), [codes.fit for codes in work.codes.values()]
         if rounded := sorted(targets.keys() - solvable):

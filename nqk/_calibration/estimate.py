@@ -11,6 +11,7 @@ from nqk._api.products import pack, product
 from nqk._inference.layers import Experts, Layer, size_of
 
 _TIME_OVER_PRODUCTS = 1.9  # With sampling, the backward pass, attention and the last check.
+_SHARE_OF_ANOTHER_PLAN = 0.6
 _FACTORIZATIONS, _BYTES_OF_TORCH = 4, 400e6
 
 
@@ -43,13 +44,15 @@ def activation_bytes(layers: Sequence[Layer], tokens: int, width: int) -> int:
 
 
 def forecast(
-    blocks: Sequence[Sequence[Layer]], work: float, tokens: int, table: Sequence[int]
+    blocks: Sequence[Sequence[Layer]], work: float, tokens: int, table: Sequence[int], plans: int, at_once: int
 ) -> str:
     """A sentence on the time and the memory. `table` is the embedding's shape."""
+    work *= 1 + _SHARE_OF_ANOTHER_PLAN * (plans - 1)
     seconds = round(_TIME_OVER_PRODUCTS * work / _operations_in_a_second())
     widest = max(max(layer.stored[-1].shape[-2:]) for layers in blocks for layer in layers)
     block = max(4 * sum(map(size_of, layers)) for layers in blocks)
-    walk = block + 12 * widest**2 + activation_bytes(blocks[0], tokens, table[1])
+    walk = block + (8 + 4 * at_once) * widest**2
+    walk += activation_bytes(blocks[0], tokens, table[1]) * (1 + at_once) // 2
     memory = _BYTES_OF_TORCH + max(walk, 10 * math.prod(table) + block)
     return (
         f"Calibrating would take about {timedelta(seconds=seconds)} on this machine, and"

@@ -12,7 +12,8 @@ import nqk
 from nqk._calibration.gptq import rounded_to_nearest
 from nqk._inference.layers import packed_streaming
 from nqk._inference.model import StreamedModel
-from nqk._model.plan import Step
+from nqk._model.plan import Plan, Step
+from nqk._model.request import StageProgress
 from nqk._model.tensors import SLAB_WEIGHTS, Model, StoredTensor
 
 
@@ -62,11 +63,24 @@ def _log_probabilities(model: StreamedModel, tokens: torch.Tensor) -> torch.Tens
     return output.logits[:, -kept:].log_softmax(-1)
 
 
-def divergences(source: Model, tokens: torch.Tensor, *plans: Sequence[Step]) -> list[float]:
+def divergences(source: Model, tokens: torch.Tensor, plans: Sequence[Sequence[Step]], progress: StageProgress) -> list[float]:
     """For each plan's steps, the mean KL divergence from the source. NaN counts as infinite."""
+    progress("Checking the result", 0, len(plans))
     expected, found = _log_probabilities(StreamedModel(source), tokens), []
     for steps in plans:
         pairs = zip(expected, _log_probabilities(_as_written(source, steps), tokens), strict=True)
         by_sequence = torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in pairs])
         found.append(max(float(by_sequence.mean().nan_to_num(torch.inf, torch.inf)), 0.0))
+        progress("Checking the result", len(found), len(plans))
     return found
+
+
+def better_of(plan: Plan, fitted_steps: list[Step], fitted: float, plain: float) -> Plan:
+    """The plan with the fitted steps, unless their divergence is more than that of its own."""
+    note = f"KL divergence on held-out text: {min(fitted, plain):.3g}"
+    if fitted <= plain:
+        note += f", and {plain:.3g} with the same types and no calibration."
+    else:
+        note += f". Calibration gave {fitted:.3g}, so the weights are rounded to nearest."
+    steps = fitted_steps if fitted <= plain else plan.steps
+    return replace(plan, steps=steps, notes=[*plan.notes, note], divergences=(min(fitted, plain), plain))

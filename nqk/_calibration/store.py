@@ -115,7 +115,7 @@ class _Codes:
     fit: Fit
 
     def read(self) -> Quantized:
-        arrays = self.store.require(f"tensor {self.name}")
+        arrays = self.store.require(self.name)
         facts = json.loads(str(arrays["facts"]))
         if "data" in arrays:
             return nqk.BlockTensor(arrays["data"], facts["format"])
@@ -127,14 +127,17 @@ class Work:
     """What a calibration has made for some targets. Tensors go by the file's names and order."""
 
     def __init__(self, store: Store, targets: Mapping[str, Storage]) -> None:
-        self._store = store
-        self._targets = hashlib.sha256(ascii(sorted(targets.items())).encode()).hexdigest()
+        self._store, self.targets = store, targets
+        self._digest = hashlib.sha256(ascii(sorted(targets.items())).encode()).hexdigest()
         self.codes: dict[str, _Codes] = {}
         self.damps: dict[str, float] = {}
         """The damping that each role had last."""
         self.rare_experts: list[str] = []
         self.resumed = 0
         """The blocks that an earlier run had finished."""
+
+    def _key(self, name: str) -> str:
+        return f"tensor {name} of plan {self._digest[:16]}"
 
     def save_codes(self, name: str, tensor: Quantized, fit: Fit) -> None:
         facts: dict[str, Any] = {"format": tensor.format}
@@ -144,24 +147,41 @@ class Work:
             facts |= {"block": tensor.block, "dtype": tensor.scale.dtype.name}
             scale = nqk.cast(tensor.scale, "float32")  # NumPy cannot save bfloat16.
             arrays = {"codes": tensor.codes, "scale": scale, "zero_point": tensor.zero_point}
-        self._store.save(f"tensor {name}", arrays | {"facts": np.array(json.dumps(facts))})
-        self.codes[name] = _Codes(self._store, name, fit)
+        self._store.save(self._key(name), arrays | {"facts": np.array(json.dumps(facts))})
+        self.codes[name] = _Codes(self._store, self._key(name), fit)
 
-    def finish_block(self, number: int, streams: Sequence[NDArray[np.float32]]) -> None:
-        """Saves all that another run needs to go on after this block."""
+    def save_state(self, number: int, streams: Sequence[NDArray[np.float32]]) -> None:
         fits = {name: codes.fit for name, codes in self.codes.items()}
-        facts = json.dumps([self._targets, number, fits, self.damps, self.rare_experts])
+        facts = json.dumps([number, fits, self.damps, self.rare_experts])
         arrays = {f"stream{index}": stream for index, stream in enumerate(streams)}
-        self._store.save("state", {"facts": facts, **arrays})
+        self._store.save(f"state {self._digest}", {"facts": facts, **arrays})
 
-    def resume(self) -> list[NDArray[np.float32]]:
-        """Takes up an earlier run's blocks, if they are whole. Returns the last one's outputs."""
-        if "facts" not in (state := self._store.load("state") or {}):
-            return []
-        targets, number, fits, damps, rare_experts = json.loads(str(state.pop("facts")))
-        saved = (self._store.load(f"tensor {name}") for name in fits)
-        if targets != self._targets or not all(saved):
-            return []
-        self.codes = {name: _Codes(self._store, name, Fit(*fit)) for name, fit in fits.items()}
-        self.resumed, self.damps, self.rare_experts = number, damps, rare_experts
-        return list(state.values())
+    def saved_state(self) -> tuple[list[Any], list[NDArray[np.float32]]]:
+        """The facts and the streams of an earlier run, or of none unless its work is whole."""
+        if "facts" in (state := self._store.load(f"state {self._digest}") or {}):
+            facts = json.loads(str(state.pop("facts")))
+            if all(self._store.load(self._key(name)) for name in facts[1]):
+                return facts, list(state.values())
+        return [0, {}, {}, []], []
+
+    def take_up(self, facts: list[Any]) -> None:
+        self.resumed, fits, self.damps, self.rare_experts = facts
+        self.codes = {n: _Codes(self._store, self._key(n), Fit(*fit)) for n, fit in fits.items()}
+
+
+def finish_block(works: Sequence[Work], number: int, streams: Sequence[NDArray[np.float32]]) -> None:
+    """Saves all that another run needs to go on. Each work keeps the original's stream and its own."""
+    by_model = [stream.reshape(1 + len(works), -1, *stream.shape[1:]) for stream in streams]
+    for model, work in enumerate(works, 1):
+        work.save_state(number, [stream[: model + 1 : model] for stream in by_model])
+
+
+def resume(works: Sequence[Work]) -> tuple[int, list[NDArray[np.float32]]]:
+    """The number of blocks that all of the works had finished, and the last one's outputs."""
+    facts, saved = zip(*(work.saved_state() for work in works), strict=True)
+    if len({number for number, *_ in facts}) > 1:
+        return 0, []
+    for work, own in zip(works, facts, strict=True):
+        work.take_up(own)
+    batches = ([pairs.pop(0) for pairs in saved] for _ in range(len(saved[0])))
+    return works[0].resumed, [np.concatenate([b[0][0], *(pair[1] for pair in b)]) for b in batches]

@@ -3,7 +3,7 @@
 A layer can be fitted only after all tokens have reached it, and they can go on only once it is
 fitted. So each batch runs the model's own forward pass in a coroutine, which pauses at each layer.
 Every product is computed once, and no architecture's forward pass is copied here. A batch holds its
-sequences twice: for the original model, then for the quantized one.
+sequences for the original model, and then again for each quantized one, which has its own method.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -55,23 +55,19 @@ class _Batch(greenlet):  # type: ignore[misc]
     embedded: torch.Tensor
     block_input: torch.Tensor
     residual_error: torch.Tensor
-    """The original's residual stream less the quantized model's."""
+    """The original's residual stream less each quantized model's."""
 
     def wait(self, layers: Sequence[Layer], values: Any = None) -> None:
         self.layers, self.values = layers, values
         self.parent.switch()
 
 
-def _halves(values: torch.Tensor) -> torch.Tensor:
-    return values.reshape(2, -1, values.shape[-1])
-
-
 class Walk:
-    def __init__(self, model: StreamedModel, wiring: Wiring, method: Method) -> None:
-        self._model, self._wiring, self._method = model, wiring, method
+    def __init__(self, model: StreamedModel, wiring: Wiring, methods: Sequence[Method]) -> None:
+        self._model, self._wiring, self._methods = model, wiring, methods
         self._batches: list[_Batch] = []
-        self._originals: dict[Linear, Packed] = {}
-        self._fitted: dict[Linear, Packed] = {}
+        self._matrices: list[dict[Linear, Packed]] = [{} for _ in range(1 + len(methods))]
+        """The original model's, then each method's."""
         self._kinds: dict[Layer, Kind] = {}
         self._last_of_blocks: set[Linear] = set()
 
@@ -113,7 +109,8 @@ class Walk:
                 self._fit_experts(layers[0])
             else:
                 group = [layer for layer in layers if isinstance(layer, Linear)]
-                self._fitted |= zip(group, map(pack, self._method.fit(group)), strict=True)
+                for method, fitted in zip(self._methods, self._matrices[1:], strict=True):
+                    fitted |= zip(group, map(pack, method.fit(group)), strict=True)
             advance(layers)
         return [batch.values for batch in self._batches]
 
@@ -136,14 +133,19 @@ class Walk:
         batch = getcurrent()
         if batch.embedded is not hidden_states:
             release(batch.embedded)
-        batch.block_input, batch.residual_error = hidden_states, torch.sub(*_halves(hidden_states))
+        batch.block_input, streams = hidden_states, self._by_model(hidden_states)
+        batch.residual_error = streams[0] - streams[1:]
+        del streams
         output = forward(hidden_states, *more, **named)
         batch.wait((), stream_of(output))
         return output
 
-    def _packed(self, layer: Linear, matrices: dict[Linear, Packed]) -> Packed:
-        """The layer's matrix, which is dropped once the last batch has it."""
-        if layer not in matrices:
+    def _by_model(self, values: torch.Tensor) -> torch.Tensor:
+        return values.reshape(len(self._matrices), -1, values.shape[-1])
+
+    def _packed(self, layer: Linear, model: int) -> Packed:
+        """The layer's matrix in one of the models. It is dropped once the last batch has it."""
+        if layer not in (matrices := self._matrices[model]):
             matrices[layer] = pack(layer.matrix.values)
         return matrices.pop(layer) if getcurrent() is self._batches[-1] else matrices[layer]
 
@@ -157,38 +159,43 @@ class Walk:
     def _run_linear(self, layer: Linear, group: list[Linear], inputs: torch.Tensor) -> torch.Tensor:
         if gain := self._wiring.residual_gains.get(layer.role):
             return self._run_residual(layer, gain, inputs)
-        batch, (original, quantized) = getcurrent(), _halves(inputs)
+        batch, (original, *quantized) = getcurrent(), self._by_model(inputs)
         self._release_unread(layer, inputs)
+        pairs = list(zip(self._methods, quantized, strict=True))
         if layer is group[0]:
-            # The group shares one Hessian, of its input in the type with the longest blocks.
-            longest = max(self._method.activations(x.stored[0].name) for x in group)
-            seen, held = rounded(quantized, longest), batch.is_held_out
-            self._method.observe(seen, original - seen, is_residual=False, is_held_out=held)
-            del seen
+            for method, values in pairs:
+                # The group shares one Hessian, of its input in the type with the longest blocks.
+                seen = rounded(values, max(method.activations(x.stored[0].name) for x in group))
+                held = batch.is_held_out
+                method.observe(seen, original - seen, is_residual=False, is_held_out=held)
+                del seen
             batch.wait(group)
-        outputs = torch.empty(2, len(original), layer.shape[0])
-        product(original, self._packed(layer, self._originals), outputs[0])
-        quantized = rounded(quantized, self._method.activations(layer.stored[0].name))
-        product(quantized, self._packed(layer, self._fitted), outputs[1])
+        outputs = torch.empty(len(self._matrices), len(original), layer.shape[0])
+        product(original, self._packed(layer, 0), outputs[0])
+        for model, (method, values) in enumerate(pairs, 1):
+            seen = rounded(values, method.activations(layer.stored[0].name))
+            product(seen, self._packed(layer, model), outputs[model])
         return layer.shaped(outputs, inputs.shape)
 
     def _run_residual(self, layer: Linear, gain: float, inputs: torch.Tensor) -> torch.Tensor:
-        batch, (original, quantized) = getcurrent(), _halves(inputs)
-        expected = product(original, self._packed(layer, self._originals))
+        batch, streams, packed = getcurrent(), self._by_model(inputs), []
+        expected = product(streams[0], self._packed(layer, 0))
         batch.residual_error.add_(expected, alpha=gain)  # Now it is what the layer should add.
-        quantized = rounded(quantized, self._method.activations(layer.stored[0].name))
-        wanted, held = batch.residual_error / gain, batch.is_held_out
-        self._method.observe(quantized, wanted, is_residual=True, is_held_out=held)
-        # These inputs are the widest, and packed they take a quarter of the memory.
-        packed = pack(quantized)
-        del original, quantized, wanted
+        for model, method in enumerate(self._methods, 1):
+            seen = rounded(streams[model], method.activations(layer.stored[0].name))
+            wanted = batch.residual_error[model - 1] / gain
+            method.observe(seen, wanted, is_residual=True, is_held_out=batch.is_held_out)
+            # These inputs are the widest, and packed they take half the memory.
+            packed.append(pack(seen))
+        del streams, seen, wanted
         self._release_unread(layer, inputs)
         if is_last := layer in self._last_of_blocks:
             del batch.residual_error
         batch.wait([layer])
-        outputs = torch.stack([expected, product(packed, self._packed(layer, self._fitted))])
+        found = (product(own, self._packed(layer, model)) for model, own in enumerate(packed, 1))
+        outputs = torch.stack([expected, *found])
         if not is_last:
-            batch.residual_error.sub_(outputs[1], alpha=gain)
+            batch.residual_error.sub_(outputs[1:], alpha=gain)
         return layer.shaped(outputs, inputs.shape)
 
     def _run_experts(self, layer: Layer, *call: torch.Tensor) -> torch.Tensor:
@@ -197,11 +204,13 @@ class Walk:
 
     def _fit_experts(self, experts: Experts) -> None:
         batches = self._batches
-        call = tuple(torch.cat([_halves(b.values[n]) for b in batches], dim=1) for n in range(3))
-        counts = [len(batch.values[0]) // 2 for batch in batches]
+        call = [torch.cat([self._by_model(b.values[n]) for b in batches], dim=1) for n in range(3)]
+        counts = [len(batch.values[0]) // len(self._matrices) for batch in batches]
         is_held_out = torch.tensor([batch.is_held_out for batch in batches])
-        outputs = self._method.fit_experts(
-            experts, call, is_held_out.repeat_interleave(torch.tensor(counts))
-        )
+        is_held_out = is_held_out.repeat_interleave(torch.tensor(counts))
+        outputs = torch.empty_like(call[0])
+        for model, method in enumerate(self._methods, 1):
+            pair = slice(0, model + 1, model)
+            outputs[pair] = method.fit_experts(experts, tuple(x[pair] for x in call), is_held_out)
         for batch, output in zip(batches, outputs.split(counts, dim=1), strict=True):
             batch.values = output

@@ -169,7 +169,7 @@ class Conversion:
                 )
                 self._check_outputs()  # Its shards have their names only now.
             if calibration:
-                self.plan = calibration.applied(self.plan)
+                (self.plan,) = calibration.applied(self.plan)
             tallies = {} if request.dry_run else write(self.plan, request, self.sources)
         return summarize(self.plan, request, tallies)
 

@@ -136,7 +136,7 @@ def test_resuming_gives_the_same_file(source, calibrate):
     assert "Resumed after block 2 of 3." in result.notes
     stage, done, total = seen[0]
     assert (stage, done / total) == ("Calibrating (resumed)", 2 / 3)
-    assert seen[-3:] == [(stage, total, total), *(("Checking the result", n, 1) for n in (0, 1))]
+    assert seen[-4:] == [(stage, total, total), *(("Checking the result", n, 2) for n in range(3))]
     whole, expected = calibrated(source, "whole.gguf", calibrate=calibrate)
     assert path.read_bytes() == whole.read_bytes()
     assert result.tensors == expected.tensors
@@ -203,8 +203,8 @@ def test_a_source_that_changes_during_a_calibration(source):
 def test_ctrl_c_says_where_the_work_is(source):
     program = """if True:
         import signal, sys, nqk._cli, nqk._calibration.store as store
-        save = store.Work.finish_block
-        store.Work.finish_block = lambda *state: (save(*state), signal.raise_signal(signal.SIGINT))
+        save = store.Work.save_state
+        store.Work.save_state = lambda *state: (save(*state), signal.raise_signal(signal.SIGINT))
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.exit(nqk._cli.main())
     """
