@@ -37,6 +37,10 @@ _TABLE_ROWS_AT_ONCE = 4096
 _TOKENS_FOR_A_COLUMN = 2
 _SMOOTHING_SEQUENCES = 3
 _PLANS_AT_ONCE = 3  # Each adds half again to the memory of the activations.
+_RESCALED = (
+    "Outliers were moved from activations into weights, so an adapter or an importance matrix of"
+    " the original does not fit this file. Quantize with the adapter as the source instead."
+)
 
 
 def check_before_download(model: Model, settings: Settings) -> None:
@@ -81,6 +85,7 @@ class Calibration:
             self._around_blocks = [name for name in model.outer if name not in head_and_table]
             with model.loaded(self._around_blocks):
                 self._wiring = find_wiring(model, model.embedding.embedding_dim)
+            model.release_buffers()
         tokens = (
             settings.seed or 0
             if self._given is None
@@ -89,7 +94,7 @@ class Calibration:
         self.text_fingerprint = hashlib.sha256(ascii((settings.shape, tokens)).encode()).hexdigest()
         # A dry run has its own store, since it must not remove an unfinished run's.
         budget = request.budget and (request.budget.size, request.budget.bits, request.dry_run)
-        job = offered, budget, self.text_fingerprint, settings.damp
+        job = offered, budget, self.text_fingerprint, settings.damp, request.exclude
         adapter = model.source.adapter.files if model.source.adapter else []
         files = [*source.files, *adapter]
         self.store = Store(Path(request.destination), files, (job, source.settings()))
@@ -171,8 +176,9 @@ class Calibration:
             figures = divergences(self._source, self._corpus.test, versions, report) if numbers else []
         pairs = zip(plans, works, strict=True)
         done = [replace(plan, notes=[*plan.notes, *self._notes(work)]) for plan, work in pairs]
+        rescaling = [_RESCALED] if numbers and self._scales else []
         for at, n in enumerate(numbers):
-            done[n] = better_of(done[n], versions[2 * at], *figures[2 * at : 2 * at + 2])
+            done[n] = better_of(done[n], versions[2 * at], rescaling, *figures[2 * at : 2 * at + 2])
         return done
 
     def _work(self, plan: Plan) -> Work:
@@ -259,9 +265,7 @@ class Calibration:
         if rounded := sorted(targets.keys() - solvable):
             yield f"Rounded to nearest, without calibration: {some_of(rounded)}."
         tokens, samples = math.prod(self._settings.shape), keyword("samples")
-        widest = max(
-            max(layer.stored[-1].shape[-2:]) for layers in self._layers for layer in layers
-        )
+        widest = max(map(estimate.most_inputs, self._layers))
         if tokens < _TOKENS_FOR_A_COLUMN * widest:
             yield (
                 f"{tokens:,} tokens are few for layers with {widest:,} inputs, which may overfit;"

@@ -10,7 +10,7 @@ from nqk._calibration.settings import Settings
 from nqk._calibration.store import Store
 from nqk._inference.layers import packed_streaming
 from nqk._inference.model import StreamedModel
-from nqk._inference.sampling import sample_batches
+from nqk._inference.sampling import cache_bytes, sample_batches
 from nqk._inference.tokens import Tokenizer, Tokens
 from nqk._model.request import StageProgress
 
@@ -19,6 +19,7 @@ _BACKWARD_TOKENS = 4096
 _SHORTEST_PIECE = 128
 HELD_OUT_SHARE = 8
 _TESTED_TOKENS = 2048
+_LEAST_KEPT_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,11 @@ def gather(
     settings: Settings,
     store: Store,
     progress: StageProgress,
-    kept_bytes: int,
+    room: int,
 ) -> Corpus:
     """The model's own text is of all kinds, so what serves it serves text unlike the user's.
 
-    Sampling may keep `kept_bytes` of weights in memory. Each batch of it is saved.
+    Sampling keeps blocks in what it leaves of `room` bytes. Each batch of it is saved.
     """
     samples, context = settings.shape
     test = max(min(_TESTED_TOKENS // context, samples // 2), 1)
@@ -78,9 +79,13 @@ def gather(
     length = -(-context // pieces)
     own: Tokens = (store.load("text") or {}).get("tokens", np.empty((0, length), np.int64))
     seeds = [[settings.seed or 0, number] for number in range(count * pieces)]
+    tables = 6 * model.embedding.weight.numel()
+    unused = room - tables - cache_bytes(model, len(seeds), length)
+    kept_bytes = max(unused, min(room, _LEAST_KEPT_BYTES))
     streaming = partial(packed_streaming, model, kept_bytes)
     for batch in sample_batches(model, tokenizer, seeds, length, progress, streaming, len(own)):
         store.save("text", {"tokens": (own := np.concatenate([own, batch]))})
     own = own.reshape(count, -1)[:, :context]
     tokens = torch.from_numpy(own if given is None else np.concatenate([given, own]))
-    return Corpus(*tokens.split([len(tokens) - held - test, held, test]))
+    *fitted, tested = tokens.split([len(tokens) - held - test, held, test])
+    return Corpus(fitted[0], fitted[1], tested[:, :_TESTED_TOKENS])

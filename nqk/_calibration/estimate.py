@@ -10,9 +10,10 @@ import numpy as np
 from nqk._api.products import pack, product
 from nqk._inference.layers import Experts, Layer, size_of
 
-_TIME_OVER_PRODUCTS = 1.9  # With sampling, the backward pass, attention and the last check.
+_TIME_OVER_PRODUCTS = 1.7  # With sampling, the backward pass, attention and the last check.
 _SHARE_OF_ANOTHER_PLAN = 0.6
-_FACTORIZATIONS, _BYTES_OF_TORCH = 4, 400e6
+_FACTORIZATIONS = 4
+_BYTES_BESIDES = 1.3e9  # torch, and holes in the heap
 
 
 def operations(group: Sequence[Layer], tokens: int, experts_used: int) -> float:
@@ -37,9 +38,16 @@ def _operations_in_a_second() -> float:
     return 2 * 512 * 512 * 2048 / fastest
 
 
+def most_inputs(layers: Sequence[Layer]) -> int:
+    """Those of the widest matrix. Experts have a second one, which reads their gate's output."""
+    return max(
+        max(x.shape[1], x.stored[-1].shape[-1] if isinstance(x, Experts) else 0) for x in layers
+    )
+
+
 def activation_bytes(layers: Sequence[Layer], tokens: int, width: int) -> int:
     """What the walk holds for all the tokens."""
-    widest = max(max(layer.stored[-1].shape[-2:]) for layer in layers)
+    widest = most_inputs(layers)
     return tokens * max(2 * widest + 16 * width, 38 * width)
 
 
@@ -49,11 +57,12 @@ def forecast(
     """A sentence on the time and the memory. `table` is the embedding's shape."""
     work *= 1 + _SHARE_OF_ANOTHER_PLAN * (plans - 1)
     seconds = round(_TIME_OVER_PRODUCTS * work / _operations_in_a_second())
-    widest = max(max(layer.stored[-1].shape[-2:]) for layers in blocks for layer in layers)
+    widest = max(map(most_inputs, blocks))
     block = max(4 * sum(map(size_of, layers)) for layers in blocks)
-    walk = block + (8 + 4 * at_once) * widest**2
-    walk += activation_bytes(blocks[0], tokens, table[1]) * (1 + at_once) // 2
-    memory = _BYTES_OF_TORCH + max(walk, 10 * math.prod(table) + block)
+    # The activations peak in attention, where the Hessians are small.
+    streams = activation_bytes(blocks[0], tokens, table[1]) * (1 + at_once) // 2
+    walk = block + max(streams, 0.6 * streams + (8 + 4 * at_once) * widest**2)
+    memory = _BYTES_BESIDES + max(walk, 10 * math.prod(table) + block)
     return (
         f"Calibrating would take about {timedelta(seconds=seconds)} on this machine, and"
         f" {memory / 1e9:.1f} GB of memory."

@@ -1,6 +1,7 @@
 """The KL divergence on held-out text of the model that a plan would write."""
 
 import copy
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,11 +11,15 @@ from numpy.typing import NDArray
 
 import nqk
 from nqk._calibration.gptq import rounded_to_nearest
+from nqk._errors import keyword
+from nqk._formats import NEED_IMPORTANCE
 from nqk._inference.layers import packed_streaming
 from nqk._inference.model import StreamedModel
 from nqk._model.plan import Plan, Step
 from nqk._model.request import StageProgress
 from nqk._model.tensors import SLAB_WEIGHTS, Model, StoredTensor
+
+_ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,9 @@ def _log_probabilities(model: StreamedModel, tokens: torch.Tensor) -> torch.Tens
     with packed_streaming(model):
         kept = tokens.shape[1] // 2
         output = model.network(input_ids=tokens, use_cache=False, logits_to_keep=kept)
-    return output.logits[:, -kept:].log_softmax(-1)
+    for rows in (logits := output.logits[:, -kept:].flatten(0, 1)).split(_ROWS_AT_ONCE):
+        rows[...] = rows.log_softmax(-1)
+    return logits
 
 
 def divergences(source: Model, tokens: torch.Tensor, plans: Sequence[Sequence[Step]], progress: StageProgress) -> list[float]:
@@ -68,19 +75,31 @@ def divergences(source: Model, tokens: torch.Tensor, plans: Sequence[Sequence[St
     progress("Checking the result", 0, len(plans))
     expected, found = _log_probabilities(StreamedModel(source), tokens), []
     for steps in plans:
-        pairs = zip(expected, _log_probabilities(_as_written(source, steps), tokens), strict=True)
-        by_sequence = torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in pairs])
-        found.append(max(float(by_sequence.mean().nan_to_num(torch.inf, torch.inf)), 0.0))
+        given = _log_probabilities(_as_written(source, steps), tokens)
+        pairs = zip(expected.split(_ROWS_AT_ONCE), given.split(_ROWS_AT_ONCE), strict=True)
+        by_token = torch.cat([(p.exp() * (p - q)).sum(-1) for p, q in pairs])
+        del given, pairs
+        found.append(max(float(by_token.mean().nan_to_num(torch.inf, torch.inf)), 0.0))
         progress("Checking the result", len(found), len(plans))
     return found
 
 
-def better_of(plan: Plan, fitted_steps: list[Step], fitted: float, plain: float) -> Plan:
+def better_of(plan: Plan, fitted_steps: list[Step], notes_of_fit: Sequence[str], fitted: float, plain: float) -> Plan:
     """The plan with the fitted steps, unless their divergence is more than that of its own."""
+    formats = {step.storage.format.name for step in plan.steps if step.storage}
+    if math.isinf(min(fitted, plain)):
+        raise nqk.QuantizationError("the quantized model's predictions are not finite")
+    if fitted > plain and formats & NEED_IMPORTANCE:
+        raise nqk.QuantizationError(
+            f"calibration did worse than none, which {min(formats & NEED_IMPORTANCE)} cannot do"
+            f" without; raise {keyword('samples')}"
+        )
     note = f"KL divergence on held-out text: {min(fitted, plain):.3g}"
     if fitted <= plain:
         note += f", and {plain:.3g} with the same types and no calibration."
     else:
         note += f". Calibration gave {fitted:.3g}, so the weights are rounded to nearest."
     steps = fitted_steps if fitted <= plain else plan.steps
-    return replace(plan, steps=steps, notes=[*plan.notes, note], divergences=(min(fitted, plain), plain))
+    notes = [*plan.notes, *(notes_of_fit if fitted <= plain else ()), note]
+    figures = min(fitted, plain), plain if math.isfinite(plain) else None
+    return replace(plan, steps=steps, notes=notes, divergences=figures)

@@ -6,7 +6,7 @@ scales are powers of two, so the model computes the same in any float type.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,15 +17,20 @@ from numpy.typing import NDArray
 
 import nqk
 from nqk._calibration.wiring import TRIAL_SHAPE, Wiring, kind_of
-from nqk._inference.layers import Linear, layers_of, packed_streaming
+from nqk._inference.layers import Layer, Linear, layers_of, packed_streaming
 from nqk._inference.model import StreamedModel, forwards_replaced
 from nqk._model.tensors import Bytes, Reader, StoredTensor
 
 Scales = dict[str, NDArray[np.float32]]
 """By "rows NAME" or "columns NAME", with the file's names and in its order."""
 
+_TOKENS_AT_THE_HEAD = 128  # of each sequence
 _MOVED_SHARE = 0.5  # of an outlier's exponent
-_LARGEST_SCALE = 32
+_LARGEST_SCALE, _SMALLEST_ROW = 32, 2**-7
+
+
+class _SilentBranchError(Exception):
+    """A trial shows nothing, since the layers have no effect on this block's output."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,8 @@ def find_scales(
     """`may_change` takes the names of the tensors that produce an input, and of its readers."""
     parts = {block: layers_of(model, block) for block in model.blocks}
     groups = {block: wiring.groups(layers) for block, layers in parts.items()}
-    if model.weights[model.head_name].name != model.weights[model.embedding_name].name:
+    is_tied = model.weights[model.head_name].name == model.weights[model.embedding_name].name
+    if not (is_tied or model.source.shares_last_norm):
         parts[model.head] = layers_of(model, model.head)
         groups[model.head] = [[head for head in parts[model.head] if isinstance(head, Linear)]]
     sizes = _channel_sizes(model, [group[0] for own in groups.values() for group in own], tokens)
@@ -82,16 +88,27 @@ def find_scales(
             exponents = _MOVED_SHARE * (sizes[group[0]] / sizes[group[0]].median()).log2()
             factors = exponents.nan_to_num(0).round().exp2().clamp(1, _LARGEST_SCALE).numpy()
             if (key := (kind_of(parts[part]), group[0].role)) not in producers:
-                producers[key] = _find_producer(model, wiring, part, group)
-            if (role := producers[key]) is None:
+                with suppress(_SilentBranchError):
+                    producers[key] = _find_producer(model, wiring, part, group)
+            if (role := producers.get(key)) is None:
                 continue
             module = (model.network if part is model.head else part).get_submodule(role)
             made = [model.weights[name] for name in model.weights_of(module)]
             read = [layer.stored[0] for layer in group]
+            factors = np.minimum(factors, _largest_divisors(model, parts[part], module))
             if factors.max() > 1 and may_change([w.name for w in made], [w.name for w in read]):
                 scales |= {f"rows {w.name}": _ordered(1 / factors, w.change.rows) for w in made}
                 scales |= {f"columns {w.name}": _ordered(factors, w.change.columns) for w in read}
     return scales
+
+
+def _largest_divisors(model: StreamedModel, layers: Sequence[Layer], producer: Any) -> Any:
+    """A matrix's rows must stay large enough for the float16 scales of their blocks."""
+    for layer in (x for x in layers if x.module is producer and isinstance(x, Linear)):
+        with model.loaded(model.weights_of(producer)):
+            largest = layer.matrix.values.abs().amax(1)
+        return (largest / _SMALLEST_ROW).log2().floor().exp2().clamp(min=1).numpy()
+    return np.float32(_LARGEST_SCALE)
 
 
 def _ordered(values: NDArray[np.float32], order: Any) -> NDArray[np.float32]:
@@ -102,7 +119,7 @@ def _channel_sizes(
     model: StreamedModel, layers: Sequence[Linear], tokens: torch.Tensor
 ) -> dict[Linear, torch.Tensor]:
     """The RMS of each input channel, where every token counts alike."""
-    sizes = {}
+    sizes, kept = {}, min(tokens.shape[1] // 4, _TOKENS_AT_THE_HEAD)
 
     def note(layer: Linear, _module: Any, arguments: tuple[torch.Tensor, ...]) -> None:
         squares = arguments[0].flatten(0, -2).square()
@@ -111,7 +128,7 @@ def _channel_sizes(
     with ExitStack() as stack, packed_streaming(model):
         for layer in layers:
             stack.callback(layer.module.register_forward_pre_hook(partial(note, layer)).remove)
-        model.network(input_ids=tokens, use_cache=False, logits_to_keep=tokens.shape[1] // 4)
+        model.network(input_ids=tokens, use_cache=False, logits_to_keep=kept)
     return sizes
 
 
@@ -140,6 +157,11 @@ def _find_producer(
     with model.loaded(names), forwards_replaced(idle):
         before, readers = run(), [layer.matrix.values for layer in group]
         factors = (torch.arange(readers[0].shape[1]) % 3).exp2()
+        _rescale_readers(readers, factors)
+        is_silent = (run() - before).norm() <= 1e-3 * before.norm()
+        _rescale_readers(readers, 1 / factors)
+        if is_silent:
+            raise _SilentBranchError
         linears = {x.module: x for x in layers_of(model, part) if isinstance(x, Linear)}
         for name, module in (model.network if is_head else part).named_modules():
             weight = linears[module].matrix.values if module in linears else None
@@ -163,5 +185,9 @@ def _rescale(
     weight.add_(offset).div_(factors.reshape(-1, *[1] * (weight.ndim - 1))).sub_(offset)
     if getattr(module, "bias", None) is not None:
         module.bias.div_(factors)
+    _rescale_readers(readers, factors)
+
+
+def _rescale_readers(readers: list[torch.Tensor], factors: torch.Tensor) -> None:
     for reader in readers:
         reader.mul_(factors)

@@ -150,38 +150,35 @@ class Work:
         self._store.save(self._key(name), arrays | {"facts": np.array(json.dumps(facts))})
         self.codes[name] = _Codes(self._store, self._key(name), fit)
 
-    def save_state(self, number: int, streams: Sequence[NDArray[np.float32]]) -> None:
-        fits = {name: codes.fit for name, codes in self.codes.items()}
-        facts = json.dumps([number, fits, self.damps, self.rare_experts])
-        arrays = {f"stream{index}": stream for index, stream in enumerate(streams)}
-        self._store.save(f"state {self._digest}", {"facts": facts, **arrays})
+    def _facts(self) -> list[Any]:
+        return [{n: codes.fit for n, codes in self.codes.items()}, self.damps, self.rare_experts]
 
-    def saved_state(self) -> tuple[list[Any], list[NDArray[np.float32]]]:
-        """The facts and the streams of an earlier run, or of none unless its work is whole."""
-        if "facts" in (state := self._store.load(f"state {self._digest}") or {}):
-            facts = json.loads(str(state.pop("facts")))
-            if all(self._store.load(self._key(name)) for name in facts[1]):
-                return facts, list(state.values())
-        return [0, {}, {}, []], []
-
-    def take_up(self, facts: list[Any]) -> None:
-        self.resumed, fits, self.damps, self.rare_experts = facts
+    def _take_up(self, fits: dict[str, Any], damps: dict[str, float], rare: list[str]) -> None:
         self.codes = {n: _Codes(self._store, self._key(n), Fit(*fit)) for n, fit in fits.items()}
+        self.damps, self.rare_experts = damps, rare
+
+
+def _state_of(works: Sequence[Work]) -> str:
+    return f"state {[work._digest for work in works]}"
 
 
 def finish_block(works: Sequence[Work], number: int, streams: Sequence[NDArray[np.float32]]) -> None:
-    """Saves all that another run needs to go on. Each work keeps the original's stream and its own."""
-    by_model = [stream.reshape(1 + len(works), -1, *stream.shape[1:]) for stream in streams]
-    for model, work in enumerate(works, 1):
-        work.save_state(number, [stream[: model + 1 : model] for stream in by_model])
+    """Saves all that another run needs to go on after this block."""
+    facts = json.dumps([number, *(work._facts() for work in works)])
+    arrays = {f"stream{index}": stream for index, stream in enumerate(streams)}
+    works[0]._store.save(_state_of(works), {"facts": facts, **arrays})
 
 
 def resume(works: Sequence[Work]) -> tuple[int, list[NDArray[np.float32]]]:
-    """The number of blocks that all of the works had finished, and the last one's outputs."""
-    facts, saved = zip(*(work.saved_state() for work in works), strict=True)
-    if len({number for number, *_ in facts}) > 1:
+    """Takes up an earlier run's blocks, if they are whole: their number, and the last outputs."""
+    store = works[0]._store
+    if "facts" not in (state := store.load(_state_of(works)) or {}):
         return 0, []
-    for work, own in zip(works, facts, strict=True):
-        work.take_up(own)
-    batches = ([pairs.pop(0) for pairs in saved] for _ in range(len(saved[0])))
-    return works[0].resumed, [np.concatenate([b[0][0], *(pair[1] for pair in b)]) for b in batches]
+    number, *facts = json.loads(str(state.pop("facts")))
+    pairs = list(zip(works, facts, strict=True))
+    if not all(store.load(work._key(name)) for work, (fits, *_) in pairs for name in fits):
+        return 0, []
+    for work, own in pairs:
+        work._take_up(*own)
+        work.resumed = number
+    return number, list(state.values())

@@ -53,7 +53,8 @@ def gguf_source(model: GgufModel) -> Source:
     is_scaled = DIVISORS in tables and "llama3" in family.ropes
     divisors = {"model.rotary_emb.inv_freq": tables[DIVISORS]} if is_scaled else {}
     tokenizer = partial(gguf_tokenizer, model.metadata, path)
-    return Source(path, config, weights, required, tokenizer, divisors)
+    shares = bool(mtp) or "pooling_type" in keys or "cls.output.weight" in tensors
+    return Source(path, config, weights, required, tokenizer, divisors, shares_last_norm=shares)
 
 
 def _floats(tensor: StoredTensor) -> Floats:

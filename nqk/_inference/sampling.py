@@ -61,11 +61,20 @@ def sample_batches(
         yield tokens
 
 
-def _batch_size(model: StreamedModel, samples: int, length: int) -> int:
-    """As many sequences as keep the KV cache within what calibrating takes anyway."""
+def cache_bytes(model: StreamedModel, samples: int, length: int) -> int:
+    """Of the keys and values of one batch."""
+    return 8 * _batch_size(model, samples, length) * length * _keys_of_a_token(model)
+
+
+def _keys_of_a_token(model: StreamedModel) -> int:
     config = model.network.config
     blocks = getattr(config, "per_layer_config", None) or [config] * len(model.blocks)
-    cached = sum(map(_key_width, blocks))
+    return sum(map(_key_width, blocks))
+
+
+def _batch_size(model: StreamedModel, samples: int, length: int) -> int:
+    """As many sequences as keep the KV cache within what calibrating takes anyway."""
+    config, cached = model.network.config, _keys_of_a_token(model)
     widest = max(max(model.weights[name].shape) for name in model.weights_of(model.blocks[0]))
     room = max(samples * length, _USUAL_TOKENS) * (widest + 3 * config.hidden_size)
     batches = -(-samples * length * cached // room)

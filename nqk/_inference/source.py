@@ -45,6 +45,8 @@ class Source:
     notes: tuple[str, ...] = ()
     adapter: Any = None
     """The `Adapter` that lies beside a checkpoint, if any."""
+    shares_last_norm: bool = False
+    """Whether more than the head reads the last norm's output, as in an embedding model."""
 
 
 def stacked_experts(

@@ -96,7 +96,7 @@ class Plan:
     steps: Sequence[Step]
     blueprint: Blueprint
     notes: Sequence[str] = ()
-    divergences: tuple[float, float] | tuple[None, None] = None, None
+    divergences: tuple[float, float | None] | tuple[None, None] = None, None
     """After calibration: the held-out KL divergence, and that of round-to-nearest."""
 
     def origins(self, name: str) -> list[Path]:

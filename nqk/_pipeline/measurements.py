@@ -100,7 +100,8 @@ def measure(
             (step.tensor.name, container.stored_as(step)[0]) for own in choices for step in own
         )
         kept = _checked(Measurements.read(path), Measurements(model, basis, {}, text), needed)
-        for own in choices if kept.text is None else ():
+        # Version 1 has no charge for activations, and a calibration's is for rescaled ones.
+        for own in choices if kept.text is None or kept.basis != basis else ():
             sample = Sample(own[0].tensor, container.sensitivity(own[0].tensor), _TRIED_WEIGHTS)
             charges = container.activation_costs(own[0].tensor, sample.mean_square())
             for step in own:

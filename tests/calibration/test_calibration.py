@@ -202,9 +202,9 @@ def test_a_source_that_changes_during_a_calibration(source):
 
 def test_ctrl_c_says_where_the_work_is(source):
     program = """if True:
-        import signal, sys, nqk._cli, nqk._calibration.store as store
-        save = store.Work.save_state
-        store.Work.save_state = lambda *state: (save(*state), signal.raise_signal(signal.SIGINT))
+        import signal, sys, nqk._cli, nqk._calibration.calibration as run
+        save = run.finish_block
+        run.finish_block = lambda *state: (save(*state), signal.raise_signal(signal.SIGINT))
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.exit(nqk._cli.main())
     """

@@ -108,3 +108,36 @@ def test_measurements_are_refused_for_another_text(source, tmp_path):
     with pytest.raises(nqk.CheckpointError, match="measured with another text"):
         other = OPTIONS | {"calibrate": HELD_OUT}
         nqk.quantize_file(source, tmp_path / "out.gguf", bits=6, **options, **other)
+
+
+def test_an_embedding_models_last_norm_is_kept(tmp_path):
+    source = with_outlier(tmp_path / "model.gguf", norm := "output_norm.weight", ["output.weight"])
+    pooling = {"override_kv": "llama.pooling_type=int:3"}
+    nqk.quantize_file(source, ours := tmp_path / "ours.gguf", "Q6_K", **pooling, **OPTIONS)
+    assert floats(ours, norm)[7] == 100
+
+
+def test_a_silent_block_does_not_decide_what_is_rescaled(tmp_path):
+    """In the first block any layer would pass for the one that makes `ffn_down`'s input."""
+    gain = np.where(np.arange(512) == 7, np.float32(100), np.float32(1))
+    replaced = {
+        "blk.0.ffn_down.weight": np.zeros((256, 512), np.float32),
+        "blk.1.ffn_up.weight": weights((512, 256), np.float32, 50) * gain[:, None],
+        "blk.1.ffn_down.weight": weights((256, 512), np.float32, 51) / gain,
+    }
+    source = save_llama(tmp_path / "model.gguf", np.float32, replaced)
+    nqk.quantize_file(source, ours := tmp_path / "ours.gguf", "Q8_0", **OPTIONS)
+    names = "blk.1.ffn_gate.weight", "blk.1.ffn_up.weight"
+    ratios = [np.std(floats(source, name)[7]) / np.std(floats(ours, name)[7]) for name in names]
+    assert np.round(np.log2(ratios)).tolist() == [0, 3]
+
+
+@pytest.mark.parametrize(
+    ("format", "figures", "cause"),
+    [("Q8_0", [np.inf, np.inf], "not finite"), ("IQ2_XXS", [2, 1], "did worse than none")],
+)
+def test_a_result_that_cannot_serve_is_refused(source, tmp_path, monkeypatch, format, figures, cause):
+    monkeypatch.setattr("nqk._calibration.calibration.divergences", lambda *_: figures)
+    with pytest.raises(nqk.QuantizationError, match=cause):
+        nqk.quantize_file(source, tmp_path / "out.gguf", format, **OPTIONS | {"samples": 2})
+    assert not (tmp_path / "out.gguf").exists()
