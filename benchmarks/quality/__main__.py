@@ -12,10 +12,10 @@ from pathlib import Path
 import nqk
 from benchmarks.quality import texts
 from benchmarks.quality.generated import save_blocks
-from benchmarks.quality.results import Row, TABLES, publish
+from benchmarks.quality.results import TABLES, Row, publish
+from benchmarks.quality.runs import Runs
 from benchmarks.saved import setting_here
 from devtools import llama_cpp
-from benchmarks.quality.runs import Runs
 from nqk._calibration.settings import CONTEXT, SAMPLES
 from nqk._containers.gguf.model import GgufModel
 from nqk._inference.gguf_tokenizer import gguf_tokenizer
@@ -101,7 +101,10 @@ def measure(
         *(arguments.name or runs.gguf.stem, name, way, setting, runs.samples * runs.context),
         *(seconds, runs.imatrix(text)[1] if has_matrix else None, peak),
         *(model.stat().st_size for model in (peer, ours)),
-        *({judge.stem: runs.divergence(model, judge) for judge in judges} for model in (peer, ours)),
+        *(
+            {judge.stem: runs.divergence(model, judge) for judge in judges}
+            for model in (peer, ours)
+        ),
     )
 
 

@@ -103,14 +103,19 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7.5, 4.5), layout="constrained")
-    axes, rows = figure.subplots(), [r for r in rows if r.matrix_seconds and r.model == _CHARTED_MODEL]
+    axes, rows = (
+        figure.subplots(),
+        [r for r in rows if r.matrix_seconds and r.model == _CHARTED_MODEL],
+    )
     peers = sorted({(row.peer_bytes / 1e6, mean(row.peer.values()), row.preset) for row in rows})
     sizes, divergences, _ = zip(*peers, strict=True)
     axes.plot(sizes, divergences, "s-", color="#777777", label="llama-quantize --imatrix")
     for size, divergence, preset in peers:
         axes.annotate(preset, (size, divergence), (4, 4), textcoords="offset points", fontsize=8)
     for label in dict.fromkeys(row.label for row in rows):
-        points = sorted((r.our_bytes / 1e6, mean(r.ours.values())) for r in rows if r.label == label)
+        points = sorted(
+            (r.our_bytes / 1e6, mean(r.ours.values())) for r in rows if r.label == label
+        )
         axes.plot(*zip(*points, strict=True), "o-", label=f"nqk {label.replace('`', '')}")
     axes.set(xlabel="File size, MB", ylabel="Mean KL divergence (less is better)", yscale="log")
     axes.yaxis.set_major_formatter("{x:g}")

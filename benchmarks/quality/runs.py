@@ -101,9 +101,7 @@ class Runs:
     def divergence(self, model: Path, text: Path) -> float:
         logits = self.folder / f"{text.stem}.logits"
         options = "--chunks", self.chunks, "--kl-divergence-base", logits
-        self._once(
-            logits.name, lambda: self._llama("llama-perplexity", self.gguf, text, *options)
-        )
+        self._once(logits.name, lambda: self._llama("llama-perplexity", self.gguf, text, *options))
         options = "-f", text, "-c", self.context, "-t", self.threads, *options
         name = f"{model.relative_to(self.folder).parts[0]}-on-{text.stem}"
         return self._once(name, lambda: perplexity_figures(model, *options))["kl_divergence"]

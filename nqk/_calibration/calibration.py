@@ -173,7 +173,9 @@ class Calibration:
                 self._fit([works[n] for n in numbers[first : first + _PLANS_AT_ONCE]])
             for n in numbers:
                 versions += [self._fitted_steps(plans[n], works[n]), plans[n].steps]
-            figures = divergences(self._source, self._corpus.test, versions, report) if numbers else []
+            figures = (
+                divergences(self._source, self._corpus.test, versions, report) if numbers else []
+            )
         pairs = zip(plans, works, strict=True)
         done = [replace(plan, notes=[*plan.notes, *self._notes(work)]) for plan, work in pairs]
         rescaling = [_RESCALED] if numbers and self._scales else []
@@ -182,7 +184,9 @@ class Calibration:
         return done
 
     def _work(self, plan: Plan) -> Work:
-        return Work(self.store, {n: how for n, how in targets_of(plan.steps).items() if not how.is_cast})
+        return Work(
+            self.store, {n: how for n, how in targets_of(plan.steps).items() if not how.is_cast}
+        )
 
     def _fitted_steps(self, plan: Plan, work: Work) -> list[Step]:
         return [

@@ -52,7 +52,12 @@ def activation_bytes(layers: Sequence[Layer], tokens: int, width: int) -> int:
 
 
 def forecast(
-    blocks: Sequence[Sequence[Layer]], work: float, tokens: int, table: Sequence[int], plans: int, at_once: int
+    blocks: Sequence[Sequence[Layer]],
+    work: float,
+    tokens: int,
+    table: Sequence[int],
+    plans: int,
+    at_once: int,
 ) -> str:
     """A sentence on the time and the memory. `table` is the embedding's shape."""
     work *= 1 + _SHARE_OF_ANOTHER_PLAN * (plans - 1)

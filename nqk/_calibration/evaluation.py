@@ -70,7 +70,9 @@ def _log_probabilities(model: StreamedModel, tokens: torch.Tensor) -> torch.Tens
     return logits
 
 
-def divergences(source: Model, tokens: torch.Tensor, plans: Sequence[Sequence[Step]], progress: StageProgress) -> list[float]:
+def divergences(
+    source: Model, tokens: torch.Tensor, plans: Sequence[Sequence[Step]], progress: StageProgress
+) -> list[float]:
     """For each plan's steps, the mean KL divergence from the source. NaN counts as infinite."""
     progress("Checking the result", 0, len(plans))
     expected, found = _log_probabilities(StreamedModel(source), tokens), []
@@ -84,7 +86,9 @@ def divergences(source: Model, tokens: torch.Tensor, plans: Sequence[Sequence[St
     return found
 
 
-def better_of(plan: Plan, fitted_steps: list[Step], notes_of_fit: Sequence[str], fitted: float, plain: float) -> Plan:
+def better_of(
+    plan: Plan, fitted_steps: list[Step], notes_of_fit: Sequence[str], fitted: float, plain: float
+) -> Plan:
     """The plan with the fitted steps, unless their divergence is more than that of its own."""
     formats = {step.storage.format.name for step in plan.steps if step.storage}
     if math.isinf(min(fitted, plain)):

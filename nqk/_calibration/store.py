@@ -162,7 +162,9 @@ def _state_of(works: Sequence[Work]) -> str:
     return f"state {[work._digest for work in works]}"
 
 
-def finish_block(works: Sequence[Work], number: int, streams: Sequence[NDArray[np.float32]]) -> None:
+def finish_block(
+    works: Sequence[Work], number: int, streams: Sequence[NDArray[np.float32]]
+) -> None:
     """Saves all that another run needs to go on after this block."""
     facts = json.dumps([number, *(work._facts() for work in works)])
     arrays = {f"stream{index}": stream for index, stream in enumerate(streams)}

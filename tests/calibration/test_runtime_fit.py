@@ -76,7 +76,9 @@ def test_the_reported_divergences_are_those_of_the_files(source, tmp_path):
     result = nqk.quantize_file(source, ours := tmp_path / "ours.gguf", "Q4_K_M", **options)
     nqk.quantize_file(source, plain := tmp_path / "plain.gguf", "Q4_K_M")
     figures = result.kl_divergence, result.uncalibrated_kl_divergence
-    assert figures == pytest.approx([judged(source, f)["kl_divergence"] for f in (ours, plain)], 0.4)
+    assert figures == pytest.approx(
+        [judged(source, f)["kl_divergence"] for f in (ours, plain)], 0.4
+    )
     assert "text: {:.3g}, and {:.3g} with the same types".format(*figures) in result.notes[-1]
 
 
@@ -136,7 +138,9 @@ def test_a_silent_block_does_not_decide_what_is_rescaled(tmp_path):
     ("format", "figures", "cause"),
     [("Q8_0", [np.inf, np.inf], "not finite"), ("IQ2_XXS", [2, 1], "did worse than none")],
 )
-def test_a_result_that_cannot_serve_is_refused(source, tmp_path, monkeypatch, format, figures, cause):
+def test_a_result_that_cannot_serve_is_refused(
+    source, tmp_path, monkeypatch, format, figures, cause
+):
     monkeypatch.setattr("nqk._calibration.calibration.divergences", lambda *_: figures)
     with pytest.raises(nqk.QuantizationError, match=cause):
         nqk.quantize_file(source, tmp_path / "out.gguf", format, **OPTIONS | {"samples": 2})
