@@ -87,7 +87,11 @@ def divergences(
 
 
 def better_of(
-    plan: Plan, fitted_steps: list[Step], notes_of_fit: Sequence[str], fitted: float, plain: float
+    plan: Plan,
+    fitted_steps: Sequence[Step],
+    notes_of_fit: Sequence[str],
+    fitted: float,
+    plain: float,
 ) -> Plan:
     """The plan with the fitted steps, unless their divergence is more than that of its own."""
     formats = {step.storage.format.name for step in plan.steps if step.storage}

@@ -114,7 +114,7 @@ def test_measurements_are_refused_for_another_text(source, tmp_path):
 
 def test_an_embedding_models_last_norm_is_kept(tmp_path):
     source = with_outlier(tmp_path / "model.gguf", norm := "output_norm.weight", ["output.weight"])
-    pooling = {"override_kv": "llama.pooling_type=int:3"}
+    pooling = {"override_kv": {"llama.pooling_type": 3}}
     nqk.quantize_file(source, ours := tmp_path / "ours.gguf", "Q6_K", **pooling, **OPTIONS)
     assert floats(ours, norm)[7] == 100
 
