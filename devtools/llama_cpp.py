@@ -14,12 +14,12 @@ from pathlib import Path
 
 import cffi
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from devtools import ROOT
 from devtools.c_library import compile_library
 
 _TRIES = 10
+_TYPE_COUNT = 44
 
 _ffi = cffi.FFI()
 _ffi.cdef("""
@@ -33,6 +33,7 @@ _ffi.cdef("""
         void (*to_float)(const void *data, float *values, int64_t count);
     };
     const struct traits *ggml_get_type_traits(int type);
+    const char *ggml_type_name(int type);
     struct cpu_traits {
         void (*from_float)(const float *values, void *data, int64_t count);
         void *dot_product;
@@ -129,8 +130,19 @@ def _floats(array):
     return _ffi.from_buffer("float[]", array)
 
 
+def type_name(number):
+    return _ffi.string(_library().ggml_type_name(number)).decode().lower()
+
+
+@cache
+def type_number(format):
+    """From ggml itself, which has types that the published gguf package lacks."""
+    return [*map(type_name, range(_TYPE_COUNT))].index(format.lower())
+
+
 def empty_blocks(shape, format):
-    size, nbytes = GGML_QUANT_SIZES[GGMLQuantizationType[format.upper()]]
+    traits = _library().ggml_get_type_traits(type_number(format))
+    size, nbytes = traits.block_size, traits.block_bytes
     assert shape[-1] % size == 0
     return np.zeros((*shape[:-1], shape[-1] // size * nbytes), np.uint8)
 
@@ -138,7 +150,7 @@ def empty_blocks(shape, format):
 def ggml_quantize(x, format, importance=None, out=None):
     """The bytes of `ggml_quantize_chunk` for a dense float32 array. It releases the GIL."""
     out = empty_blocks(x.shape, format) if out is None else out
-    kind, columns = GGMLQuantizationType[format.upper()], x.shape[-1]
+    kind, columns = type_number(format), x.shape[-1]
     assert importance is None or importance.shape == (columns,)
     weights = _ffi.NULL if importance is None else _floats(importance)
     written = _library().ggml_quantize_chunk(
@@ -150,18 +162,18 @@ def ggml_quantize(x, format, importance=None, out=None):
 
 def ggml_dequantize(tensor):
     values = np.empty(tensor.shape, np.float32)
-    traits = _library().ggml_get_type_traits(GGMLQuantizationType[tensor.format.upper()])
+    traits = _library().ggml_get_type_traits(type_number(tensor.format))
     traits.to_float(_ffi.from_buffer(tensor.data), _floats(values), values.size)
     return values
 
 
 def _cpu_traits(format):
-    return _library("cpu").ggml_get_type_traits_cpu(GGMLQuantizationType[format.upper()])
+    return _library("cpu").ggml_get_type_traits_cpu(type_number(format))
 
 
 def ggml_activations(format):
     """The type to which the CPU back end rounds the inputs of a matrix in this format."""
-    return GGMLQuantizationType(_cpu_traits(format).activations).name.lower()
+    return type_name(_cpu_traits(format).activations)
 
 
 def ggml_rounded(x, activations):

@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 
@@ -71,6 +72,18 @@ def test_a_size_is_filled_and_not_passed(sized, out, size, limit):
     result = sized(size=size)
     assert 0.99 * limit <= out.stat().st_size == result.file_bytes <= limit
     assert set(formats(result).values()) <= set(TYPES.split(","))
+
+
+@pytest.mark.parametrize(
+    ("bits", "commonest", "label"),
+    [(3, "q2_k", "Q2_K"), (4.7, "q4_k", "Q4_K_M"), (6.7, "q6_k", "Q6_K"), (8.5, "q8_0", "Q8_0")],
+)
+def test_the_file_is_labelled_by_its_commonest_type(sized, out, bits, commonest, label):
+    tensors = sized(bits=bits).tensors
+    weights = [np.prod(tensor.shape) * (tensor.format == commonest) for tensor in tensors]
+    assert sum(weights) > sum(np.prod(tensor.shape) for tensor in tensors) / 2
+    written = gguf.GGUFReader(out).fields["general.file_type"].contents()
+    assert written == gguf.LlamaFileType[f"MOSTLY_{label}"]
 
 
 def test_bits_count_the_tensors(sized):

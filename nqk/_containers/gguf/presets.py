@@ -228,9 +228,16 @@ _ROWS = [
     Preset("COPY", None, None),
 ]
 PRESETS = {row.name: row for row in _ROWS}
-FILE_TYPES = {row.base: row.file_type for row in reversed(_ROWS)}
 
-_ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", **FLOAT_ALIASES}
+_MEDIUM = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
+_ALIASES = _MEDIUM | FLOAT_ALIASES
+
+FILE_TYPES = {
+    **{name.lower(): row.file_type for name, row in PRESETS.items() if row.base},
+    **{kind: PRESETS[name.upper()].file_type for kind, name in _MEDIUM.items()},
+    **{"mxfp4": 38, "nvfp4": 39, "f8_e4m3": 42},
+}
+"""By a file's commonest type, the `general.file_type` that llama.cpp would guess."""
 
 
 def find_preset(name: str) -> Preset:

@@ -43,17 +43,19 @@ _ROLE_OF_PART = {
 
 _POSITIONS = "a table of positions or token types"
 _SMALL = "a small matrix that llama.cpp keeps"
+_CONVOLUTION, _AUDIO = "a convolution", "a codebook of audio"
 _KEPT_NAMES = dict.fromkeys(("position_embd.weight", "token_types.weight"), _POSITIONS)
+_KEPT_PREFIXES = {"a.conv1d.": _CONVOLUTION, "a.gen.wav.quant.": _AUDIO}
 _RWKV_PARTS = "first w0 w1 w2 v0 v1 v2 a0 a1 a2 g1 g2 decay_w1 decay_w2 lerp_fused"
 KEPT_PARTS = {
     "a norm": ("_norm.weight",),
     "a router of experts": ("ffn_gate_inp.weight", "ffn_gate_tid2eid.weight"),
     _POSITIONS: ("attn_rel_b.weight", ".position_embd", "sam.pos_embd", ".rel_pos"),
-    "a convolution": (
+    _CONVOLUTION: (
         *("ssm_conv1d", "shortconv.conv.weight", "conv2d_spatial.weight", "conv_dw"),
-        *("a.conv1d.", "sam.neck.", "sam.net_"),
+        *("sam.neck.", "sam.net_"),
     ),
-    "a codebook of audio": ("a.gen.wav.quant.", "a.rvq.codebook", "mm.a.code_embd"),
+    _AUDIO: ("a.rvq.codebook", "mm.a.code_embd"),
     "a projection of image patches": (".patch_embd", ".patch_merger"),
     _SMALL: (
         *("altup", "laurel", "per_layer_model_proj", "engram_gate.weight"),
@@ -108,7 +110,7 @@ def reason_to_keep(
         return "empty"
     if all(length == 1 for length in tensor.shape[:-1]):
         return "a vector or a scalar, not a matrix"
-    if not (tensor.type.is_float or tensor.type.is_quantized):
+    if tensor.type.dtype is None and not tensor.type.is_quantized:
         return "stored as integers"
     if not tensor.name.endswith("weight"):
         return "not a weight"
@@ -116,8 +118,9 @@ def reason_to_keep(
         return None
     if is_listed(KEPT_IN_ARCHITECTURE, architecture, tensor.name):
         return _SMALL
-    reasons = (why for why, parts in KEPT_PARTS.items() if any(p in tensor.name for p in parts))
-    return _KEPT_NAMES.get(tensor.name) or next(reasons, None)
+    reasons = [why for start, why in _KEPT_PREFIXES.items() if tensor.name.startswith(start)]
+    reasons += (why for why, parts in KEPT_PARTS.items() if any(p in tensor.name for p in parts))
+    return _KEPT_NAMES.get(tensor.name) or next(iter(reasons), None)
 
 
 @dataclass(frozen=True)
