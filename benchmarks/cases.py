@@ -7,7 +7,7 @@ from benchmarks.case import Case, MemoryCase, Setup
 from benchmarks.inputs import weights
 from benchmarks.work import drop_ins, ecosystems, files, hessian, onnx_folding, packing, tinytorch
 from benchmarks.work.affine import dequantize, quantize, search
-from benchmarks.work.blocks import decode, encode
+from benchmarks.work.blocks import decode, encode, encode_float8
 from benchmarks.work.drop_ins import compute_qparams, gptq_quantize_matrix
 from benchmarks.work.elementwise import cast, minifloat_cast, rounding
 from benchmarks.work.gguf_package import gguf_drop_in, gguf_quantize
@@ -95,6 +95,7 @@ CASES = [
         for f in [*TIMES_GGML_WITH_CODEBOOKS, "q1_0"]
     ),
     Case("encode q1_0", encode("q1_0", beside_copy=True), is_published=False),
+    _unpublished("encode f8_e4m3", encode_float8(), _NEAR_COPY),
     *(Case(f"gguf {t}", gguf_quantize(t), faster={"gguf": x}) for t, x in _TIMES_GGUF.items()),
     Case("gguf F16", gguf_quantize("F16")),
     Case("gguf drop-in quantize Q8_0", gguf_drop_in("quantize", "Q8_0")),

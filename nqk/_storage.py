@@ -85,6 +85,11 @@ class Storage:
         return isinstance(self.format, FloatFormat) and self.block is None
 
     @property
+    def is_wide_cast(self) -> bool:
+        """Whether it is a cast to 16 bits or more, which loses next to nothing."""
+        return self.is_cast and self.format.bits >= 16
+
+    @property
     def is_integer(self) -> bool:
         return isinstance(self.format, IntegerFormat)
 

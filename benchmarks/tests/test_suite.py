@@ -70,11 +70,11 @@ def test_peers_do_the_same_work(case):
                 case.work.error(SIDE, ours), rel=0.04 if name == "hqq" else 0.01
             )
             assert case.work.error(SIDE, theirs) == expected
-        elif name == "ggml" and ours.format in CODEBOOKS:
+        elif name == "ggml" and case.name.removeprefix("encode ") in CODEBOOKS:
             restored = nqk.dequantize(nqk.BlockTensor(theirs, ours.format))
             assert np.std(restored - weights(SIDE)[: len(theirs)]) < 0.25 * np.std(weights(SIDE))
         elif name in ("ggml", "gguf"):
-            whole = ours.data if name == "ggml" else ours
+            whole = ours.data if isinstance(ours, nqk.BlockTensor) else ours
             assert np.array_equal(theirs, whole[: round(share * SIDE)])
         elif name.endswith("copy"):
             assert np.array_equal(theirs, weights(SIDE, theirs.dtype.name))

@@ -32,6 +32,15 @@ def encode(format: str, *, weighted: bool = False, beside_copy: bool = False) ->
     return Work({"nqk": in_nqk, "ggml": in_ggml} | ({"copy": copy_of()} if beside_copy else {}))
 
 
+def encode_float8() -> Work:
+    """ggml's F8_E4M3 has no blocks or scales, so it is a cast."""
+
+    def in_nqk(side: int) -> Call:
+        return lambda: nqk.cast(weights(side), "float8_e4m3fn").view(np.uint8)
+
+    return Work(encode("f8_e4m3", beside_copy=True).contenders | {"nqk": in_nqk})
+
+
 def decode(format: str) -> Work:
     def in_nqk(side: int) -> Call:
         q = nqk.quantize(weights(side), format)

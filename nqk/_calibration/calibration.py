@@ -185,7 +185,8 @@ class Calibration:
 
     def _work(self, plan: Plan) -> Work:
         return Work(
-            self.store, {n: how for n, how in targets_of(plan.steps).items() if not how.is_cast}
+            self.store,
+            {n: how for n, how in targets_of(plan.steps).items() if not how.is_wide_cast},
         )
 
     def _fitted_steps(self, plan: Plan, work: Work) -> list[Step]:

@@ -47,7 +47,7 @@ def with_tensors(source: Model, tensors: Iterable[StoredTensor]) -> StreamedMode
 
 def _as_written(source: Model, steps: Sequence[Step]) -> StreamedModel:
     def tensor_of(step: Step) -> StoredTensor:
-        if step.storage is None or step.storage.is_cast:
+        if step.storage is None or step.storage.is_wide_cast:
             return step.tensor
         tensor = step.tensor
         return _AsWritten(tensor.name, tensor.shape, tensor.type, tensor.file, tensor.offset, step)

@@ -160,6 +160,9 @@ def can_solve(target: Storage) -> bool:
 
 def rounded_to_nearest(values: torch.Tensor, target: Storage) -> torch.Tensor:
     """What the file will restore for a tensor that is not calibrated."""
+    if target.is_cast:
+        narrowed = nqk.cast(values, target.format.name, saturate=True)
+        return torch.from_numpy(nqk.cast(narrowed, "float32"))
     with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
         return restored(target.quantize(values))
 

@@ -17,12 +17,13 @@ from nqk._errors import keyword
 from nqk._formats import BlockFormat
 from nqk._model.damage import refuse_non_finite
 from nqk._model.plan import Step
-from nqk._model.tensors import Bytes, StoredTensor
+from nqk._model.tensors import Bytes, StoredTensor, StoredType
 from nqk._runtime.ahead import Rehearsal
-from nqk._storage import Encoded, Quantized, Storage
+from nqk._storage import FLOAT8, Encoded, Quantized, Storage
 
 _ROWS_IN_A_WORD = 8  # Zero points are packed down the columns.
 _WARMUP_SHAPE = 16, 1024
+_LARGEST = {"float16": 65504, FLOAT8: 448}
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Encoder:
             refuse_non_finite(tensor, first, slab, allow_infinity=self._step.allows_infinity)
         if storage is None:
             return slab, Tally(len(slab) // tensor.type.block_bytes * tensor.type.block_size)
-        values = tensor.type.decode(slab)
+        values = _widened(tensor.type.decode(slab))
         if storage.block or self._importance is not None:
             values = values.reshape(-1, tensor.columns)
         try:
@@ -123,7 +124,7 @@ class Encoder:
         position = int(np.abs(values).argmax())
         name = storage.format.name
         what = f"{storage} with {storage.scale_dtype} scales" if storage.scale_dtype else name
-        limit = ", whose largest value is 65,504" if name == "float16" else ""
+        limit = f", whose largest value is {_LARGEST[name]:,}" if what in _LARGEST else ""
         advice = "" if self._saturate else f"; {keyword('exclude')} keeps a tensor as it is"
         raise nqk.QuantizationError(
             f"tensor {tensor.name} holds {float(values.flat[position]):g} at"
@@ -154,18 +155,27 @@ def _part_of(whole: Quantized, first: int, count: int) -> Quantized:
     )
 
 
+def _widened(values: NDArray[Any]) -> NDArray[Any]:
+    """Float8 as float32, since the kernels that quantize and measure take 16 bits or more."""
+    return nqk.cast(values, "float32") if values.itemsize == 1 else values
+
+
 def _error_sums(values: NDArray[Any], encoded: Encoded) -> tuple[float, float, float]:
     from nqk._api.error import squared_error  # Refusals need not wait for Numba.
 
     if not isinstance(encoded, np.ndarray):
         encoded = nqk.dequantize(encoded, dtype="float64" if values.itemsize == 8 else "float32")
-    return squared_error(values, encoded)
+    return squared_error(values, _widened(encoded))
+
+
+def _kernels_dtype(kind: StoredType) -> "np.dtype[Any]":
+    return kind.dtype if kind.dtype and kind.is_float else np.dtype(np.float32)
 
 
 def rehearsals(steps: Iterable[Step]) -> Iterator[Rehearsal]:
     """Warm-up calls that compile the kernels that the steps need, slowest first."""
     kinds = dict.fromkeys(
-        (step.storage, step.tensor.type.dtype or np.dtype(np.float32), bool(step.importance))
+        (step.storage, _kernels_dtype(step.tensor.type), bool(step.importance))
         for step in steps
         if step.storage and step.tensor.size
     )

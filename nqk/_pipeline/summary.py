@@ -1,6 +1,6 @@
 """What `quantize_file` returns, from the plan and from what writing it measured."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from nqk._errors import some_of
@@ -9,6 +9,9 @@ from nqk._model.plan import Plan, Step, targets_of
 from nqk._model.request import Request
 from nqk._model.results import FileResult, TensorResult
 from nqk._pipeline.encode import Tally
+
+_UNSCALED = {"nvfp4": "iq4_nl has the same size", "f8_e4m3": "q8_0 is nearly as small"}
+"""ggml's types that have no scale for a whole tensor, and what to use instead."""
 
 
 def summarize(plan: Plan, request: Request, tallies: Mapping[str, Tally]) -> FileResult:
@@ -31,18 +34,20 @@ def summarize(plan: Plan, request: Request, tallies: Mapping[str, Tally]) -> Fil
         kl_divergence=plan.divergences[0],
         uncalibrated_kl_divergence=plan.divergences[1],
         tensors=tensors,
-        notes=(*plan.notes, *_out_of_range_for_nvfp4(tensors)),
+        notes=(*plan.notes, *_out_of_range(tensors)),
     )
 
 
-def _out_of_range_for_nvfp4(tensors: Iterable[TensorResult]) -> Iterator[str]:
-    errors = {t.name: t.relative_error or 0 for t in tensors if t.format == "nvfp4"}
-    if names := [name for name in errors if errors[name] > NVFP4_WARNING_ERROR]:
-        names.sort(key=lambda name: -errors[name])
-        yield (
-            f"ggml's nvfp4 has no scale for a whole tensor, and loses up to {errors[names[0]]:.0%}"
-            f" of {some_of(names)}, whose weights are out of its range. iq4_nl has the same size."
-        )
+def _out_of_range(tensors: Sequence[TensorResult]) -> Iterator[str]:
+    for format, advice in _UNSCALED.items():
+        errors = {t.name: t.relative_error or 0 for t in tensors if t.format == format}
+        if names := [name for name in errors if errors[name] > NVFP4_WARNING_ERROR]:
+            names.sort(key=errors.__getitem__, reverse=True)
+            yield (
+                f"ggml's {format} has no scale for a whole tensor, and loses up to"
+                f" {errors[names[0]]:.0%} of {some_of(names)}, whose weights are out of its range."
+                f" {advice}."
+            )
 
 
 def _result(plan: Plan, step: Step, tally: Tally | None) -> TensorResult:

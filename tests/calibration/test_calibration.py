@@ -53,6 +53,16 @@ def test_llama_cpp_finds_less_error_than_plain_rounding_leaves(source, format):
     assert not list(source.parent.glob("*.calibration"))
 
 
+def test_the_loss_of_float8_tensors_is_measured(tmp_path):
+    small = {"blk.0.ffn_up.weight": weights((512, 256), np.float32) / 64}
+    small["blk.0.ffn_down.weight"] = weights((256, 512), np.float32) * 64
+    source = save_llama(tmp_path / "model.gguf", replaced=small, layers=1)
+    ours, result = calibrated(source, "ours.gguf", "Q8_0", tensor_types={"ffn_up": "f8_e4m3"})
+    theirs = judged(source, ours)["kl_divergence"]
+    assert compared(source, ours).kl_divergence == pytest.approx(theirs, rel=0.1)
+    assert theirs / 3 < result.kl_divergence < 3 * theirs  # It is of another text.
+
+
 @pytest.mark.parametrize("model_type", WRITERS)
 def test_checkpoints_of_several_families(tmp_path, model_type):
     auto = save_checkpoint(source := tmp_path / "model", model_type)

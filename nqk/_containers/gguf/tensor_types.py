@@ -8,7 +8,7 @@ import numpy as np
 from nqk._errors import OptionError, unknown_name
 from nqk._formats import BLOCK_FORMATS, FORMATS, full_name
 from nqk._model.tensors import StoredType
-from nqk._storage import Storage
+from nqk._storage import FLOAT8, Storage
 
 
 def _type(name: str, number: int, size: int, nbytes: int, dtype: Any = None) -> StoredType:
@@ -19,6 +19,7 @@ _WRITABLE = [
     _type("f32", 0, 1, 4, "<f4"),
     _type("f16", 1, 1, 2, "<f2"),
     _type("bf16", 30, 1, 2, ml_dtypes.bfloat16),
+    _type("f8_e4m3", 43, 1, 1, ml_dtypes.float8_e4m3fn),
     *(_type(f.name, f.ggml_type, f.block_size, f.block_bytes) for f in BLOCK_FORMATS),
 ]
 _ONLY_READ = [_type("f64", 28, 1, 8, "<f8"), _type("q2_0", 42, 64, 18)]
@@ -34,7 +35,7 @@ _ONLY_COPIED = [
 DECODABLE = frozenset((*_WRITABLE, *_ONLY_READ))
 TYPES = {kind.name: kind for kind in (*_WRITABLE, *_ONLY_READ, *_ONLY_COPIED)}
 TYPE_OF_NUMBER = {kind.ggml_number: kind for kind in TYPES.values()}
-FLOAT_ALIASES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+FLOAT_ALIASES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", FLOAT8: "f8_e4m3"}
 
 
 def find_writable(name: str) -> StoredType:

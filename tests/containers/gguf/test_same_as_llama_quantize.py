@@ -187,7 +187,7 @@ def ggml():
     return ffi, ffi.dlopen(str(library_path()))
 
 
-@pytest.mark.parametrize("name", [name for name in TYPES if name != "q2_0"])  # That one is newer.
+@pytest.mark.parametrize("name", TYPES)
 def test_the_table_of_types(ggml, name):
     (ffi, library), kind = ggml, TYPES[name]
     assert ffi.string(library.ggml_type_name(kind.ggml_number)).decode().lower() == kind.name
