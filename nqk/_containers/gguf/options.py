@@ -26,7 +26,9 @@ def _override(text: str) -> tuple[str, Override]:
         ) from None
 
 
-def _as_pairs(value: Any, _: str) -> tuple[Any, ...]:
+def _as_pairs(value: Any, name: str) -> tuple[Any, ...]:
+    if isinstance(value, str):
+        raise OptionError(f"{keyword(name)} must be a mapping, not the text {value!r}")
     return tuple(value.items() if isinstance(value, Mapping) else value)
 
 

@@ -77,6 +77,7 @@ def test_a_file_of_types(model, out, tmp_path, encoding):
         ({"split_max_size": 1, "keep_split": True}, "not both"),
         ({"prune_layers": [2]}, "no layer 2"),
         ({"prune_layers": [0, 1]}, "no layer"),
+        ({"override_kv": "general.name=str:Mine"}, "must be a mapping"),
         ({"override_kv": {"general.alignment": 64}}, "cannot set"),
         ({"override_kv": {"llama.context_length": 1.0}}, "is int in the model, not float"),
         ({"override_kv": {"llama.block_count": 3}}, "blk.2"),
