@@ -65,8 +65,8 @@ def private_bytes(pid: int) -> int:
     return 1024 * int(found[1]) if found else 0
 
 
-def measure(name: str | None, *command: object) -> float:
-    """The seconds that the command takes. They are printed if it has a name."""
+def time_and_memory(*command: object) -> tuple[float, int]:
+    """The seconds that the command takes, and the peak of its private bytes."""
     with tempfile.TemporaryFile() as log:
         start, peak = time.perf_counter(), 0
         process = subprocess.Popen([*map(str, command)], stdout=log, stderr=log)
@@ -77,6 +77,12 @@ def measure(name: str | None, *command: object) -> float:
         if process.returncode:
             log.seek(0)
             raise SystemExit(log.read()[-1000:].decode(errors="replace"))
+    return seconds, peak
+
+
+def measure(name: str | None, *command: object) -> float:
+    """The seconds that the command takes. They are printed if it has a name."""
+    seconds, peak = time_and_memory(*command)
     if name:
         memory = f"{peak / 1e6:6.0f} MB private" if peak else ""
         print(f"{name:15}{seconds:7.2f} s{memory}", flush=True)

@@ -11,7 +11,7 @@ from nqk._cli.options import add_shared_options, at_least, prepare_process, prin
 from nqk._cli.plots import INK, check_plot, save_plot, shortened
 from nqk._cli.progress import staged_progress
 from nqk._cli.text import aligned, counted, with_prefix
-from nqk._containers.registry import paths_of
+from nqk._containers.registry import open_model, paths_of
 from nqk._errors import OptionError, printable
 from nqk._model.destination import check_destination
 
@@ -30,7 +30,10 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
         " divergence, perplexity and top-token agreement. As in llama-perplexity, the second half"
         " of each chunk is scored. This needs the `calibrate` extra.",
     )
-    add, kinds = parser.add_argument, "a GGUF file, a safetensors folder or a Hugging Face name"
+    add, kinds = (
+        parser.add_argument,
+        "a GGUF file, a model's or an adapter's folder, or a Hugging Face name",
+    )
     add("original", metavar="ORIGINAL", help=kinds)
     add("quantized", nargs="+", metavar="QUANTIZED", help="the same model, quantized")
     add("--text", metavar="FILE", help="as for --calibrate (default: the original's own)")
@@ -54,9 +57,11 @@ def run(arguments: argparse.Namespace) -> None:
     original, quantized = arguments.original, arguments.quantized
     text = arguments.text and Path(arguments.text)
     prepare_process(arguments)
+    origin = arguments.revision, arguments.base
     if arguments.plot:
         check_plot(arguments.plot)
-        sources = [path for name in (original, *quantized) for path in paths_of(name)]
+        sources = paths_of(original, open_model(original, *origin))
+        sources += [path for name in quantized for path in paths_of(name)]
         sources += [text] if text else []
         check_destination(arguments.plot, sources, force=arguments.force)
     elif arguments.force:
@@ -66,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     with staged_progress() as progress:
         sizes = arguments.context, arguments.chunks
-        results = compare(original, quantized, text, *sizes, progress, arguments.revision)
+        results = compare(original, quantized, text, *sizes, progress, *origin)
     if arguments.json:
         print_json(results if results[1:] else results[0])
     else:

@@ -45,6 +45,7 @@ def _parts(report: Report, worst: int) -> Iterator[RenderableType]:
     yield from _skipped(report.skipped) if report.formats else ["\nNo matrix of floats to measure."]
     if report.damaged is not None:
         yield from _damage(report.damaged)
+    yield from (printable(f"Note: {note}") for note in report.notes)
 
 
 def _measurements(report: Report, worst: int) -> Iterator[RenderableType]:

@@ -4,13 +4,19 @@ import os
 import re
 from pathlib import Path
 
+from nqk._containers.adapters.adapter import Adapter
+from nqk._containers.adapters.base import base_in, has_adapter, has_model, named_base
+from nqk._containers.adapters.model import MergedCheckpoint
 from nqk._containers.gguf.container import Gguf
 from nqk._containers.onnx.container import Onnx
 from nqk._containers.safetensors.container import Safetensors
 from nqk._containers.safetensors.model import Checkpoint
 from nqk._containers.safetensors.names import PICKLE_SUFFIXES
 from nqk._errors import CheckpointError, OptionError, keyword
+from nqk._formats import full_name
 from nqk._model.container import Container
+from nqk._model.folders import Folder
+from nqk._model.request import Request
 from nqk._model.tensors import Model
 
 CONTAINERS: list[type[Container]] = [Gguf, Safetensors, Onnx]
@@ -48,20 +54,67 @@ def container_of(source: str) -> type[Container]:
     return next((kind for kind in CONTAINERS if kind.holds(Path(source))), Safetensors)
 
 
-def open_model(source: str, revision: str | None = None, *, weights_only: bool = False) -> Model:
-    """Reads the settings and headers of a file, a folder or a hub model."""
-    if is_hub_name(source):
-        from nqk._model.hub import HubFolder  # The hub's client is slow to import.
+def _on_hub(name: str, revision: str | None, *, weights_only: bool = False) -> Folder:
+    from nqk._model.hub import HubFolder  # The hub's client is slow to import.
 
-        if revision == "":
-            raise OptionError(f"{keyword('revision')}: the name is empty")
-        return Checkpoint(HubFolder(source, revision, weights_only=weights_only))
-    kind = container_of(source)
-    if revision is not None:
+    if revision == "":
+        raise OptionError(f"{keyword('revision')}: the name is empty")
+    return HubFolder(name, revision, weights_only=weights_only)
+
+
+def open_model(
+    source: str,
+    revision: str | None = None,
+    base: str | None = None,
+    *,
+    weights_only: bool = False,
+    in_float32: bool = False,
+) -> Model:
+    """Reads the settings and headers of a file, a folder or a hub model.
+
+    An adapter is merged into its base, or into `base`. `in_float32` leaves its sums unrounded.
+    """
+    kind, path = container_of(source), Path(source)
+    if is_hub_name(source):
+        folder = _on_hub(source, revision, weights_only=weights_only)
+    elif revision is not None:
         raise OptionError(
             f"{keyword('revision')} applies only to a hub name, and {source} is a path here"
         )
-    return kind.open(Path(source))
+    else:
+        folder = Folder(path)
+    is_folder = is_hub_name(source) or path.is_dir()
+    if is_folder and has_adapter(folder) and (base is not None or not has_model(folder)):
+        adapter = Adapter(folder)
+        return MergedCheckpoint(adapter, _base_of(adapter, source, base), in_float32=in_float32)
+    if base is not None:
+        raise OptionError(
+            f"{keyword('base')} applies only to an adapter's folder, and {source} is not one"
+        )
+    return Checkpoint(folder) if is_hub_name(source) else kind.open(path)
+
+
+def _base_of(adapter: Adapter, source: str, base: str | None) -> Checkpoint:
+    folder, settings = adapter.folder, adapter.settings
+    if base is None:
+        return named_base(folder, settings, _on_hub, may_be_here=not is_hub_name(source))
+    if (kind := container_of(base)) is not Safetensors:
+        raise OptionError(
+            f"{keyword('base')}: {base} is {kind.name}; name the checkpoint that it was made from"
+        )
+    if os.path.realpath(base) == os.path.realpath(source):
+        return base_in(folder, folder)
+    if is_hub_name(base):
+        is_its_own = base == settings.get("base_model_name_or_path")
+        return base_in(_on_hub(base, (is_its_own and settings.get("revision")) or None), folder)
+    path = Path(base)
+    return base_in(Folder(path), folder) if path.is_dir() else Safetensors.open(path)
+
+
+def open_source(request: Request) -> Model:
+    """The model that a run reads."""
+    is_float32 = full_name(request.format) == "float32"
+    return open_model(request.source, request.revision, request.base, in_float32=is_float32)
 
 
 def paths_of(source: str, model: Model | None = None) -> list[Path]:
@@ -69,7 +122,8 @@ def paths_of(source: str, model: Model | None = None) -> list[Path]:
     if is_hub_name(source):
         from nqk._model.hub import cache_folder
 
-        return [cache_folder(source), *cache_folder(source).glob("snapshots/*/*")]
+        cache, here = cache_folder(source), filter(os.path.exists, model.paths() if model else ())
+        return [cache, *cache.glob("snapshots/*/*"), *here]  # An adapter's base may be here.
     return (model or open_model(source)).paths()
 
 

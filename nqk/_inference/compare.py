@@ -45,10 +45,12 @@ def compare(
     chunks: int | None,
     progress: Callable[[str, int, int], None],
     revision: str | None = None,
+    base: str | None = None,
 ) -> list[Comparison]:
-    """With no `text`, the original writes one. `revision` is the original's, on the hub."""
+    """With no `text`, the original writes one. `revision` and `base` are the original's."""
     given = None if text is None else read_text(text, chunks and (chunks + 1) * context)
-    opened = [open_model(original, revision), *map(open_model, quantized)]
+    opened = [open_model(original, revision, base, in_float32=True)]
+    opened += [open_model(name, in_float32=True) for name in quantized]
     for remote in (model for model in opened if model.is_remote):
         check_runnable(remote, context)
     fetched = [

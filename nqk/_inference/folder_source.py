@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 
+from nqk._containers.adapters.base import has_adapter
 from nqk._containers.gguf.families import naming
 from nqk._containers.gguf.families.records import FAMILIES
 from nqk._containers.gguf.families.settings import SettingError, check_sizes
@@ -17,7 +18,7 @@ from nqk._containers.safetensors.model import Checkpoint
 from nqk._containers.safetensors.model_types import is_block_layer
 from nqk._containers.safetensors.names import CONFIG, is_vocabulary
 from nqk._errors import CheckpointError
-from nqk._inference.adapters import find_adapter
+from nqk._inference.adapters import KeptAdapter
 from nqk._inference.source import Source, Weight
 from nqk._inference.tokens import Tokenizer
 
@@ -48,9 +49,11 @@ def folder_source(model: Checkpoint) -> Source:
             f"{folder}/{CONFIG} names the model's own code in auto_map ({code!r:.80}), which nqk"
             f" never runs; if it computes what a stock {config.model_type} does, delete auto_map"
         )
-    if adapter := find_adapter(model.folder, is_multimodal=bool(inner)):
+    adapter = None
+    if has_adapter(model.folder):
+        adapter = KeptAdapter(model, config.model_type, is_multimodal=bool(inner))
         notes.append(f"{folder} was run with its adapter, as transformers loads it.")
-    tokenizer = partial(folder_tokenizer, model.folder.path, getattr(config, "vocab_size", 0))
+    tokenizer = partial(checkpoint_tokenizer, model, getattr(config, "vocab_size", 0))
     return Source(Path(folder), config, weights, required, tokenizer, {}, tuple(notes), adapter)
 
 
@@ -92,6 +95,15 @@ def transformers_config(settings: dict[str, Any], place: str) -> Any:
             f"{place} is of a {name} model; nqk runs only decoders that predict the next token"
         )
     return config
+
+
+def checkpoint_tokenizer(model: Checkpoint, embedding_rows: int = 0) -> Tokenizer:
+    with model.tokenizer_folder() as folder:
+        try:
+            return folder_tokenizer(folder, embedding_rows)
+        except CheckpointError as error:  # The folder may be a temporary one.
+            message = str(error).replace(str(folder), str(model.folder.path))
+            raise CheckpointError(message) from error.__cause__
 
 
 def folder_tokenizer(folder: Path, embedding_rows: int = 0) -> Tokenizer:

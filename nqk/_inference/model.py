@@ -47,12 +47,8 @@ class StreamedModel:
             raise CheckpointError(f"{source.path}: its settings have no place for {name}")
         self.loras: dict[str, Lora] = {}
         if source.adapter:
-            kinds = torch.nn.Embedding | transformers.pytorch_utils.Conv1D
-            transposed = {
-                f"{name}.weight" for m, name in self.names.items() if isinstance(m, kinds)
-            }
             tables = {self.head_name, self.embedding_name}
-            self.weights, self.loras = source.adapter.applied(self.weights, transposed, tables)
+            self.weights, self.loras = source.adapter.applied(self.weights, tables)
         self.has_experts = any(len(w.shape) > 2 and "expert" in n for n, w in self.weights.items())
         self._block_buffers: dict[tuple[int, tuple[int, ...]], torch.Tensor] = {}
         self._checked: set[str] = set()

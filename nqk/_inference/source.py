@@ -44,7 +44,7 @@ class Source:
     """What to divide some of the model's computed buffers by."""
     notes: tuple[str, ...] = ()
     adapter: Any = None
-    """The `Adapter` that lies beside a checkpoint, if any."""
+    """The `KeptAdapter` that lies beside a checkpoint, if any."""
     shares_last_norm: bool = False
     """Whether more than the head reads the last norm's output, as in an embedding model."""
 

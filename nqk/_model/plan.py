@@ -102,9 +102,12 @@ class Plan:
     def origins(self, name: str) -> list[Path]:
         """The paths whose permissions limit those of a file or a folder in the output."""
         model, blueprint = self.model, self.blueprint
+        folders = [path for path in model.paths() if path.is_dir()]  # An adapter has its base's.
         if blueprint.names is None:
-            return [model.path, *(file.path for file in model.files)]
+            return [model.path, *folders, *(file.path for file in model.files)]
         twin = (model.path if model.path.is_dir() else model.path.parent) / name
         if name not in blueprint.files or (not blueprint.files[name][1] and twin.exists()):
-            return [twin]  # It holds no tensors.
-        return [twin, *{step.tensor.file.path for step in self.steps}]
+            copied = [blueprint.copies[name].path] if name in blueprint.copies else []
+            return [twin, *copied] if name else [twin, *folders]  # It holds no tensors.
+        stored = {step.tensor.file.path for step in self.steps}
+        return [twin, *stored, *(file.path for file in model.merged_files)]

@@ -15,12 +15,12 @@ LARGEST_JSON = 100_000_000  # the safetensors library's limit on a header
 MOST_JSON_VALUES = 5_000_000  # The largest tokenizers have about half as many.
 DEEPEST_JSON = 100
 LFS_POINTER = b"version https://git-lfs"
-PICKLE_ADVICE = "nqk does not load pickles, which can run code; convert to safetensors"
+_PICKLE_ADVICE = "nqk reads one only if its name ends in .bin, .pt or .pth"
 
 _LOOKALIKES = {
     LFS_POINTER: "is a Git LFS pointer, not the data; run `git lfs pull`",
-    rb"PK\x03\x04": f"is a zip archive, such as a PyTorch pickle checkpoint; {PICKLE_ADVICE}",
-    rb"\x80[\x02-\x05]": f"is a pickle checkpoint; {PICKLE_ADVICE}",
+    rb"PK\x03\x04": f"is a zip archive, such as a PyTorch pickle checkpoint; {_PICKLE_ADVICE}",
+    rb"\x80[\x02-\x05]": f"is a pickle checkpoint; {_PICKLE_ADVICE}",
     b"GGUF": "is a GGUF file; nqk reads safetensors",
     b"<!DOCTYPE|<!doctype|<html": "is a web page, not the data; download it again",
 }

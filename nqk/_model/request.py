@@ -1,5 +1,6 @@
 """What the caller of `quantize_file` asks for, whatever the container."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -56,6 +57,7 @@ class Request(Options):
     include: tuple[str, ...] = _patterns("also quantize these, such as lm_head or ffn_gate_inp")
     exclude: tuple[str, ...] = _patterns("keep these as they are, such as down_proj or 'blk.[01]'")
     revision: str | None = option(None)
+    base: str | None = option(None, convert=lambda value, _: os.fspath(value))
     executor: Executor | None = option(None)
     progress: Progress | None = option(None)
     calibration_progress: StageProgress | None = option(None)

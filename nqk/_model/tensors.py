@@ -188,6 +188,8 @@ class Model:
     tensors: list[StoredTensor]
     files: list[SourceFile]
     """The files that hold the tensors, and the settings by which they are read."""
+    merged_files: Sequence[SourceFile] = ()
+    """Those of `files` that change the tensors stored in the others, such as an adapter's."""
     notes: Sequence[str] = ()
     """What the user should know of how it was read."""
     is_searched_for_damage = False

@@ -42,7 +42,8 @@ def quantize_file(
     or for safetensors a float type, MX or NVFP4, and `block`, `symmetric` and `search_scales`
     apply. An option of the other kind is an `OptionError`.
     `progress` is called with the weights written so far and their total. `revision` is a hub
-    model's branch or commit.
+    model's branch or commit. A PEFT LoRA adapter is merged into the base that its config names, or
+    into `base`.
 
     In place of a format, `size` (bytes, or such as "4.5GB") or `bits` a weight has each GGUF
     tensor's type chosen, out of `types` if given. `measurements` is a file that keeps their costs.
@@ -127,7 +128,7 @@ class Conversion:
         )
         self._outputs = [budget.measurements] if budget.measurements else []
         self._kind.check_request(request)
-        self._make_plan(self._kind.view(registry.open_model(source, request.revision), request))
+        self._make_plan(self._kind.view(registry.open_source(request), request))
 
     def _make_plan(self, model: Model) -> None:
         """Plans with each tensor's smallest candidate. Under a budget, `run` chooses again."""

@@ -75,6 +75,8 @@ class Report:
     damaged: list[Damage] | None
     """None if the file was not searched."""
     presets: list[PresetSize]
+    notes: list[str]
+    """How the model was read, such as which base an adapter was merged into."""
 
 
 def downloaded(model: Model, storages: Sequence[Storage]) -> Model:
@@ -135,6 +137,7 @@ def make_report(
         stored=_stored_totals(tensors, coded),
         damaged=damaged if searched else None,
         presets=_preset_sizes(source, model) if matrices else [],
+        notes=list(model.notes),
     )
 
 

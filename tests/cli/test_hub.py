@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import time
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -14,6 +15,7 @@ import pytest
 import nqk
 from devtools.generate_checkpoint import generate
 from tests.cli.support import INDEX, SHARDS, matrix, run_process, save, save_sharded, write_index
+from tests.containers.adapters.support import save_adapter, save_base
 from tests.support.checkpoints import add_files, contents, save_llama
 
 NAME, COMMIT, REFS = "owner/model", "a" * 40, ("main", "v1")
@@ -352,7 +354,40 @@ def test_shard_outside_the_repository_is_not_fetched(report_from, hub):
     assert hub.asked == {INDEX}
 
 
-def test_pickle_is_not_fetched(report_from, hub):
+@pytest.mark.torch
+def test_a_pickle_under_the_usual_name_is_read(report_from, hub):
+    import torch
+
+    for file in list(hub.folder.iterdir()):
+        file.unlink()
+    torch.save({"weight": torch.ones(8, 64)}, hub.folder / "pytorch_model.bin")
+    assert report_from(hub.socket).json()["weights"] == 512
+
+
+def test_an_adapters_base_is_fetched_at_its_revision(report_from, hub, no_hub, tmp_path):
+    hub.folder, out = save_base(tmp_path / "base"), tmp_path / "out.gguf"
+    lora = save_adapter(tmp_path / "lora", NAME, revision="v1")
+    nqk.quantize_file(lora, expected := tmp_path / "expected.gguf", "Q8_0", base=hub.folder)
+    for listener in (hub.socket, no_hub):
+        result = report_from(listener, lora, out, "--force", command="quantize", format="Q8_0")
+        assert f"The adapter was merged into {NAME}." in result.json()["notes"]
+        assert out.read_bytes() == expected.read_bytes()
+    save_adapter(lora, NAME, revision="v2")
+    assert "has no revision v2" in report_from(hub.socket, lora).refusal()
+
+
+def test_an_adapter_on_the_hub_cannot_choose_a_folder_here(report_from, hub, tmp_path):
+    base, out = save_base(tmp_path / "base"), tmp_path / "out"
+    hub.folder = save_adapter(tmp_path / "lora", base)
+    assert "name its base with --base" in report_from(hub.socket).refusal()
+    run = partial(report_from, hub.socket, NAME, "--base", base, command="quantize", format="bf16")
+    assert "lies inside the source" in run(base / "out").refusal()
+    run(out).json()
+    nqk.quantize_file(hub.folder, tmp_path / "expected", "bf16")
+    assert contents(out) == contents(tmp_path / "expected")
+
+
+def test_a_pickle_under_another_name_is_not_fetched(report_from, hub):
     for file in list(hub.folder.iterdir()):
         file.rename(f"{file}.bin")
     assert "pickle checkpoint" in report_from(hub.socket).refusal()

@@ -84,7 +84,7 @@ def test_two_files_with_the_same_tensor(report, tmp_path):
 def test_folder_without_safetensors(report, tmp_path):
     assert "no safetensors file" in report(tmp_path).refusal()
     (tmp_path / "pytorch_model.bin").touch()
-    assert "pickle checkpoint, pytorch_model.bin" in report(tmp_path).refusal()
+    assert "pytorch_model.bin is empty" in report(tmp_path).refusal()
 
 
 def test_folder_of_gguf_files_names_the_model(report, tmp_path):

@@ -3,18 +3,36 @@
 import copy
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from nqk._containers.safetensors import model_types as known
 from nqk._containers.safetensors.model import Checkpoint
 from nqk._errors import CheckpointError
 from nqk._model.selection import matches
-from nqk._model.tensors import StoredTensor
+from nqk._model.tensors import Reader, StoredTensor
 
 _MOST_EXPERTS = 10_000  # in a layer
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 # Some releases of transformers saved a model's parts inside its language model.
 _NESTED = re.compile(r"^model\.(language_model\.)+(?=language_model\.|visual\.)")
+
+
+@dataclass(frozen=True)
+class _Expert(StoredTensor):
+    """One matrix of a stack, which may be computed, as a merged one is."""
+
+    stack: StoredTensor
+    start: int
+
+    @property
+    def grain(self) -> int:
+        return self.shape[-1]
+
+    @contextmanager
+    def reader(self) -> Iterator[Reader]:
+        with self.stack.reader() as read:
+            yield lambda first, slab: read(self.start + first, slab)
 
 
 def as_loaders_name_them(model: Checkpoint, model_type: str, exclude: Sequence[str]) -> Checkpoint:
@@ -63,5 +81,6 @@ def _experts(stack: StoredTensor) -> Iterator[StoredTensor]:
         )
     names = [f"{parent}.{number}.{layer}.weight" for number in range(count) for layer in layers]
     for index, name in enumerate(names):
-        offset = stack.offset + index * stack.nbytes // len(names)
-        yield replace(stack, name=name, shape=(rows // len(layers), columns), offset=offset)
+        start, shape = index * stack.size // len(names), (rows // len(layers), columns)
+        offset = stack.offset + stack.type.nbytes(start)
+        yield _Expert(name, shape, stack.type, stack.file, offset, stack, start)

@@ -1,7 +1,8 @@
 """A safetensors checkpoint: one file, a folder, or a diffusers pipeline of several folders."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from nqk._containers.safetensors.companions import Companions, find_companions
 from nqk._containers.safetensors.compressed import find_coded
 from nqk._containers.safetensors.header import Shard, shard_in
+from nqk._containers.safetensors.model_types import UNTIED_BY_DEFAULT
 from nqk._containers.safetensors.names import (
     ADAPTER_STEM,
     CONFIG,
@@ -21,7 +23,12 @@ from nqk._containers.safetensors.names import (
     is_index,
     variant_of,
 )
-from nqk._containers.safetensors.shards import choose_files, read_shards, without_weights
+from nqk._containers.safetensors.shards import (
+    choose_files,
+    choose_pickles,
+    read_shards,
+    without_weights,
+)
 from nqk._errors import CheckpointError, some_of
 from nqk._model.folders import Folder
 from nqk._model.reading import SourceFile, read_json
@@ -59,7 +66,7 @@ class Checkpoint(Model):
             parts = {inner: choose_files(folder, inner) for inner in (*top, *inners)}
             if any(parts[inner] for inner in inners):
                 return {inner: chosen for inner, chosen in parts.items() if chosen}
-        if not (chosen := choose_files(folder)):
+        if not (chosen := choose_files(folder) or choose_pickles(folder)):
             raise without_weights(folder)
         return {"": chosen}
 
@@ -90,6 +97,7 @@ class Checkpoint(Model):
         seen: dict[str, StoredTensor] = {}
         for file, shard in shards.items():
             tensors = [replace(t, name=part + renamed[t.name]) for t in shard.tensors]
+            tensors = [t for t in tensors if not self._is_tied_head(t, tensors)]
             shards[file] = replace(shard, tensors=tensors)
             for tensor in tensors:
                 if (other := seen.setdefault(tensor.name, tensor)) is not tensor:
@@ -98,6 +106,16 @@ class Checkpoint(Model):
                         " name one of them"
                     )
         return shards
+
+    def _is_tied_head(self, head: StoredTensor, tensors: list[StoredTensor]) -> bool:
+        """A pickle lists tied weights under both names, and safetensors under the embedding's."""
+        if head.name != "lm_head.weight" or not head.size:
+            return False
+        twins = [tensor for tensor in tensors if replace(tensor, name=head.name) == head]
+        if not twins[1:] or (config := self.config()) is None:
+            return False
+        is_usual = str(config.get("model_type")) not in UNTIED_BY_DEFAULT
+        return bool(config.get("tie_word_embeddings", is_usual))
 
     def _unwrapped(self, names: list[str]) -> dict[str, str]:
         """Each name as a loader expects it."""
@@ -139,6 +157,11 @@ class Checkpoint(Model):
                     " over; name that file first, to rename them, or move it away"
                 )
         return found
+
+    @contextmanager
+    def tokenizer_folder(self) -> Iterator[Path]:
+        """A folder here from which transformers can load the tokenizer."""
+        yield self.folder.path
 
     def paths(self) -> list[Path]:
         """The model's paths, with the files that loaders read beside it, which may be links."""

@@ -11,10 +11,11 @@ CARD = "README.md"
 INDEX_SUFFIX = ".safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 ADAPTER_STEM = "adapter_model"
+ADAPTER_FILES = f"{ADAPTER_STEM}.safetensors", f"{ADAPTER_STEM}.bin"
 LOADERS_STEMS = ("model", "diffusion_pytorch_model", ADAPTER_STEM)
 """Under these names transformers, diffusers and PEFT look for weights."""
 
-NUMBERED = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<end>(\.\w+)?\.safetensors)")
+NUMBERED = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<end>(\.\w+)?\.safetensors|\.bin)")
 _STEMS = "|".join(LOADERS_STEMS)
 _SHARD = r"(?:-\d+-of-\d+)?"
 _WRITTEN = re.compile(rf"({_STEMS}){_SHARD}\.safetensors(\.index\.json)?")
@@ -84,7 +85,7 @@ def base_of(name: str) -> str:
 
 
 def is_index(name: str) -> bool:
-    return bool(re.search(r"\.safetensors\.index(\.\w+)?\.json$", name))
+    return bool(re.search(r"\.(safetensors|bin)\.index(\.\w+)?\.json$", name))
 
 
 def variant_of(name: str) -> str | None:

@@ -1,6 +1,7 @@
 """Which of a folder's files hold one copy of its weights, and the tensors in them."""
 
 import posixpath
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -8,17 +9,20 @@ from functools import partial
 from nqk._containers.safetensors import names
 from nqk._containers.safetensors.header import Shard, shard_in
 from nqk._containers.safetensors.names import NUMBERED, base_of, is_index, variant_of
+from nqk._containers.safetensors.pickles import SIGNATURE, read_pickle, require_torch
 from nqk._errors import CheckpointError
 from nqk._model.folders import Folder, is_within_folder
-from nqk._model.reading import PICKLE_ADVICE, read_json
+from nqk._model.reading import read_json
 
 _HEADERS_AT_ONCE = 8  # On the hub, each is a request.
+_PICKLED = re.compile(r"(diffusion_)?pytorch_model(-\d{5}-of-\d{5})?\.bin(\.index\.json)?")
 
 
 def choose_files(folder: Folder, inner: str = "") -> list[str]:
     """Picks the index, or else the safetensors files. Empty if the `inner` folder has neither."""
     entries = [name for name in folder.entries(inner) if not base_of(name).startswith(".")]
     found = [name for name in entries if name.endswith(".safetensors") or is_index(name)]
+    found = [name for name in found if ".safetensors" in name]
     is_pickled = any(base_of(name).startswith("pytorch_model") for name in {*entries} - {*found})
     if is_pickled and not any(names.is_whole_model(n) or NUMBERED.match(n) for n in found):
         return []  # They are a head or an adapter beside the model.
@@ -34,6 +38,17 @@ def choose_files(folder: Folder, inner: str = "") -> list[str]:
             f"{folder.describe(inner)} holds the variants {', '.join(variants)} and no plain"
             f" weights; {folder.advice(min(found, key=lambda name: not is_index(name)))}"
         )
+    return _one_copy(folder, inner, found)
+
+
+def choose_pickles(folder: Folder) -> list[str]:
+    """Picks pytorch_model.bin, or its index or shards. Empty if the folder has none."""
+    if folder.has(whole := "pytorch_model.bin"):
+        return [whole]
+    return _one_copy(folder, "", list(filter(_PICKLED.fullmatch, folder.entries())))
+
+
+def _one_copy(folder: Folder, inner: str, found: list[str]) -> list[str]:
     indexes = list(filter(is_index, found))
     series = {match.group("stem", "count", "end") for match in map(NUMBERED.match, found) if match}
     if len(indexes) > 1 or (len(series) > 1 and not indexes):
@@ -52,7 +67,7 @@ def choose_files(folder: Folder, inner: str = "") -> list[str]:
 
 
 def without_weights(folder: Folder) -> CheckpointError:
-    """Says what a folder with no safetensors file has instead."""
+    """Says what a folder with no model has instead."""
     entries = folder.entries()
     inner = (name for sub in entries if sub.endswith("/") for name in folder.entries(sub))
     if ggufs := [name for name in entries if name.lower().endswith(".gguf")]:
@@ -60,7 +75,7 @@ def without_weights(folder: Folder) -> CheckpointError:
         best = min(ggufs, key=lambda name: "imatrix" in name.lower() or "mmproj" in name.lower())
         cause = f"GGUF and no safetensors file; {folder.advice(best)}"
     elif pickles := [name for name in entries if names.is_pickled_model(name)]:
-        cause = f"a pickle checkpoint, {pickles[0]}; {PICKLE_ADVICE}"
+        cause = f"no model under a usual name; for a pickle checkpoint, {folder.advice(pickles[0])}"
     elif deep := sorted({posixpath.dirname(n) for n in inner if n.endswith(".safetensors")}):
         cause = f"weights only in subfolders ({', '.join(deep)}); {folder.advice(deep[0])}"
     else:
@@ -68,12 +83,26 @@ def without_weights(folder: Folder) -> CheckpointError:
     return CheckpointError(f"{folder.describe()} holds {cause}")
 
 
+def any_shard_in(folder: Folder, name: str) -> Shard:
+    """A pickle has no header to ask the hub for, so it is downloaded."""
+    if name.endswith(names.PICKLE_SUFFIXES):
+        if not folder.file(name).location:
+            require_torch(folder.describe(name))
+            folder.download([name])
+        with (source := folder.file(name)).open() as file:
+            head = file.read(64)
+        if SIGNATURE.match(head):
+            return read_pickle(source)
+    return shard_in(folder, name)
+
+
 def read_shards(folder: Folder, chosen: list[str]) -> tuple[dict[str, Shard], list[str]]:
     """Each shard by its file's name, and the tensors in them that their index does not list."""
     listed = _read_index(folder, chosen[0]) if is_index(chosen[0]) else {}
     files = list(listed) if is_index(chosen[0]) else chosen
-    with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
-        shards = dict(zip(files, pool.map(partial(shard_in, folder), files), strict=True))
+    is_pickled = any(file.endswith(names.PICKLE_SUFFIXES) for file in files)
+    with ThreadPoolExecutor(1 if is_pickled else _HEADERS_AT_ONCE) as pool:
+        shards = dict(zip(files, pool.map(partial(any_shard_in, folder), files), strict=True))
     everywhere, unlisted = set[str]().union(*listed.values()), []
     for file, wanted in listed.items():
         held = {tensor.name for tensor in shards[file].tensors}

@@ -216,7 +216,8 @@ def test_files_that_are_merged_are_named(tmp_path, out):
     [
         (["model.fp16.safetensors", "model.bf16.safetensors"], "variants bf16, fp16 and no plain"),
         (["a-00001-of-00001.safetensors", "b-00001-of-00001.safetensors"], "several checkpoints"),
-        (["pytorch_model.bin", "value_head.safetensors"], "pickle checkpoint, pytorch_model.bin"),
+        (["pytorch_model.bin", "value_head.safetensors"], r"pytorch_model\.bin is"),
+        (["weights.pt"], r"for a pickle checkpoint, name one, such as .*weights\.pt"),
         (["training_args.bin", "run/model.safetensors"], r"only in subfolders \(run\)"),
     ],
 )

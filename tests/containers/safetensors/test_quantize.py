@@ -179,7 +179,7 @@ def test_cast_keeps_the_names_that_other_loaders_need(tmp_path, out, stem, setti
     save(source / f"{stem}.safetensors", weight=matrix())
     (source / settings).write_text("{}")
     for force in (False, True):
-        nqk.quantize_file(source, out, "bfloat16", force=force)
+        nqk.quantize_file(source / f"{stem}.safetensors", out, "bfloat16", force=force)
         assert {path.name for path in out.iterdir()} == {f"{stem}.safetensors", settings}
 
 

@@ -23,7 +23,7 @@ from nqk._containers.gguf.tensor_types import TYPES
 from nqk._containers.safetensors.float8 import check_restorable, with_float8_restored
 from nqk._containers.safetensors.model import Checkpoint, Config
 from nqk._containers.safetensors.names import ADAPTER_CONFIG, ADAPTER_STEM, CONFIG
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, keyword
 from nqk._model.reading import SourceFile
 
 
@@ -146,8 +146,9 @@ def _read_config(checkpoint: Checkpoint) -> Config:
         )
     if folder.has(ADAPTER_CONFIG) and any(n.startswith(ADAPTER_STEM) for n in folder.entries()):
         raise CheckpointError(
-            f"{folder.describe()} holds an adapter, which the GGUF file would lack; merge it into"
-            " its model with PEFT's `merge_and_unload`, and save that"
+            f"{folder.describe()} holds an adapter, which the GGUF file would lack; to merge it,"
+            f" name that folder both as the source and with {keyword('base')}, or move the adapter"
+            " away if the model has it already"
         )
     if (config := checkpoint.config()) is None:
         raise CheckpointError(f"{folder.describe(CONFIG)} is missing, and GGUF needs its settings")

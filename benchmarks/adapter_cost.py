@@ -1,0 +1,82 @@
+"""What a LoRA adapter on every linear layer adds to the time and memory of `nqk quantize`.
+
+The base is a Llama of 1.1 billion random bfloat16 weights. Times are of whole processes, and
+medians of alternating runs. Private memory is as in `quantize_gguf`.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from benchmarks.checkpoint_to_gguf import BILLION
+from benchmarks.quantize_gguf import time_and_memory
+from devtools.generate_checkpoint import describe_llama
+from devtools.gguf_models import weights
+
+MOST_TIME, MOST_BYTES = 0.3, 100e6
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--format", default="Q4_K_M", help="a preset (default: %(default)s)")
+    add("--rank", type=int, default=16, help="the adapter's (default: %(default)s)")
+    add("--dora", action="store_true", help="give the adapter DoRA's magnitudes")
+    add("--layers", type=int, default=22, help="the base's (default: %(default)s)")
+    add("--runs", type=int, default=5, help="of each (default: %(default)s)")
+    add("--folder", type=Path, help="where to put the files, which are removed at the end")
+    return parser.parse_args()
+
+
+def generate(base: Path, adapter: Path, arguments: argparse.Namespace) -> None:
+    """Tensors of one shape share their values, which makes no difference to either run."""
+    shapes, rank = describe_llama(base, arguments.layers, 2048, **BILLION), arguments.rank
+    values = {shape: weights(shape, dtype="bfloat16") for shape in set(shapes.values())}
+    save_file({name: values[shape] for name, shape in shapes.items()}, base / "model.safetensors")
+    tensors = {}
+    for name in (name for name in shapes if name.endswith("_proj.weight")):
+        (rows, columns), stem = shapes[name], f"base_model.model.{name.removesuffix('.weight')}"
+        tensors[f"{stem}.lora_A.weight"] = weights((rank, columns), dtype="float32")
+        tensors[f"{stem}.lora_B.weight"] = weights((rows, rank), dtype="float32")
+        if arguments.dora:
+            tensors[f"{stem}.lora_magnitude_vector"] = np.ones(rows, np.float32)
+    adapter.mkdir()
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "use_dora": arguments.dora}
+    config["base_model_name_or_path"] = str(base)
+    (adapter / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
+
+
+def main(arguments: argparse.Namespace, folder: Path) -> None:
+    generate(folder / "base", folder / "adapter", arguments)
+    nqk = [sys.executable, "-m", "nqk", "quantize", "--format", arguments.format]
+    runs: dict[str, list[tuple[float, int]]] = {"base": [], "adapter": []}
+    for _ in range(1 + arguments.runs):  # The first fills the caches of kernels and of pages.
+        for name, own in runs.items():
+            os.sync()
+            own.append(time_and_memory(*nqk, folder / name, output := folder / "out.gguf"))
+            output.unlink()
+    figures = []
+    for name, (_, *own) in runs.items():
+        seconds, peak = statistics.median(run[0] for run in own), max(run[1] for run in own)
+        print(f"{name:15}{seconds:7.2f} s{peak / 1e6:6.0f} MB private")
+        figures.append((seconds, peak))
+    time, memory = figures[1][0] / figures[0][0] - 1, figures[1][1] - figures[0][1]
+    verdicts = [
+        "MISSED" if is_over else "met" for is_over in (time > MOST_TIME, memory > MOST_BYTES)
+    ]
+    print(f"Time: {time:+.0%}; goal {MOST_TIME:.0%}: {verdicts[0]}")
+    print(f"Memory: {memory / 1e6:+.0f} MB; goal {MOST_BYTES / 1e6:.0f} MB: {verdicts[1]}")
+
+
+if __name__ == "__main__":
+    options = parse_arguments()
+    with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
+        main(options, Path(scratch))

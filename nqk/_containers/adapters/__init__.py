@@ -1,0 +1,1 @@
+"""A PEFT LoRA adapter and its base, read as one safetensors checkpoint."""
