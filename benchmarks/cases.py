@@ -92,9 +92,10 @@ CASES = [
     ),
     *(
         Case(f"decode {f}", decode(f), {"copy": 2.0}, is_published=False)
-        for f in [*TIMES_GGML_WITH_CODEBOOKS, "q1_0"]
+        for f in [*TIMES_GGML_WITH_CODEBOOKS, "q1_0", "q2_0"]
     ),
     Case("encode q1_0", encode("q1_0", beside_copy=True), is_published=False),
+    _unpublished("encode q2_0", encode("q2_0", beside_copy=True), _NEAR_COPY),
     _unpublished("encode f8_e4m3", encode_float8(), _NEAR_COPY),
     *(Case(f"gguf {t}", gguf_quantize(t), faster={"gguf": x}) for t, x in _TIMES_GGUF.items()),
     Case("gguf F16", gguf_quantize("F16")),

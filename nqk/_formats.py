@@ -230,6 +230,7 @@ _ROWS: list[Format] = [
         needs_importance=False,
     ),
     _unsearched("q1_0", 41, 128, 18, "signs with a scale for every 128", fallback="q4_0"),
+    _unsearched("q2_0", 42, 64, 18, "-1, 0, 1 or 2 with a scale for every 64", fallback="q4_0"),
     _unsearched(
         "tq1_0", 34, 256, 54, "-1, 0 or 1, five to a byte", fallback="q4_0", float16_at=(52,)
     ),

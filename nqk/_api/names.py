@@ -13,8 +13,9 @@ AffineName = Literal[
 ]  # fmt: skip
 BlockName = Literal[
     "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl",
-    "iq4_xs", "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "q1_0",
+    "iq4_xs", "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "q1_0", "q2_0",
     "tq1_0", "tq2_0", "mxfp4", "nvfp4", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K",
     "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S",
-    "IQ3_XXS", "IQ3_S", "Q1_0", "TQ1_0", "TQ2_0", "MXFP4", "NVFP4", "ggml_mxfp4", "ggml_nvfp4",
+    "IQ3_XXS", "IQ3_S", "Q1_0", "Q2_0", "TQ1_0", "TQ2_0", "MXFP4", "NVFP4", "ggml_mxfp4",
+    "ggml_nvfp4",
 ]  # fmt: skip

@@ -23,7 +23,7 @@ _FLOAT_BITS = {
     "float32": ("<u4", 0x7F80 << 16),
     "float64": ("<u8", 0x7FF0 << 48),
 }
-_FLOAT16_AT = {row.name: row.float16_at for row in BLOCK_FORMATS} | {"q8_1": (0, 2), "q2_0": (0,)}
+_FLOAT16_AT = {row.name: row.float16_at for row in BLOCK_FORMATS} | {"q8_1": (0, 2)}
 _E8M0_NAN, _E4M3_NAN = 0xFF, 0x7F
 _LARGEST_MXFP4_SCALE = 252  # Above it, the largest code overflows float32.
 

@@ -66,16 +66,7 @@ class StoredType:
         if self.dtype is not None:
             return slab.view(self.dtype)
         with np.errstate(all="ignore"):
-            if self.name == "q2_0":
-                return _decode_q2_0(slab.reshape(-1, self.block_bytes))
             return nqk.dequantize(nqk.BlockTensor(slab, self.name))
-
-
-def _decode_q2_0(blocks: Bytes) -> NDArray[np.float32]:
-    """A float16 scale, then the levels -1 to 2. It is too new to write, so it has no kernel."""
-    codes = blocks[:, 2:, None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3
-    values = (codes - np.float32(1)) * blocks[:, None, :2].copy().view("<f2")
-    return np.ravel(values).astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True)

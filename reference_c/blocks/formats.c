@@ -24,6 +24,7 @@ static const blk_format formats[] = {
     {SHAPE("q5_1", BLK_OFFSET, 32, 24, 32, 5, 0), .offset_unit_at = 2,
      .fields = {CODES(32, 4, 1, 4, 1), CODES(32, 0, 4, 8, 16)}},
 
+    {SHAPE("q2_0", BLK_TERNARY, 64, 18, 64, 2, 0), .fields = {CODES(64, 0, 2, 2, 1)}},
     {SHAPE("tq1_0", BLK_TERNARY, 256, 54, 256, 2, 0), .unit_at = 52},
     {SHAPE("tq2_0", BLK_TERNARY, 256, 66, 256, 2, 0), .unit_at = 64,
      .fields = {CODES(256, 0, 2, 0, 32)}},

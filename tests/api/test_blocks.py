@@ -46,6 +46,7 @@ def test_first_of_equal_magnitudes_sets_the_sign(library):
 def test_ties(library):
     assert hex_of(library, "q8_0", 127, 2.5, -2.5, 0.49999997)[:12] == "003C7F03FD00"
     assert hex_of(library, "q4_0", -8, 2.5, -2.5)[:10] == "003C808B86"
+    assert hex_of(library, "q2_0", 1, 0.5, -0.5, 0.49999997, -1)[:10] == "003C4A5455"
 
 
 @pytest.mark.parametrize(
@@ -56,6 +57,7 @@ def test_ties(library):
         ("q4_1", "00" * 20),
         ("q5_0", "0080" + "00" * 20),
         ("q5_1", "00" * 24),
+        ("q2_0", "0000" + "55" * 16),
         ("tq1_0", "80" * 48 + "7F" * 4 + "0000"),
         ("tq2_0", "55" * 64 + "0000"),
     ],

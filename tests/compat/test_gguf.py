@@ -22,7 +22,7 @@ from tests.support.block_cases import (
 from tests.support.compare import assert_same
 
 IN_HOST = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "TQ1_0", "TQ2_0", "MXFP4", "BF16", "F16", "F32"]
-KNOWN = [name for name in BLOCK_FORMATS if name != "q1_0"]  # gguf has no class for that one.
+KNOWN = [name for name in BLOCK_FORMATS if name not in ("q1_0", "q2_0")]  # gguf has no classes.
 NEW = [name for name in map(str.upper, KNOWN) if name not in IN_HOST]
 X = heavy_tailed((35, 512))
 

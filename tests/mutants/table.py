@@ -142,6 +142,7 @@ MUTANTS = [
         ("tie of zeros", "blocks/statistics", "minimum(row(x, first + i), least)",
          "minimum(least, row(x, first + i))"),
     ),
+    *_block("q2_0", ("shift", "blocks/streamed", "0x01041040", "0x01041020")),
     *_block("tq1_0", ("shift", "blocks/direct", "256 + 242)", "256 + 121)")),
     *_block(
         "q4_k",

@@ -9,7 +9,6 @@ from tests import reference
 from tests.support import ggml_digests
 from tests.support.block_cases import (
     BLOCK_FORMATS,
-    each_format,
     each_format_as_ggml,
     heavy_tailed,
     random_blocks,
@@ -37,17 +36,18 @@ def test_bytes_are_ggmls(library, format):
     assert ggml_digests.digests(quantize, format) == ggml_digests.recorded()[format]
 
 
-@each_format
+@pytest.mark.parametrize("format", [name for name in BLOCK_FORMATS if name != "q2_0"])
 def test_traits_are_ggufs(format):
+    """Q2_0 is newer than the package."""
     row = nqk.FORMATS[format]
     assert row.ggml_type == gguf_type(format)
     assert (row.block_size, row.block_bytes) == gguf.GGML_QUANT_SIZES[gguf_type(format)]
 
 
-@pytest.mark.parametrize("format", [name for name in BLOCK_FORMATS if name != "q1_0"])
+@pytest.mark.parametrize("format", [name for name in BLOCK_FORMATS if name not in ("q1_0", "q2_0")])
 @each_library
 def test_decoding_is_ggufs(library, format):
-    """gguf cannot decode Q1_0, which the hosts' tests give to ggml itself."""
+    """gguf cannot decode Q1_0 or Q2_0, which the hosts' tests give to ggml itself."""
     for q in (nqk.quantize(heavy_tailed((2, 3, 512)), format), random_blocks(format, 2003)):
         with np.errstate(all="ignore"):
             expected = gguf.dequantize(q.data, gguf_type(format))

@@ -219,6 +219,7 @@ _ROWS = [
     _preset("IQ4_NL", 25, "iq4_nl", **_NONLINEAR),
     _preset("IQ4_XS", 30, "iq4_xs", **_NONLINEAR),
     _preset("Q1_0", 40, "q1_0"),
+    _preset("Q2_0", 41, "q2_0", embedding=[("q4_k",)]),
     _preset("TQ1_0", 36, "tq1_0", embedding=[("q4_k",)]),
     _preset("TQ2_0", 37, "tq2_0", embedding=[("q4_k",)]),
     _preset("MXFP4_MOE", 38, "mxfp4"),

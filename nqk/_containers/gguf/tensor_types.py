@@ -22,7 +22,7 @@ _WRITABLE = [
     _type("f8_e4m3", 43, 1, 1, ml_dtypes.float8_e4m3fn),
     *(_type(f.name, f.ggml_type, f.block_size, f.block_bytes) for f in BLOCK_FORMATS),
 ]
-_ONLY_READ = [_type("f64", 28, 1, 8, "<f8"), _type("q2_0", 42, 64, 18)]
+_ONLY_READ = [_type("f64", 28, 1, 8, "<f8")]
 _ONLY_COPIED = [
     _type("q8_1", 9, 32, 36),
     _type("q8_k", 15, 256, 292),
@@ -61,6 +61,4 @@ def type_of(storage: Storage) -> StoredType:
 
 def activations_of(kind: StoredType) -> str:
     """The type to which llama.cpp rounds the inputs of a matrix that nqk can decode."""
-    if kind in _ONLY_READ:
-        return "q8_0" if kind.is_quantized else "float32"
     return storage_of(kind).format.activations

@@ -101,6 +101,7 @@ TQ2_0 = *_planes(0, 256, 2, 32), _half(SCALE, 64)
 MXFP4 = _field(SUB_SCALES, 0, 8, 0), *_planes(1, 32, 4, 16)
 NVFP4 = *_planes(0, 4, 8, 1, first=SUB_SCALES), *_planes(4, 64, 4, 8)
 Q1_0 = _half(SCALE, 0), *_planes(2, 128, 1, 1)
+Q2_0 = _half(SCALE, 0), *_planes(2, 64, 2, 1)
 IQ1_S = (
     _half(SCALE, 0),
     *_planes(2, 32, 8, 1, first=INDICES),

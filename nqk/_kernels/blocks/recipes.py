@@ -160,6 +160,7 @@ RECIPES = {
         (weigh.as_given, direct.fit_signs),
         levels=direct.sign_levels,
     ),
+    "q2_0": Recipe(Scheme(64, 64, top=3, zero=1), layouts.Q2_0, None),
     "tq1_0": Recipe(
         Scheme(256, 256, top=2, zero=1),
         layouts.TQ1_0,

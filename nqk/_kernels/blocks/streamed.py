@@ -1,4 +1,4 @@
-"""Q4_0, Q5_0, Q8_0, TQ2_0 and MXFP4 without importance.
+"""Q4_0, Q5_0, Q8_0, Q2_0, TQ2_0 and MXFP4 without importance.
 
 They do so little arithmetic that turning blocks on their side would double it. So only the scales
 of 16 blocks share a vector, and each block is then encoded where it lies.
@@ -11,11 +11,11 @@ import numpy as np
 
 from nqk._kernels.blocks.direct import finite_reciprocal, steps_away_from_ties
 from nqk._kernels.blocks.microscaled import fp4_code, mxfp4_exponent, mxfp4_reach, power_scale
-from nqk._kernels.floats import load_float32, to_stored
+from nqk._kernels.floats import load_float32, to_stored, to_working
 from nqk._runtime.arithmetic import bitcast, bits_of, convert, maximum, minimum, select, splat
 from nqk._runtime.jit import inline
 from nqk._runtime.lanes import any_lane, greatest_of_rows, lane, mask_bits
-from nqk._runtime.memory import Array, element, load, prefetch, scratch, store
+from nqk._runtime.memory import Array, element, load, load_lanes, prefetch, scratch, store
 from nqk._runtime.vector import LANES, Vector
 
 _AHEAD = 2048
@@ -123,8 +123,19 @@ def _put_q8(x: Array, source: int, gain: float, _: float, data: Array, at: int) 
 
 
 @inline
-def _prepare_tq2(largest: Vector) -> tuple[Vector, Vector, Vector]:
+def _prepare_ternary(largest: Vector) -> tuple[Vector, Vector, Vector]:
     return _halves(largest), finite_reciprocal(largest)[0], largest
+
+
+@inline
+def _put_q2(x: Array, source: int, gain: float, _: float, data: Array, at: int) -> None:
+    """The four codes in a byte are neighbours. No weight is above the scale, so none is 3."""
+    for part in range(0, 64, LANES):
+        prefetch(x, source + part + _AHEAD)
+    values = convert(to_working(load_lanes(64, x, source)), np.float32)
+    fours = bitcast(convert(steps_away_from_ties(values * gain) + 1, data), np.uint32)
+    # The product has the low two bits of each of a word's bytes in its top byte.
+    store(data, at, convert(fours * 0x01041040 >> 24, data))
 
 
 @inline
@@ -154,7 +165,8 @@ _STREAMS = {
     "q4_0": _by_peak(8),
     "q5_0": _by_peak(16),
     "q8_0": _Stream(magnitudes, _prepare_q8, _put_q8),
-    "tq2_0": _Stream(magnitudes, _prepare_tq2, _put_tq2, scale_at=64, codes_at=0),
+    "q2_0": _Stream(magnitudes, _prepare_ternary, _put_q2),
+    "tq2_0": _Stream(magnitudes, _prepare_ternary, _put_tq2, scale_at=64, codes_at=0),
     "mxfp4": _Stream(magnitudes, _prepare_mxfp4, _put_mxfp4, scale_bytes=1, codes_at=1),
 }
 

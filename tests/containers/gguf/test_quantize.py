@@ -211,7 +211,7 @@ def test_an_option_that_changes_nothing_is_noted(quantize, tmp_path, options, no
     ("preset", "options", "cause"),
     [
         ("Q4_KM", {}, "nearest are q4_k_m"),
-        ("Q4_0", {"output_tensor_type": "q2_0"}, "cannot write q2_0"),
+        ("Q4_0", {"output_tensor_type": "q8_k"}, "cannot write q8_k"),
         ("Q4_0", {"token_embedding_type": ""}, "unknown tensor type"),
         ("Q4_0", {"tensor_types": {"(": "q8_0"}}, "not a regular expression"),
     ],

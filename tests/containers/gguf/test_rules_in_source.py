@@ -91,6 +91,5 @@ def test_a_mix_is_labelled_as_llama_cpp_would_guess():
     numbers = dict(re.findall(r"(LLAMA_FTYPE_\w+) += (\d+)", header))
     guesses = re.findall(r"case GGML_TYPE_(\w+): +ftype = (\w+);", source_of("model-loader"))
     expected = {kind.lower(): int(numbers[label]) for kind, label in guesses}
-    del expected["q2_0"]
     assert len(expected) > 25
     assert {kind: FILE_TYPES.get(kind) for kind in expected} == expected

@@ -11,6 +11,8 @@ from nqk._containers.gguf.model import GgufModel
 from nqk._containers.gguf.presets import PRESETS
 from nqk._containers.gguf.tensor_types import TYPES
 from nqk._model.damage import find_damage
+from nqk._model.reading import SourceFile
+from nqk._model.tensors import StoredTensor
 from tests.support.block_cases import CODEBOOKS, each_codebook
 
 pytestmark = pytest.mark.llama_cpp
@@ -86,6 +88,17 @@ def test_llama_cpp_runs_codewords_as_the_floats_that_they_stand_for(
     assert np.linalg.norm(ours - expected) < 0.1 * np.linalg.norm(expected)
 
 
+def test_llama_cpp_runs_a_ternary_model_in_q2_0_as_the_original(tmp_path):
+    shapes = enumerate(models.llama_shapes().items())
+    matrices = {name: models.weights(s, np.float32, n) for n, (name, s) in shapes if len(s) > 1}
+    ternary = {name: np.rint(16 * x).clip(-1, 1) / 16 for name, x in matrices.items()}
+    source, out = models.save_llama(tmp_path / "in.gguf", replaced=ternary), tmp_path / "out.gguf"
+    result = nqk.quantize_file(source, out, "Q2_0", pure=True)
+    assert ({t.format for t in result.tensors}, result.relative_error) == ({"q2_0", "f32"}, 0)
+    ours, expected = (last_output(path, "w1 w2")[1] for path in (out, source))
+    assert np.linalg.norm(ours - expected) < 0.05 * np.linalg.norm(expected)
+
+
 def test_with_llama_imatrix_in_its_old_form(same_file, model, measure):
     same_file(model, "Q4_K_M", imatrix=measure("imatrix.dat", "--output-format", "dat"))
 
@@ -127,7 +140,7 @@ def test_split_files(same_file, model, tmp_path, flags):
     same_file(min(tmp_path.glob("part-*")), "Q4_K_M")
 
 
-@pytest.mark.parametrize("first", ["Q8_0", "Q5_K_M", "IQ3_S"])
+@pytest.mark.parametrize("first", ["Q8_0", "Q5_K_M", "IQ3_S", "Q2_0"])
 def test_requantizing(same_file, model, tmp_path, first):
     run("llama-quantize", model, tmp_path / "first.gguf", first, 1)
     same_file(tmp_path / "first.gguf", "Q4_K_M", "--allow-requantize", allow_requantize=True)
@@ -195,18 +208,19 @@ def test_the_table_of_types(ggml, name):
     assert library.ggml_type_size(kind.ggml_number) == kind.block_bytes
 
 
-# ggml's check does not know q8_1 or q2_0, and lets every nvfp4 scale pass.
+# ggml's check does not know q8_1, and lets every nvfp4 scale pass.
 @pytest.mark.parametrize(
     "name",
-    [name for name in TYPES if TYPES[name].is_quantized and name not in ("q8_1", "q2_0", "nvfp4")],
+    [name for name in TYPES if TYPES[name].is_quantized and name not in ("q8_1", "nvfp4")],
 )
 def test_damage_is_what_ggml_refuses(ggml, tmp_path, capfd, name):
     kind = TYPES[name]
     blocks = np.random.default_rng(0).integers(0, 256, (3000, kind.block_bytes), np.uint8)
     check = ggml[1].ggml_validate_row_data
     refused = [not check(kind.ggml_number, block.tobytes(), len(block)) for block in blocks]
-    path = models.save(tmp_path / "model.gguf", {"x": (blocks, models.Type[name.upper()])})
-    found = find_damage(GgufModel(path).tensors[0], lambda _: None)
+    blocks.tofile(path := tmp_path / "blocks")
+    tensor = StoredTensor("x", (len(blocks), kind.block_size), kind, SourceFile.at(path), 0)
+    found = find_damage(tensor, lambda _: None)
     found = [damage for damage in found if damage.problem != "broken"]
     assert min(damage.first_index for damage in found) == [refused.index(True), 0]
     # A block with two scales may count under both problems.
