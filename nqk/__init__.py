@@ -31,7 +31,7 @@ if _TYPE_CHECKING:
     from nqk._formats import FORMATS as FORMATS
     from nqk._model.results import FileResult as FileResult
     from nqk._model.results import TensorResult as TensorResult
-    from nqk._pipeline.quantize_file import quantize_file as quantize_file
+    from nqk._pipeline.entry import quantize_file as quantize_file
     from nqk._runtime.parallel import get_num_threads as get_num_threads
     from nqk._runtime.parallel import set_num_threads as set_num_threads
     from nqk.compat._patching import patch as patch
@@ -61,7 +61,7 @@ _HOMES = {
     "pack_bits": "_api.packing",
     "patch": "compat._patching",
     "quantize": "_api.quantize",
-    "quantize_file": "_pipeline.quantize_file",
+    "quantize_file": "_pipeline.entry",
     "quantize_linear": "_api.linear",
     "round": "_api.rounding",
     "save": "_containers.safetensors.saved",

@@ -4,10 +4,10 @@ import argparse
 from typing import NoReturn
 
 import nqk
-from nqk._cli import compare, quantize, report, run, warmup
+from nqk._cli import compare, modelfile, quantize, report, run, warmup
 from nqk._errors import printable
 
-_COMMANDS = (quantize, report, compare, run, warmup)
+_COMMANDS = (quantize, report, compare, modelfile, run, warmup)
 
 
 class _OneLineParser(argparse.ArgumentParser):

@@ -11,6 +11,7 @@ from nqk._errors import OptionError
 from nqk._model.output import atomic_output
 from nqk._model.results import FileResult, TensorResult
 from nqk._pipeline.quantize_file import Conversion
+from nqk._pipeline.release import Release
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,6 +25,8 @@ def check_plan_files(conversion: Conversion, arguments: argparse.Namespace) -> N
     for path in filter(None, (arguments.save_plan, arguments.plot)):
         if not hasattr(conversion.request.options, "tensor_type_file"):
             raise OptionError("--save-plan and --plot apply only to GGUF")
+        if isinstance(conversion, Release):
+            raise OptionError("--save-plan and --plot apply to one file, and not to a release")
         conversion.add_output(path)
 
 

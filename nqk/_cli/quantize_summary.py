@@ -3,9 +3,11 @@
 import re
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 
 from nqk._cli.plan_files import by_role_and_layer, layer_and_role
 from nqk._cli.text import aligned, counted, with_prefix
+from nqk._model.publisher import Commands
 from nqk._model.results import FileResult, TensorResult
 
 _WORST = 3
@@ -13,23 +15,17 @@ _WORST = 3
 
 def lines(result: FileResult, plan: list[TensorResult] | None) -> Iterator[str]:
     """Yields the summary. Under a budget, `plan` holds the tensors whose types were chosen."""
-    how = "with a type for each tensor" if plan else f"as {result.format}"
-    yield f"{'Would write' if result.dry_run else 'Wrote'} {result.destination} {how}"
-    before, after = result.source_file_bytes or 0, result.file_bytes or 0
-    share = f" ({after / before:.1%})" if before else ""
-    yield f"Size: {with_prefix(before, 'B')} -> {with_prefix(after, 'B')}{share}"
-    if result.relative_error is not None:
-        yield (
-            f"Error: {_percent(result.relative_error)} (RMS error over RMS weight);"
-            f" largest {result.largest_error:.3g}"
-        )
     quantized = [tensor for tensor in result.tensors if tensor.quantized]
-    yield ""
     yield f"Converted {_amount(quantized)}"
     for format, group in _grouped(quantized, lambda tensor: tensor.format).items():
         yield f"  {format}: {_amount(group)}"
         if result.dry_run and not plan:
             yield from _names(group)
+    if result.relative_error is not None:
+        yield (
+            f"Error: {_percent(result.relative_error)} (RMS error over RMS weight);"
+            f" largest {result.largest_error:.3g}"
+        )
     if result.dry_run and plan:
         yield from _plan_lines(plan)
     if measured := [(t.relative_error, t.name) for t in quantized if t.relative_error]:
@@ -45,6 +41,39 @@ def lines(result: FileResult, plan: list[TensorResult] | None) -> Iterator[str]:
                 yield from _names(group)
     for note in result.notes:
         yield from ("", f"Note: {note}")
+    yield ""
+    how = "with a type for each tensor" if plan else f"as {result.format}"
+    yield f"{'Would write' if result.dry_run else 'Wrote'} {result.destination} {how}"
+    before, after = result.source_file_bytes or 0, result.file_bytes or 0
+    share = f" ({after / before:.1%})" if before else ""
+    yield f"Size: {with_prefix(before, 'B')} -> {with_prefix(after, 'B')}{share}"
+    if result.kl_divergence is not None:
+        yield f"KL divergence from the source: {result.kl_divergence:.3g}"
+
+
+def release_lines(result: FileResult) -> Iterator[str]:
+    """Yields the notes, each once, and then a row for each file."""
+    names = [Path(file.destination).name for file in result.files]
+    for note in dict.fromkeys(note for file in result.files for note in file.notes):
+        own = [name for name, file in zip(names, result.files, strict=True) if note in file.notes]
+        yield from (f"Note{'' if own == names else ' on ' + ', '.join(own)}: {note}", "")
+    for note in result.notes:
+        yield from (f"Note: {note}", "")
+    before = result.source_file_bytes or 0
+    verb = "Would write" if result.dry_run else "Wrote"
+    yield f"{verb} {result.destination} from a source of {with_prefix(before, 'B')}"
+    rows = [["File", "Size", "Of the source", "KL divergence"]]
+    for name, file in zip(names, result.files, strict=True):
+        size, kl = file.file_bytes or 0, file.kl_divergence
+        share = f"{size / before:.1%}" if before else ""
+        rows.append([name, with_prefix(size, "B"), share, "" if kl is None else f"{kl:.3g}"])
+    columns = 3 + any(row[3] for row in rows[1:])
+    yield from (f"  {line}" for line in aligned([row[:columns] for row in rows]))
+
+
+def command_lines(commands: Commands) -> Iterator[str]:
+    for program, own in commands.items():
+        yield from ("", f"To run it in {program}:", *(f"  {line}" for line in own))
 
 
 def _plan_lines(tensors: list[TensorResult]) -> Iterator[str]:

@@ -36,7 +36,7 @@ def _parts(report: Report, worst: int) -> Iterator[RenderableType]:
         yield from (
             "",
             _presets(report.presets),
-            "* needs --imatrix or --calibrate. --size gives any size between these.",
+            "* needs an importance matrix. --size gives any size between these.",
         )
     if report.damaged is not None:
         yield ""

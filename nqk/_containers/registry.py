@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from nqk._containers.adapters.adapter import Adapter
@@ -131,6 +132,23 @@ def outputs_for(source: type[Container]) -> list[type[Container]]:
     return [kind for kind in CONTAINERS if kind is source or source.name in kind.converts]
 
 
+def judge_release(
+    source: str, name: str, formats: Sequence[str], budgets: int
+) -> type[Container] | None:
+    """The container of a release, if the formats and the number of budgets ask for one."""
+    suffix, has_slash = Path(name).suffix.lower(), name.endswith(("/", os.sep))
+    is_file = not has_slash and (_is_file_name(name) or suffix in _OTHER_FILES)
+    if is_file or not (name and (formats or budgets)):
+        return None
+    own = container_of(source)
+    if not (has_slash or own.writes_folders or Path(name).is_dir()):
+        return None
+    for kind in outputs_for(own):
+        if kind.publisher and (kind is own or budgets or any(map(kind.publisher.claims, formats))):
+            return kind
+    return None
+
+
 def judge_destination(source: type[Container], name: str) -> tuple[type[Container], bool]:
     """The container that a destination's name asks for, and whether it is to be a folder."""
     if not name:
@@ -144,7 +162,8 @@ def judge_destination(source: type[Container], name: str) -> tuple[type[Containe
         return source, True
     if not (has_slash or is_foreign or source.other_suffixes is None):
         return source, False
-    endings = [kind.suffix for kind in possible] + ["/ for a folder"] * source.writes_folders
+    has_folders = source.writes_folders or source.publisher is not None
+    endings = [kind.suffix for kind in possible] + ["/ for a folder"] * has_folders
     what = "a folder" if has_slash else f"a {suffix} file" if suffix else "that"
     raise OptionError(
         f"{name}: nqk does not write {what} from {source.name}; end the name in"

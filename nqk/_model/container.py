@@ -9,6 +9,7 @@ import numpy as np
 
 from nqk._model.options import Options
 from nqk._model.plan import Plan, Sensitivity, Step
+from nqk._model.publisher import Publisher
 from nqk._model.request import Request
 from nqk._model.results import PresetSize
 from nqk._model.tensors import Model, StoredTensor
@@ -27,6 +28,8 @@ class Container(ABC):
     converts: ClassVar[Sequence[str]] = ()
     """The names of the other containers that may be its source."""
     options: ClassVar[type[Options]] = Options
+    publisher: ClassVar[Publisher | None] = None
+    """Only a `MixedContainer` may have one."""
 
     @classmethod
     def holds(cls, path: Path) -> bool:
@@ -88,6 +91,14 @@ class MixedContainer(Container):
 
     def basis_fingerprint(self) -> str:
         """Tells apart the files that `basis` may stand for."""
+        return ""
+
+    def label(self, plan: Plan) -> str:
+        """What the name of a release's file calls its types."""
+        return plan.format
+
+    def advice_for_better(self) -> str:
+        """A sentence that follows a choice of types from the weights alone."""
         return ""
 
     def advice_for_less(self, candidates: Sequence[Sequence[Step]]) -> str:

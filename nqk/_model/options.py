@@ -28,6 +28,8 @@ class Option:
     parse: Callable[[str], Any] = str
     """From the text on a command line to a value."""
     repeats: bool = False
+    several: bool = False
+    """Whether a release takes several values, with commas or by repeating the flag."""
     joins: str | None = None
     """Another option, among whose values its own count in the order of the command line."""
 

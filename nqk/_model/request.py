@@ -22,13 +22,19 @@ class Budget(Options):
     about = (
         "In place of a format, gives each tensor of a GGUF file its own type, for the least"
         " predicted KL divergence in all. Calibration predicts best, and then an importance matrix."
+        " With a folder as the destination, a list such as 2GB,3GB gives a file for each."
     )
 
     size: int | None = option(
-        None, "of the whole file, such as 4.5GB or 800MiB", "SIZE", convert=as_size
+        None, "of the whole file, such as 4.5GB or 800MiB", "SIZE", convert=as_size, several=True
     )
     bits: float | None = option(
-        None, "for each weight, such as 3.2", "N", convert=positive_up_to(64), parse=float
+        None,
+        "for each weight, such as 3.2",
+        "N",
+        convert=positive_up_to(64),
+        parse=float,
+        several=True,
     )
     measurements: Path | None = option(
         None, "keep them here, or use them for another size", "FILE", convert=as_path

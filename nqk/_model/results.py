@@ -67,6 +67,8 @@ class FileResult:
     """If it was calibrated: from the source, on held-out text."""
     uncalibrated_kl_divergence: float | None = None
     """The same with the same types and round-to-nearest."""
+    files: tuple["FileResult", ...] = ()
+    """Of a release: the result for each of its model files."""
 
     def __repr__(self) -> str:
         return f"<FileResult: {self.destination!r}, {self.format}, {self.bytes:,} bytes>"

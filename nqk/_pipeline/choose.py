@@ -72,7 +72,9 @@ def choose(
         picked = dict(zip(choices, numbers, strict=True))
         plan = container.lay_out([own[picked.get(own[0].tensor.name, 0)] for own in candidates])
         if (excess := _excess(plan, budget)) <= 0:
-            return _noted(plan, budget, f"Types were chosen by {measured.describe()}.")
+            advice = container.advice_for_better() if measured.basis == "weights" else ""
+            how = f"Types were chosen by {measured.describe()}. {advice}"
+            return _noted(plan, budget, how.rstrip())
         most = max(most - excess, least)  # for more shards' headers
 
 

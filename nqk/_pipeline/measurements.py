@@ -27,7 +27,7 @@ _TRIED_WEIGHTS, _TRIED_WITH_CALIBRATION = 1 << 14, 1 << 18
 _BASES = {
     "calibration": "their measured effect on the model's predictions",
     "imatrix": "their error under the importance matrix, and their tensors' roles",
-    "weights": "their error and their tensors' roles (calibration would choose better)",
+    "weights": "their error and their tensors' roles",
 }
 
 

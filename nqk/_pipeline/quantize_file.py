@@ -1,6 +1,5 @@
-"""`nqk.quantize_file`: the one flow from a model to its smaller copy, for every container."""
+"""The one flow from a model to its smaller copy, for every container."""
 
-import inspect
 import os
 import re
 from collections.abc import Iterator
@@ -12,9 +11,11 @@ from nqk._calibration.settings import Settings
 from nqk._calibration.store import Store
 from nqk._containers import registry
 from nqk._errors import OptionError, keyword
+from nqk._model.blueprint import Blueprint
 from nqk._model.container import Container, MixedContainer
 from nqk._model.destination import check_apart, check_destination, check_sources
 from nqk._model.options import Options
+from nqk._model.publisher import Commands
 from nqk._model.request import Budget, Request
 from nqk._model.results import FileResult
 from nqk._model.tensors import Model
@@ -31,48 +32,9 @@ if TYPE_CHECKING:
 PathName = str | os.PathLike[str]
 
 
-def quantize_file(
-    source: PathName, destination: PathName, format: str | None = None, **options: Any
-) -> FileResult:
-    """Write a smaller copy of a model, which appears at `destination` whole or not at all.
-
-    `source` is a GGUF or ONNX file, or a safetensors file, folder or hub name. The output is GGUF
-    if the source is, or if `destination` ends in .gguf. Then `format` is one of llama-quantize's
-    presets, and the options from `types` to `split_max_size` apply. Otherwise it is int4 or int8,
-    or for safetensors a float type, MX or NVFP4, and `block`, `symmetric` and `search_scales`
-    apply. An option of the other kind is an `OptionError`.
-    `progress` is called with the weights written so far and their total. `revision` is a hub
-    model's branch or commit. A PEFT LoRA adapter is merged into the base that its config names, or
-    into `base`.
-
-    In place of a format, `size` (bytes, or such as "4.5GB") or `bits` a weight has each GGUF
-    tensor's type chosen, out of `types` if given. `measurements` is a file that keeps their costs.
-
-    `calibrate` is a text file, or True to sample text from the model. `calibration_progress` is
-    called with a stage's name, its work so far and its total.
-
-    >>> nqk.quantize_file("model.gguf", "out.gguf", "Q8_0").relative_error < 0.01
-    True
-    """
-    return Conversion(source, destination, format, **options).run()
-
-
 def option_groups() -> list[type[Options]]:
     """The classes that declare `quantize_file`'s keywords, and so the command line's flags."""
     return [*dict.fromkeys([Request, Budget, Settings, *(k.options for k in registry.CONTAINERS)])]
-
-
-def _signature() -> inspect.Signature:
-    """`quantize_file`'s signature with every declared option, for `help` and editors."""
-    *first, _ = inspect.signature(quantize_file).parameters.values()
-    declared = (pair[:2] for group in option_groups() for pair in group.declared())
-    only = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Signature(
-        [*first, *(inspect.Parameter(n, only, default=d) for n, d in declared)]
-    )
-
-
-vars(quantize_file)["__signature__"] = _signature()
 
 
 def _takes(container: type[Container], group: type[Options]) -> bool:
@@ -93,17 +55,13 @@ class Conversion:
         }
         for name in options:
             raise TypeError(f"quantize_file() got an unexpected keyword argument {name!r}")
-        if not isinstance(format, str | None):
-            raise TypeError(f"format must be a name, such as 'int4' or 'Q4_K_M', not {format!r}")
         groups: Any = {group: group(**given[group]) for group in given if group is not Request}
         budget, self.settings = groups[Budget], groups[Settings]
         if [format, budget.size, budget.bits].count(None) != 2:
             names = map(keyword, ("format", "size", "bits"))
             raise OptionError("pass one of {}, {} and {}".format(*names))
         self.settings.check(has_executor=given[Request].get("executor") is not None)
-        self._kind, is_folder = registry.judge_destination(
-            registry.container_of(source), destination
-        )
+        self._kind, is_folder = self._judge(source, destination)
         for group, values in groups.items():
             for name in () if _takes(self._kind, group) else values.given():
                 takers = " and ".join(k.name for k in registry.CONTAINERS if _takes(k, group))
@@ -130,6 +88,9 @@ class Conversion:
         self._kind.check_request(request)
         self._make_plan(self._kind.view(registry.open_source(request), request))
 
+    def _judge(self, source: str, destination: str) -> tuple[type[Container], bool]:
+        return registry.judge_destination(registry.container_of(source), destination)
+
     def _make_plan(self, model: Model) -> None:
         """Plans with each tensor's smallest candidate. Under a budget, `run` chooses again."""
         self._model, self._container = model, self._kind(model, self.request)
@@ -153,8 +114,13 @@ class Conversion:
         self._check_outputs()
         check_destination(path, self.sources, force=self.request.force)
 
+    @property
+    def _blueprint(self) -> Blueprint:
+        """Of what appears at the destination."""
+        return self.plan.blueprint
+
     def _check_outputs(self) -> None:
-        destination, blueprint = Path(self.request.destination), self.plan.blueprint
+        destination, blueprint = Path(self.request.destination), self._blueprint
         store = re.escape(Store.stem(destination)) + Store.ENDING
         check_apart(destination, self._outputs, f"{store}|{blueprint.siblings}")
         check_destination(destination, self.sources, blueprint, force=self.request.force)
@@ -173,6 +139,11 @@ class Conversion:
                 (self.plan,) = calibration.applied(self.plan)
             tallies = {} if request.dry_run else write(self.plan, request, self.sources)
         return summarize(self.plan, request, tallies)
+
+    def commands(self) -> Commands:
+        """How to run what was written."""
+        publisher, plans = self._kind.publisher, {self.request.destination: self.plan}
+        return publisher.commands(plans, is_release=False) if publisher else {}
 
     def _download(self) -> None:
         """Downloads a hub model's weights and plans again, unless a dry run needs none."""

@@ -38,6 +38,28 @@ def summarize(plan: Plan, request: Request, tallies: Mapping[str, Tally]) -> Fil
     )
 
 
+def summarize_release(
+    request: Request, files: Sequence[FileResult], texts: Mapping[str, str], notes: Sequence[str]
+) -> FileResult:
+    """Sizes are sums over the files. Tensors and errors are each file's own."""
+    beside = sum(len(text.encode()) for text in texts.values())
+    return FileResult(
+        source=request.source,
+        destination=request.destination,
+        format=",".join(file.format for file in files),
+        dry_run=request.dry_run,
+        source_bytes=files[0].source_bytes,
+        bytes=sum(file.bytes for file in files),
+        source_file_bytes=files[0].source_file_bytes,
+        file_bytes=beside + sum(file.file_bytes or 0 for file in files),
+        relative_error=None,
+        largest_error=None,
+        tensors=(),
+        notes=tuple(notes),
+        files=tuple(files),
+    )
+
+
 def _out_of_range(tensors: Sequence[TensorResult]) -> Iterator[str]:
     for format, advice in _UNSCALED.items():
         errors = {t.name: t.relative_error or 0 for t in tensors if t.format == format}

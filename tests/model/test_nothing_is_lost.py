@@ -26,7 +26,7 @@ def hold(done, total):
     print("writing", flush=True)
     time.sleep(60)
 from nqk._cli import quantize
-quantize.Conversion = lambda *names, real=quantize.Conversion, **options: real(
+quantize.start = lambda *names, real=quantize.start, **options: real(
     *names, **options | {"progress": hold}
 )
 sys.exit(main())

@@ -149,7 +149,7 @@ def test_the_head_is_rounded_for_the_columns_that_the_last_norm_enlarges(
 
 
 def test_codebook_types_wait_for_importance(sized, model, tmp_path):
-    with pytest.raises(ValueError, match="`calibrate` or `imatrix` allows smaller"):
+    with pytest.raises(ValueError, match="`imatrix` or `calibrate` allows smaller"):
         sized(bits=2.5, types=())
     sums = models.importance_sums(models.llama_shapes(layers=4))
     imatrix = models.save_imatrix(tmp_path / "imatrix.gguf", sums)
@@ -247,7 +247,8 @@ def test_refusals(quantize, model, out, options, cause):
 
 
 def test_safetensors_have_no_budget(quantize, llama, out):
-    assert "--size applies only to GGUF" in quantize(llama, out, "--size", "1GB").refusal(2)
+    refusal = quantize(llama, f"{out}.safetensors", "--size", "1GB").refusal(2)
+    assert "--size applies only to GGUF" in refusal
 
 
 def test_no_torch_is_imported(model, out):

@@ -42,7 +42,7 @@ def test_option_that_does_not_apply_to_gguf(refusal, tmp_path, option):
 @pytest.mark.parametrize(
     ("name", "format", "cause"),
     [
-        ("out", "Q4_K_M", "a destination that ends in .gguf"),
+        ("out.safetensors", "Q4_K_M", "a name that ends in .gguf or /"),
         ("out.gguf", "int4", "unknown GGUF preset 'int4'"),
         ("out.safetensors", "int4", "name a folder"),
         ("out.bin", "bfloat16", "a .bin file from safetensors; end the name in .gguf or"),
@@ -167,13 +167,6 @@ def test_wrong_path_is_not_blamed_on_the_options(refusal, tmp_path, options):
     assert "no such file" in refusal(tmp_path / "model.ggu", *options, name="out.gguf")
     (tmp_path / "model.gguf").touch()
     assert f"such as {tmp_path / 'model.gguf'}" in refusal(tmp_path, *options, name="out.gguf")
-
-
-def test_gguf_to_a_folder(quantize, tmp_path, out):
-    models.save(tmp_path / "model", {"a": matrix()})
-    assert "not write a folder from GGUF" in quantize(
-        tmp_path / "model", f"{out}/", "--format=q4_0"
-    ).refusal(2)
 
 
 @pytest.mark.parametrize("format", ["int4", "bfloat16"])

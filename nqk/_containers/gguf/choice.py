@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from nqk._containers.gguf import roles
+from nqk._containers.gguf.advice import ways_to_importance
 from nqk._containers.gguf.architectures import reason_for_floats
 from nqk._containers.gguf.model import GgufModel, layer_of
 from nqk._containers.gguf.options import GgufOptions
@@ -61,6 +62,7 @@ class TypePolicy:
         self._totals = Counter(role_of(tensor.name) for tensor in model.tensors)
         self._seen: Counter[Role] = Counter()
         self._chosen: list[str] = []
+        self._ways = ways_to_importance(model) or "importance; list another, such as q2_k"
 
     def candidates(self, tensor: StoredTensor) -> list[Step]:
         name, preset = tensor.name, self._preset
@@ -100,10 +102,7 @@ class TypePolicy:
         has_entry = not is_left_out and (self._request.is_calibrated or name in self._in_imatrix)
         kinds = [kind for kind in self._allowed if has_entry or kind.name not in NEED_IMPORTANCE]
         if not (kinds or is_left_out):
-            raise OptionError(
-                f"{keyword('types')}: for {name}, they all need {keyword('imatrix')} or"
-                f" {keyword('calibrate')}"
-            )
+            raise OptionError(f"{keyword('types')}: for {name}, they all need {self._ways}")
         reason = None if kinds else "the types that were listed need importance"
         kinds = kinds or [TYPES["q2_k"]]
         if not (fitting := [kind for kind in kinds if tensor.shape[-1] % kind.block_size == 0]):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from nqk._containers.gguf import importance
+from nqk._containers.gguf.advice import can_calibrate, ways_to_importance
 from nqk._containers.gguf.architectures import RUN_BY_LLAMA_CPP
 from nqk._containers.gguf.choice import TypePolicy
 from nqk._containers.gguf.completeness import check_gguf
@@ -19,6 +20,7 @@ from nqk._containers.gguf.model import GgufModel
 from nqk._containers.gguf.options import GgufOptions
 from nqk._containers.gguf.presets import FILE_TYPES, PRESETS, find_preset
 from nqk._containers.gguf.priors import GuessedImportance, Priors, guessed_sensitivity
+from nqk._containers.gguf.release.publisher import GgufPublisher
 from nqk._containers.gguf.roles import Architecture
 from nqk._containers.gguf.tensor_types import DECODABLE, type_of
 from nqk._containers.gguf.writer import Layout, shard_pattern
@@ -46,6 +48,7 @@ class Gguf(MixedContainer):
         f" of these model types: {', '.join(sorted(FAMILIES))}."
     )
     holds, open = staticmethod(is_gguf), staticmethod(GgufModel)
+    publisher = GgufPublisher()
     model: GgufModel
 
     @classmethod
@@ -79,7 +82,8 @@ class Gguf(MixedContainer):
                 plan = container.lay_out([step for (step,) in container.candidates()])
                 bits = 8 * plan.blueprint.tensor_bytes / weights
                 needs_importance = bool(importance.first_missing(plan.steps, name))
-                yield PresetSize(name, plan.blueprint.nbytes, bits, needs_importance)
+                if not needs_importance or ways_to_importance(model):
+                    yield PresetSize(name, plan.blueprint.nbytes, bits, needs_importance)
         except (CheckpointError, OptionError) as error:
             if isinstance(error, HubUnreachableError):
                 raise
@@ -116,7 +120,8 @@ class Gguf(MixedContainer):
         name = self._preset.name if self._preset else "mixed"
         notes = [*self.model.notes, *self._policy.notes_on_unused_options()]
         if not self.request.is_calibrated:
-            notes += importance.check(steps, name, self._imatrix, dry_run=self.request.dry_run)
+            ways, dry_run = ways_to_importance(self.model), self.request.dry_run
+            notes += importance.check(steps, name, self._imatrix, ways, dry_run=dry_run)
         notes += (
             f"{step.tensor.name} is rounded with most care for the columns that the last norm"
             " enlarges. A saved plan holds only types, so with a preset it gives a worse model."
@@ -202,6 +207,15 @@ class Gguf(MixedContainer):
     def basis_fingerprint(self) -> str:
         return fingerprint(entry.sums for entry in self._entries.values()) if self._entries else ""
 
+    def label(self, plan: Plan) -> str:
+        if self._preset:
+            return self._preset.name
+        file_type = self._file_type(plan.steps)
+        return next(name for name in FILE_TYPES if FILE_TYPES[name] == file_type).upper()
+
+    def advice_for_better(self) -> str:
+        return f"{keyword('calibrate')} would choose better." * can_calibrate(self.model)
+
     def advice_for_less(self, candidates: Sequence[Sequence[Step]]) -> str:
         types, smallest = self._options.types, (own[0] for own in candidates if own[1:])
         helps = (
@@ -209,6 +223,7 @@ class Gguf(MixedContainer):
             if types
             else any(_type(step).block_size == 256 for step in smallest)
         )
-        if self._imatrix or self.request.is_calibrated or not helps:
+        ways = ways_to_importance(self.model)
+        if self._imatrix or self.request.is_calibrated or not (helps and ways):
             return ""
-        return f"; {keyword('calibrate')} or {keyword('imatrix')} allows smaller types"
+        return f"; {ways} allows smaller types"

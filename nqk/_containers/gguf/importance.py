@@ -60,14 +60,21 @@ def first_missing(steps: Sequence[Step], preset: str) -> Step | None:
 
 
 def check(
-    steps: Sequence[Step], preset: str, imatrix: Imatrix | None, *, dry_run: bool
+    steps: Sequence[Step], preset: str, imatrix: Imatrix | None, ways: str, *, dry_run: bool
 ) -> list[str]:
-    """Refuses if a type needs an entry that is missing. Returns notes on the other gaps."""
+    """Refuses if a type needs an entry that is missing. Returns notes on the other gaps.
+
+    `ways` names the options that could give this model's entries.
+    """
     if step := first_missing(steps, preset):
         what = f"{preset}, with {step.storage} tensors,"
-        ways = f"{keyword('imatrix')} or {keyword('calibrate')}"
         if imatrix:
             raise CheckpointError(f"{imatrix.path} lacks {step.tensor.name}, which {what} needs")
+        if not ways:
+            raise OptionError(
+                f"{what} needs an importance matrix, which no tool makes for this model; use"
+                f" {keyword('format', 'Q2_K')} or a larger preset"
+            )
         if not dry_run:
             raise OptionError(f"{what} needs an importance matrix; pass {ways}")
         return [f"A real run of {what} needs {ways}."]

@@ -120,7 +120,7 @@ def _choose_storage(request: Request) -> Storage:
     ):
         raise OptionError(
             f"safetensors cannot be written as {request.format!r}; choose from {_QUANTIZED},"
-            f" {', '.join(CASTS)} (presets such as Q4_K_M need a destination that ends in .gguf)"
+            f" {', '.join(CASTS)} (presets such as Q4_K_M need a name that ends in .gguf or /)"
         )
     if (request.is_calibrated or options.search_scales) and not name.startswith("int"):
         option = keyword("calibrate" if request.is_calibrated else "search_scales")

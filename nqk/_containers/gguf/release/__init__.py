@@ -1,0 +1,1 @@
+"""What goes with GGUF files that are run or published: their names, a card and a Modelfile."""

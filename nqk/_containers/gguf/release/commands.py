@@ -1,0 +1,77 @@
+"""The commands that run a GGUF file in llama.cpp and in Ollama."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import cast
+
+from nqk._containers.gguf.metadata import Metadata, decoded
+from nqk._containers.gguf.model import GgufModel
+from nqk._model.plan import Plan
+from nqk._model.publisher import Commands
+
+MODELFILE = "Modelfile"
+
+_RANK = 4
+_LONGEST_OLLAMA_NAME = 80
+
+
+def metadata_of(plan: Plan) -> Metadata:
+    return cast(GgufModel, plan.model).metadata
+
+
+def _setting(plan: Plan, key: str) -> object:
+    metadata = metadata_of(plan)
+    return decoded(metadata, f"{decoded(metadata, 'general.architecture')}.{key}")
+
+
+def first_file(path: str, plan: Plan) -> str:
+    """The file that a program is given: the first shard, if there are shards."""
+    return str(Path(path).with_name(shards[0])) if (shards := plan.blueprint.shards) else path
+
+
+def for_ollama(plans: Mapping[str, Plan]) -> str | None:
+    """The first file that Ollama takes. It reads no shards, and serves no reranker."""
+    for path, plan in plans.items():
+        is_whole = len(plan.blueprint.shards) < 2
+        if is_whole and _has_tokenizer(plan) and _setting(plan, "pooling_type") != _RANK:
+            return first_file(path, plan)
+    return None
+
+
+def _has_tokenizer(plan: Plan) -> bool:
+    """An image model's file has none, and is for other programs."""
+    return "tokenizer.ggml.model" in metadata_of(plan)
+
+
+def commands(plans: Mapping[str, Plan], *, is_release: bool) -> Commands:
+    (path, plan), *_ = plans.items()
+    if not _has_tokenizer(plan):
+        return {}
+    file, pooling = _word(first_file(path, plan)), _setting(plan, "pooling_type")
+    embeds = bool(pooling) or _setting(plan, "attention.causal") is False
+    if pooling == _RANK:
+        line = f"llama-server -m {file} --reranking"
+    elif embeds:
+        line = f"llama-embedding -m {file} -p 'Some text'"
+    elif "tokenizer.chat_template" in metadata_of(plan):
+        line = f"llama-cli -m {file}"
+    else:
+        line = f"llama-completion -m {file} -p 'Once upon a time' -n 64"
+    found = {"llama.cpp": [line]}
+    if whole := for_ollama(plans):
+        stem = Path(whole).name.removesuffix(".gguf")
+        name = re.sub(r"[^a-z0-9_.]+", "-", stem.lower())[-_LONGEST_OLLAMA_NAME:].strip("-._")
+        beside = _word(Path(whole).with_name(MODELFILE if is_release else f"{stem}.{MODELFILE}"))
+        found["Ollama"] = [
+            *[f"nqk modelfile {_word(whole)} > {beside}"] * (not is_release),
+            f"ollama create {name or 'model'} -f {beside}",
+            f"ollama run {name or 'model'}" + " 'Some text'" * embeds,
+        ]
+    return found
+
+
+def _word(path: str | Path) -> str:
+    """A path as a shell reads it, and as no program takes it for a flag."""
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))

@@ -1,0 +1,67 @@
+"""A release of GGUF files: their names, the card and the Modelfile."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from nqk._containers.gguf.header import is_gguf
+from nqk._containers.gguf.presets import PRESETS, find_preset
+from nqk._containers.gguf.release.commands import MODELFILE, commands, for_ollama, metadata_of
+from nqk._containers.gguf.release.model_card import CARD, MADE_WITH, model_card
+from nqk._containers.gguf.release.modelfile import modelfile
+from nqk._containers.gguf.tensor_types import FLOAT_ALIASES
+from nqk._errors import OptionError
+from nqk._model.folders import Folder
+from nqk._model.plan import Plan
+from nqk._model.publisher import Publisher, Recipe
+
+_SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
+_ENDING = re.compile(
+    rf"(?i)([-._](fp16|fp32|{'|'.join(PRESETS)}))?(-\d+-of-\d+)?\.(gguf|bin|ggml)$"
+)
+_LONGEST_NAME = 150  # bytes, which leaves room for the label and a shard's number
+
+
+def _model_name(source: str) -> str:
+    """A hub name with its owner, or the name of a folder, or that of a file without its type."""
+    if not (path := Path(source)).exists():
+        return source
+    if is_gguf(path):
+        return _ENDING.sub("", path.name)
+    return Folder(path if path.is_dir() else path.parent).model_name
+
+
+class GgufPublisher(Publisher):
+    commands = staticmethod(commands)
+
+    def claims(self, format: str) -> bool:
+        with suppress(OptionError):
+            return find_preset(format).base not in FLOAT_ALIASES.values()
+        return False
+
+    def file_name(self, source: str, label: str) -> str:
+        """The hub and llama.cpp read a file's type from the end of its name."""
+        name = re.sub(r"[^\w.]+", "-", _model_name(source).rpartition("/")[2])
+        name = name.encode()[:_LONGEST_NAME].decode(errors="ignore").strip("-.")
+        return f"{name or 'model'}-{label}.gguf"
+
+    def documents(
+        self, source: str, plans: Mapping[str, Plan], recipe: Recipe
+    ) -> tuple[dict[str, str], list[str]]:
+        texts = {CARD: model_card(_model_name(source), plans, recipe)}
+        if not (name := for_ollama(plans)):
+            why = "Ollama takes no shards, no reranker and no model without a tokenizer"
+            return texts, [f"There is no {MODELFILE}, since {why}."]
+        texts[MODELFILE], notes = modelfile(metadata_of(next(iter(plans.values()))), [name])
+        return texts, notes
+
+    def reason_not_to_replace(self, folder: Path) -> str | None:
+        """An earlier release's card names all of its files."""
+        card = (folder / CARD).read_text("utf-8", "replace") if (folder / CARD).is_file() else ""
+        for path in sorted(folder.iterdir()):
+            first = _SHARD.sub(r"-00001\1", path.name)
+            is_named = path.name in (CARD, MODELFILE) or f"| `{first}`" in card
+            if not (MADE_WITH in card and is_named and path.is_file()):
+                return f"{path.name}, which is no part of a release that nqk wrote"
+        return None
