@@ -15,7 +15,7 @@ from nqk._errors import CheckpointError
 from nqk._model.tensors import SLAB_WEIGHTS, Bytes, Reader, StoredTensor
 
 if TYPE_CHECKING:
-    from nqk._api.low_rank import LowRankProduct
+    from nqk._api.low_rank import Finish, LowRankProduct
 
 Floats = NDArray[np.float32]
 
@@ -48,10 +48,9 @@ class Lora:
 
         a, b, expert = _floats(self.a), _floats(self.b), self.start[0] + expert
         a = a.reshape(self.experts, len(a) // self.experts, -1)[expert]
-        with np.errstate(all="ignore"):
-            b = b.reshape(len(b), -1, self.experts)[..., expert].T * np.float32(self.scale)
+        b = b.reshape(len(b), -1, self.experts)[..., expert].T
         left, right = (a, b) if self.is_transposed else (b, a)
-        return LowRankProduct(left[:, self.start[1] :], right)
+        return LowRankProduct(left[:, self.start[1] :], right, self.scale)
 
     def gains(self, squares: NDArray[Any], first: int = 0) -> Floats:
         """DoRA's factors for the outputs from `first` on, whose weights' squares are summed."""
@@ -108,6 +107,17 @@ class Merged(StoredTensor):
         lora = self.change.lora
         return lora.experts if lora and len(self.original.shape) == 3 else 1
 
+    def _dora(self, lora: Lora) -> "Finish":
+        if not lora.is_transposed:
+            return lora.normalize
+        gains = self._column_gains(lora)
+
+        def scale(rows: Floats, _: int) -> None:
+            with np.errstate(all="ignore"):
+                rows *= gains
+
+        return scale
+
     def _column_gains(self, lora: Lora) -> Floats:
         plain = replace(
             self,
@@ -125,8 +135,7 @@ class Merged(StoredTensor):
     def reader(self) -> Iterator[Reader]:
         lora, width = self.change.lora, self.grain
         height, step = self.size // width // self._experts, max(SLAB_WEIGHTS // width, 1)
-        is_by_column = lora and lora.magnitudes and lora.is_transposed
-        gains = self._column_gains(lora) if lora and is_by_column else None
+        finish = self._dora(lora) if lora and lora.magnitudes else None
         product = lora and lru_cache(maxsize=1)(lora.product)
 
         def fill(start: int, out: NDArray[Any]) -> None:
@@ -139,16 +148,8 @@ class Merged(StoredTensor):
             expert, row = divmod(start, height)
             if not (lora and product):
                 nqk.cast(self._with_vectors(start, values), out.dtype.name, out=out)
-            elif lora.magnitudes:
-                product(expert).add(row, values, sums := np.empty(out.shape, np.float32))
-                if gains is None:
-                    lora.normalize(sums, row)
-                else:
-                    with np.errstate(all="ignore"):
-                        sums *= gains
-                nqk.cast(sums, out.dtype.name, out=out)
             else:
-                product(expert).add(row, values, out)
+                product(expert).add(row, values, out, finish)
 
         def read(first: int, slab: Bytes) -> None:
             out, (start, skipped) = self.type.decode(slab), divmod(first, width)

@@ -1,5 +1,7 @@
 """A merged adapter has the weights of PEFT's `merge_and_unload`, and runs as it was trained."""
 
+import copy
+
 import gguf
 import peft
 import pytest
@@ -33,7 +35,7 @@ def trained(model, folder, saving=None, **options):
 def merged_both_ways(tmp_path, model_type, settings, options):
     """The trained model's logits, PEFT's merged model, and nqk's."""
     save_checkpoint(tmp_path / "base", model_type, **settings)
-    model, options = AUTO.from_pretrained(tmp_path / "base"), dict(options)
+    model, options = AUTO.from_pretrained(tmp_path / "base"), copy.deepcopy(options)
     if tokens := options.pop("tokens", None):
         model.resize_token_embeddings(tokens, mean_resizing=False)
     model = trained(model, tmp_path / "lora", **options)
@@ -93,7 +95,8 @@ def merged_both_ways(tmp_path, model_type, settings, options):
 )
 def test_the_weights_are_pefts(tmp_path, model_type, settings, options):
     theirs, ours = merged_both_ways(tmp_path, model_type, settings, options)
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-6, rtol=1e-5)
+    # torch's last float32 bit depends on its BLAS, the matrix's shape and how it sums a norm.
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-7, rtol=1e-6)
     assert ours.config.tie_word_embeddings == theirs.config.tie_word_embeddings
 
 
@@ -109,6 +112,16 @@ def test_the_weights_are_pefts(tmp_path, model_type, settings, options):
 def test_a_lora_on_tied_weights_gives_the_model_that_was_trained(tmp_path, options, stays_tied):
     merged_both_ways(tmp_path, "llama", TIED, options)
     assert config_of(tmp_path / "out")["tie_word_embeddings"] == stays_tied
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_16_bit_base_gets_pefts_bytes(tmp_path, dtype):
+    save_checkpoint(base := tmp_path / "base", "llama")
+    AUTO.from_pretrained(base, dtype=dtype).save_pretrained(base)
+    model = trained(AUTO.from_pretrained(base), tmp_path / "lora", r=16, lora_alpha=21)
+    nqk.quantize_file(tmp_path / "lora", tmp_path / "out", dtype)
+    ours, theirs = AUTO.from_pretrained(tmp_path / "out"), model.merge_and_unload()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=0, rtol=0)
 
 
 def test_stacked_experts_are_merged_before_they_are_split(tmp_path):

@@ -30,12 +30,12 @@ def lora(tmp_path, base):
     return save_adapter(tmp_path / "lora", base)
 
 
-def in_order(values, left, right):
+def in_order(values, left, right, scale):
     """Each product of two float32 is exact in float64, so this rounds as a fused multiply-add."""
-    values = values.astype(np.float32)
+    sums = np.zeros(values.shape, np.float32)
     for one, other in zip(left, right, strict=True):
-        values = (values + np.outer(one.astype(float), other)).astype(np.float32)
-    return values
+        sums = (sums + np.outer(one.astype(float), other)).astype(np.float32)
+    return values.astype(np.float32) + sums * np.float32(scale)
 
 
 @pytest.mark.parametrize(("rows", "columns", "rank"), [(1, 1, 1), (130, 9000, 3), (70, 64, 67)])
@@ -43,15 +43,15 @@ def in_order(values, left, right):
 def test_each_sum_takes_its_terms_in_order(rows, columns, rank, dtype):
     values, left = matrix(rows, columns).astype(dtype), matrix(rank, rows + 3, seed=1)
     right, out = matrix(rank, columns, seed=2), np.empty((rows, columns), dtype)
-    LowRankProduct(left, right).add(3, values, out)
-    assert out.tobytes() == in_order(values, left[:, 3:], right).astype(dtype).tobytes()
+    LowRankProduct(left, right, 0.3).add(3, values, out)
+    assert out.tobytes() == in_order(values, left[:, 3:], right, 0.3).astype(dtype).tobytes()
 
 
 @pytest.mark.parametrize("format", ["float32", "bfloat16"])
 def test_only_a_float32_output_is_not_rounded_to_the_bases_type(lora, base, out, format):
     result = nqk.quantize_file(lora, out, format)
     expected, (a, b) = load_file(base / "model.safetensors"), factors().values()
-    expected[WEIGHT] = in_order(expected[WEIGHT], 2 * b.T, a)
+    expected[WEIGHT] = in_order(expected[WEIGHT], b.T, a, 2)
     found = load_file(out / "model.safetensors")
     assert {n: t.tobytes() for n, t in found.items()} == {
         name: tensor.astype(format).tobytes() for name, tensor in expected.items()
