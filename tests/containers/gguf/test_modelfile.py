@@ -22,8 +22,7 @@ TEMPLATE """{{- $previous := "" }}
 {{- $last := eq (len (slice $.Messages $i)) 1 }}
 {{- if ne .Role "system" }}
 {{- if eq $previous "" }}{{ if $.System }}{{ "<|im_start|>system\n" }}{{ $.System }}{{ "<|im_end|>\n<|im_start|>user\n" }}{{ else }}{{ "<|im_start|>system\nBe kind.<|im_end|>\n<|im_start|>user\n" }}{{ end }}{{ end }}
-{{- if eq .Role "assistant" }}
-{{- if $last }}{{ "<|im_end|>\n<|im_start|>assistant\n" }}{{ else }}{{ "<|im_end|>\n<|im_start|>assistant\n" }}{{ end }}
+{{- if eq .Role "assistant" }}{{ "<|im_end|>\n<|im_start|>assistant\n" }}
 {{- else if eq $previous "assistant" }}{{ "<|im_end|>\n<|im_start|>user\n" }}
 {{- else if ne $previous "" }}{{ "\n\n" }}
 {{- end }}
@@ -54,6 +53,11 @@ def test_template_stops_and_sampling():
 
 def test_the_template_has_the_bos_if_the_tokenizer_adds_none():
     assert written(CHATML, add_bos_token=False)[0].count('{{ "<s><|im_start|>system') == 2
+
+
+def test_a_turn_that_closes_with_the_eos_needs_no_other_stop():
+    text = written(CHATML.replace("}}<|im_end|>", "}}<|im_end|></s>"))[0]
+    assert [line for line in text.splitlines() if " stop " in line] == ['PARAMETER stop "</s>"']
 
 
 def test_a_system_prompt_may_go_with_the_last_question():

@@ -28,8 +28,7 @@ _TEMPLATE = """\
 {{- $last := eq (len (slice $.Messages $i)) 1 }}
 {{- if ne .Role "system" }}
 {{- if eq $previous "" }}%(start)s{{ end }}
-{{- if eq .Role "assistant" }}
-{{- if $last }}%(prompt)s{{ else }}%(answer)s{{ end }}
+{{- if eq .Role "assistant" }}%(answer)s
 {{- else if eq $previous "assistant" }}%(question)s
 {{- else if ne $previous "" }}{{ "\\n\\n" }}
 {{- end }}
@@ -60,7 +59,9 @@ def modelfile(metadata: Metadata, files: Sequence[str]) -> tuple[str, list[str]]
         lines.append(f'TEMPLATE """{_go_template(turns, added)}"""')
         kinds = enumerate(_list(metadata, "token_type", int))
         special = [tokens.get(id, "") for id, kind in kinds if kind in (_CONTROL, _USER_DEFINED)]
-        stops.insert(0, _end_of_turn(turns, special))
+        # An answer may close with several tokens, of which the first also closes its reasoning.
+        if not any(stop and stop in turns.plain.before_question for stop in stops):
+            stops.insert(0, _end_of_turn(turns, special))
     # A parameter has no escapes. Ollama also stops at the file's EOS, however that is spelled.
     spellable = (s for s in stops if s.strip() and s.isprintable() and not s.startswith('"'))
     lines += (f'PARAMETER stop "{stop}"' for stop in dict.fromkeys(spellable))
@@ -99,7 +100,7 @@ def _go_template(turns: Turns, added_bos: str) -> str:
 
     return _TEMPLATE % {
         "start": _either("$last", piece("start_if_last"), piece("start")),
-        "answer": piece("before_answer"),
+        "answer": _either("$last", piece("prompt"), piece("before_answer")),
         "question": _either("$last", piece("before_last_question"), piece("before_question")),
         "prompt": piece("prompt"),
     }
