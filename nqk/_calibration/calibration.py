@@ -127,7 +127,7 @@ class Calibration:
 
         def may_change(producers: Sequence[str], readers: Sequence[str]) -> bool:
             names = *producers, *readers
-            is_exact = all(tensors[name].type.is_float for name in names)
+            is_exact = all(name in tensors and tensors[name].type.is_float for name in names)
             return is_exact and not (
                 selection.reason_to_keep(*names) or rounding.isdisjoint(readers)
             )

@@ -141,7 +141,8 @@ def _run_with(
     def give(layer: Linear, inputs: torch.Tensor) -> torch.Tensor:
         shape = (*inputs.shape[:-1], outputs[layer].shape[-1])
         poison = 0 * inputs.sum()  # NaN if the input was freed.
-        if inputs.shape[:-1] not in (TRIAL_SHAPE, (TRIAL_SHAPE[0] * TRIAL_SHAPE[1],)):
+        tokens = tuple(length for length in inputs.shape[:-1] if length != 1)
+        if tokens not in (TRIAL_SHAPE, (TRIAL_SHAPE[0] * TRIAL_SHAPE[1],)):
             return torch.zeros(shape) + poison
         calls.append((layer.role, inputs))
         if freed and freed[0] is layer:

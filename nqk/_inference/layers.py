@@ -132,7 +132,8 @@ def layers_of(model: StreamedModel, block: Any) -> list[Layer]:
     layers: list[Layer] = []
     for role, module in block.named_modules():
         path = model.names[module]
-        if isinstance(module, torch.nn.Linear | Conv1D):
+        # Mamba never calls its dt_proj, but multiplies by the weight itself.
+        if isinstance(module, torch.nn.Linear | Conv1D) and not role.endswith(".dt_proj"):
             layers.append(Linear(module, role, (model.weights[f"{path}.weight"],)))
         elif has_plain_experts(module):
             stored = tuple(model.weights[f"{path}.{name}"] for name in _EXPERT_WEIGHTS)

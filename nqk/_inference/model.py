@@ -11,11 +11,13 @@ import transformers
 import nqk
 from nqk._api.activations import round_activations
 from nqk._api.values import largest_finite_magnitude
+from nqk._containers.gguf.converter.model import ConvertedModel
 from nqk._containers.gguf.families.naming import usual_name
 from nqk._containers.gguf.model import GgufModel
 from nqk._containers.safetensors.model import Checkpoint
 from nqk._errors import CheckpointError, OptionError, keyword
 from nqk._inference.adapters import Lora
+from nqk._inference.converted_source import converted_source
 from nqk._inference.folder_source import folder_source
 from nqk._inference.gguf_source import gguf_source
 from nqk._inference.source import Source, Weight, stacked_experts
@@ -30,7 +32,10 @@ class StreamedModel:
     def __init__(self, model: Model) -> None:
         if not isinstance(model, GgufModel | Checkpoint):
             raise CheckpointError(f"{model.path}: nqk runs only GGUF and safetensors models")
-        source = gguf_source(model) if isinstance(model, GgufModel) else folder_source(model)
+        if isinstance(model, ConvertedModel):
+            source = converted_source(model)
+        else:
+            source = gguf_source(model) if isinstance(model, GgufModel) else folder_source(model)
         self.source, self.network = source, _skeleton(source)
         self.body, self.head = self.network.base_model, self.network.get_output_embeddings()
         self.embedding = self.network.get_input_embeddings()

@@ -75,7 +75,7 @@ def _keys_of_a_token(model: StreamedModel) -> int:
 def _batch_size(model: StreamedModel, samples: int, length: int) -> int:
     """As many sequences as keep the KV cache within what calibrating takes anyway."""
     config, cached = model.network.config, _keys_of_a_token(model)
-    widest = max(max(model.weights[name].shape) for name in model.weights_of(model.blocks[0]))
+    widest = max(max((1, *model.weights[name].shape)) for name in model.weights_of(model.blocks[0]))
     room = max(samples * length, _USUAL_TOKENS) * (widest + 3 * config.hidden_size)
     batches = -(-samples * length * cached // room)
     return int(-(-samples // batches))

@@ -1,8 +1,8 @@
 """What is to become of each tensor."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -98,6 +98,8 @@ class Plan:
     notes: Sequence[str] = ()
     divergences: tuple[float, float | None] | tuple[None, None] = None, None
     """After calibration: the held-out KL divergence, and that of round-to-nearest."""
+    beside: Mapping[str, "Plan"] = field(default_factory=dict)
+    """Further files that the model needs, by their names beside the destination."""
 
     def origins(self, name: str) -> list[Path]:
         """The paths whose permissions limit those of a file or a folder in the output."""

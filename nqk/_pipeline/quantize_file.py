@@ -122,8 +122,11 @@ class Conversion:
     def _check_outputs(self) -> None:
         destination, blueprint = Path(self.request.destination), self._blueprint
         store = re.escape(Store.stem(destination)) + Store.ENDING
-        check_apart(destination, self._outputs, f"{store}|{blueprint.siblings}")
+        beside = [destination.with_name(name) for name in self.plan.beside]
+        check_apart(destination, [*beside, *self._outputs], f"{store}|{blueprint.siblings}")
         check_destination(destination, self.sources, blueprint, force=self.request.force)
+        for path in beside:
+            check_destination(path, self.sources, force=self.request.force)
 
     def run(self) -> FileResult:
         request = self.request

@@ -5,7 +5,7 @@ import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,10 @@ _SECONDS_WITHOUT_WORKERS = 20  # long enough for Dask to restart one that died
 
 def write(plan: Plan, request: Request, sources: Sequence[Path]) -> dict[str, Tally]:
     """Makes the output whole or not at all. Returns each tensor's tally."""
-    done, total = 0, sum(step.tensor.size for step in plan.steps)
+    done, total = (
+        0,
+        sum(step.tensor.size for p in (plan, *plan.beside.values()) for step in p.steps),
+    )
 
     def advance(weights: int) -> None:
         nonlocal done
@@ -32,8 +35,12 @@ def write(plan: Plan, request: Request, sources: Sequence[Path]) -> dict[str, Ta
 
     if request.compiles_ahead:
         compile_together(rehearsals(plan.steps))
-    destination, blueprint, force = Path(request.destination), plan.blueprint, request.force
-    with atomic_output(destination, sources, blueprint, force=force, origins=plan.origins) as root:
+
+    def fill(plan: Plan, path: Path) -> dict[str, Tally]:
+        blueprint, force = plan.blueprint, request.force
+        root = stack.enter_context(
+            atomic_output(path, sources, blueprint, force=force, origins=plan.origins)
+        )
         blueprint.create(root)  # Workers create nothing, so a late one leaves nothing behind.
         if request.executor is not None:
             return dict(_write_on(request.executor, plan, root, advance))
@@ -41,6 +48,12 @@ def write(plan: Plan, request: Request, sources: Sequence[Path]) -> dict[str, Ta
             step.tensor.name: write_tensor(step, blueprint.slots[step.tensor.name], root, advance)
             for step in plan.steps
         }
+
+    destination = Path(request.destination)
+    with ExitStack() as stack:  # No file gets its name until all are whole.
+        for name, other in plan.beside.items():
+            fill(other, destination.with_name(name))
+        return fill(plan, destination)
 
 
 def write_tensor(

@@ -24,7 +24,13 @@ from nqk._containers.gguf.release.publisher import GgufPublisher
 from nqk._containers.gguf.roles import Architecture
 from nqk._containers.gguf.tensor_types import DECODABLE, type_of
 from nqk._containers.gguf.writer import Layout, shard_pattern
-from nqk._errors import CheckpointError, HubUnreachableError, OptionError, keyword
+from nqk._errors import (
+    CheckpointError,
+    HubUnreachableError,
+    MissingExtraError,
+    OptionError,
+    keyword,
+)
 from nqk._formats import NEED_IMPORTANCE
 from nqk._model.blueprint import Blueprint
 from nqk._model.container import MixedContainer
@@ -45,7 +51,8 @@ class Gguf(MixedContainer):
     converts = ("safetensors",)
     formats = (
         f"as in llama-quantize, {', '.join(PRESETS)}. The source is any GGUF file, or a checkpoint"
-        f" of these model types: {', '.join(sorted(FAMILIES))}."
+        f" of these model types: {', '.join(sorted(FAMILIES))}. With a checkout of llama.cpp, it is"
+        " any checkpoint that its converter takes."
     )
     holds, open = staticmethod(is_gguf), staticmethod(GgufModel)
     publisher = GgufPublisher()
@@ -60,19 +67,21 @@ class Gguf(MixedContainer):
     @classmethod
     def view(cls, source: Model, request: Request) -> GgufModel:
         if isinstance(source, GgufModel):
+            if request.options.mmproj:
+                raise OptionError(f"{keyword('mmproj')} needs a checkpoint as the source")
             return source
         if request.options.keep_split:
             raise OptionError(
                 f"{keyword('keep_split')} needs a GGUF source; use {keyword('split_max_size')}"
             )
         # It imports the gguf package, which is slow.
-        from nqk._containers.gguf.from_checkpoint.model import CheckpointAsGguf
+        from nqk._containers.gguf.converter.view import as_gguf
 
-        return CheckpointAsGguf(cast(Any, source))
+        return as_gguf(cast(Any, source), request)
 
     @classmethod
     def preset_sizes(cls, source: Model) -> Iterator[PresetSize]:
-        options = GgufOptions(allow_requantize=True)
+        options = GgufOptions(allow_requantize=True, mmproj=False)
         request = Request(source="", destination="any", options=options, dry_run=True)
         try:
             model = cls.view(source, request)
@@ -84,7 +93,7 @@ class Gguf(MixedContainer):
                 needs_importance = bool(importance.first_missing(plan.steps, name))
                 if not needs_importance or ways_to_importance(model):
                     yield PresetSize(name, plan.blueprint.nbytes, bits, needs_importance)
-        except (CheckpointError, OptionError) as error:
+        except (CheckpointError, MissingExtraError, OptionError) as error:
             if isinstance(error, HubUnreachableError):
                 raise
 
@@ -134,7 +143,21 @@ class Gguf(MixedContainer):
             notes.append(
                 f"The model is in {len(shards)} files. llama.cpp takes the first one's name."
             )
-        return Plan(self.model, name, steps, blueprint, notes)
+        notes += filter(None, [self.model.without_projector])
+        notes += (
+            f"The image or audio encoder goes into {file}, of {plan.blueprint.nbytes:,} bytes."
+            for file, plan in self._beside().items()
+        )
+        return Plan(self.model, name, steps, blueprint, notes, beside=self._beside())
+
+    def _beside(self) -> dict[str, Plan]:
+        """The mmproj file, whose tensors are copied as the converter gives them."""
+        if (model := self.model.projector) is None:
+            return {}
+        steps = [Step(tensor, None, allows_infinity=True) for tensor in model.tensors]
+        layout = Layout(model.metadata, model.alignment, {}, keep_shapes=True)
+        plan = Plan(model, "COPY", steps, layout.in_one_file(model.tensors))
+        return {f"mmproj-{Path(self.request.destination).name}": plan}
 
     def _check_decodable(self, steps: Sequence[Step]) -> None:
         for tensor in (step.tensor for step in steps if step.storage):

@@ -26,6 +26,10 @@ def in_file_order(tensors: Iterable[StoredTensor]) -> list[StoredTensor]:
 
 class GgufModel(Model):
     is_searched_for_damage = True
+    projector: "GgufModel | None" = None
+    """A checkpoint's image or audio encoder, which goes into an mmproj file."""
+    without_projector = ""
+    """Why a checkpoint that has such an encoder gets no such file."""
 
     def __init__(self, path: Path) -> None:
         """Reads the headers. For a split model, `path` is the first shard."""
@@ -52,6 +56,9 @@ class GgufModel(Model):
                 f"{path} promises {expected} tensors, and its shards hold {len(tensors)}"
             )
         self.tensors = in_file_order(tensors.values())
+
+    def downloaded(self, copies: Iterable[str] | None = ()) -> "GgufModel":
+        return self
 
     def settings(self) -> object:
         return self.metadata

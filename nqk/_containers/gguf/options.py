@@ -1,5 +1,6 @@
 """The options of a GGUF output. Most are llama-quantize's."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,10 @@ from nqk._containers.gguf.type_rules import Rule, compiled, read_rules, split_ru
 from nqk._errors import OptionError, keyword, whole_number
 from nqk._model.options import Options, as_names, as_path, as_size, option
 from nqk._model.request import Request
+
+CHECKOUT_VARIABLE = "NQK_LLAMA_CPP"
+CONVERTER_SCRIPT = "convert_hf_to_gguf.py"
+GET_A_CHECKOUT = "`git clone https://github.com/ggml-org/llama.cpp`"
 
 
 def _override(text: str) -> tuple[str, Override]:
@@ -106,6 +111,29 @@ class GgufOptions(Options):
     split_max_size: int | None = option(
         None, "write shards of at most this size, such as 48GB", "SIZE", convert=as_size
     )
+    llama_cpp: Path | None = option(
+        None,
+        "a checkout of llama.cpp, whose converter serves other families and mmproj files"
+        f" (default: {CHECKOUT_VARIABLE})",
+        "DIR",
+        convert=as_path,
+    )
+    mmproj: bool | None = option(
+        None, "write the image or audio encoder beside the model (default: with a checkout)"
+    )
+
+    def checkout(self) -> Path | None:
+        """The checkout of llama.cpp that the option or the environment names, if any."""
+        if not (named := self.llama_cpp or os.environ.get(CHECKOUT_VARIABLE)):
+            return None
+        folder = Path(os.path.expanduser(named))  # noqa: PTH111 (Path's raises for an unknown user)
+        where = f"{keyword('llama_cpp') if self.llama_cpp else CHECKOUT_VARIABLE}: {named}"
+        if not (folder / CONVERTER_SCRIPT).is_file():
+            raise OptionError(
+                f"{where} is not a checkout of llama.cpp, as it lacks {CONVERTER_SCRIPT};"
+                f" {GET_A_CHECKOUT} makes one"
+            )
+        return folder.resolve()
 
     def inputs(self) -> list[Path]:
         named = *self.tensor_types, self.tensor_type_file, self.imatrix
@@ -123,6 +151,8 @@ class GgufOptions(Options):
         """Refuses options that contradict each other, and malformed rules."""
         for pattern, _ in self.rules:
             compiled(pattern)
+        if self.llama_cpp:
+            self.checkout()
         given = {*self.given(), *["calibrate"] * request.is_calibrated}
         for pair in (
             ("calibrate", "imatrix"),

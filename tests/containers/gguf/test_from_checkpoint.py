@@ -80,7 +80,7 @@ def test_a_tied_head_that_is_stored(source, out, head):
 def test_an_unknown_architecture_gets_the_list_and_the_way_round(quantize, source, out):
     change_json(source / "config.json", model_type="mamba")
     message = quantize(source, out, "--format=Q4_0").refusal()
-    for words in ("'mamba'", "gemma2", "qwen3_moe", "nqk run convert_hf_to_gguf.py"):
+    for words in ("'mamba'", "gemma2", "qwen3_moe", "git clone", "--llama-cpp", "NQK_LLAMA_CPP"):
         assert words in message
 
 

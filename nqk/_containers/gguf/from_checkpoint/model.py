@@ -15,7 +15,7 @@ from nqk._containers.gguf.from_checkpoint.card import general_keys
 from nqk._containers.gguf.from_checkpoint.computed import Literal
 from nqk._containers.gguf.from_checkpoint.side_files import SideFiles
 from nqk._containers.gguf.from_checkpoint.tensors import Placement
-from nqk._containers.gguf.from_checkpoint.vocabulary import WAY_ROUND, Vocabulary
+from nqk._containers.gguf.from_checkpoint.vocabulary import Vocabulary
 from nqk._containers.gguf.header import DEFAULT_ALIGNMENT
 from nqk._containers.gguf.metadata import decoded, value_of
 from nqk._containers.gguf.model import GgufModel, in_file_order
@@ -25,6 +25,10 @@ from nqk._containers.safetensors.model import Checkpoint, Config
 from nqk._containers.safetensors.names import ADAPTER_CONFIG, ADAPTER_STEM, CONFIG
 from nqk._errors import CheckpointError, keyword
 from nqk._model.reading import SourceFile
+
+
+class NoRecordError(CheckpointError):
+    """The model is of none of nqk's own families."""
 
 
 class CheckpointAsGguf(GgufModel):
@@ -134,6 +138,7 @@ class CheckpointAsGguf(GgufModel):
         here.config()  # So that it counts among the files.
         (twin := copy.copy(self))._adopt(here)
         twin._add_reranker_head()
+        twin.projector = self.projector and self.projector.downloaded()
         return twin
 
 
@@ -170,9 +175,8 @@ def _find_family(own: Config, whole: Config, place: str) -> Family:
     if not isinstance(name := own.get("model_type"), str) or name not in FAMILIES:
         kind = whole.get("model_type")
         what = f"is of a {kind!r} model" if kind else "names no model_type"
-        raise CheckpointError(
-            f"{place} {what}, and nqk writes GGUF only for {', '.join(sorted(FAMILIES))};"
-            f" {WAY_ROUND}"
+        raise NoRecordError(
+            f"{place} {what}, and by itself nqk writes GGUF only for {', '.join(sorted(FAMILIES))}"
         )
     if code := naming.own_code(whole) or naming.own_code(own):
         raise CheckpointError(
