@@ -122,7 +122,9 @@ class Conversion:
     def _check_outputs(self) -> None:
         destination, blueprint = Path(self.request.destination), self._blueprint
         store = re.escape(Store.stem(destination)) + Store.ENDING
-        beside = [destination.with_name(name) for name in self.plan.beside]
+        beside = [
+            destination.with_name(name) for name in self.plan.beside if not self.request.is_folder
+        ]
         check_apart(destination, [*beside, *self._outputs], f"{store}|{blueprint.siblings}")
         check_destination(destination, self.sources, blueprint, force=self.request.force)
         for path in beside:

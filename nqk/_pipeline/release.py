@@ -156,7 +156,10 @@ class Release(Conversion):
                 staged = replace(
                     file.request, destination=str(path), progress=partial(advance, number)
                 )
-                tallies.append(write(file.plan, staged, self.sources))
+                tallies.append(write(replace(file.plan, beside={}), staged, self.sources))
+            for name, plan in self.plan.beside.items():  # All the files share them.
+                staged = replace(request, destination=str(root / name), progress=None)
+                write(plan, staged, self.sources)
             for name, text in texts.items():
                 (root / name).write_bytes(text.encode())
         return tallies

@@ -22,10 +22,8 @@ _SECONDS_WITHOUT_WORKERS = 20  # long enough for Dask to restart one that died
 
 def write(plan: Plan, request: Request, sources: Sequence[Path]) -> dict[str, Tally]:
     """Makes the output whole or not at all. Returns each tensor's tally."""
-    done, total = (
-        0,
-        sum(step.tensor.size for p in (plan, *plan.beside.values()) for step in p.steps),
-    )
+    plans = plan, *plan.beside.values()
+    done, total = 0, sum(step.tensor.size for one in plans for step in one.steps)
 
     def advance(weights: int) -> None:
         nonlocal done

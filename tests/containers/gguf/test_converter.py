@@ -196,8 +196,7 @@ def test_a_model_that_sees_gets_the_converters_mmproj(saved, checkout, tmp_path)
     result = nqk.quantize_file(source, out, "Q8_0", llama_cpp=checkout)
     assert "mmproj-out.gguf" in result.notes[-1]
     ours, theirs = tmp_path / "mmproj-out.gguf", saved[0] / "llava.gguf"
-    assert tensors_of(ours) == tensors_of(theirs)
-    assert GgufModel(ours).metadata == GgufModel(theirs).metadata
+    assert ours.read_bytes() == theirs.read_bytes()
     out.unlink()
     with pytest.raises(nqk.CheckpointError, match=r"mmproj-out\.gguf exists"):
         nqk.quantize_file(source, out, "Q8_0", llama_cpp=checkout)
@@ -207,6 +206,17 @@ def test_a_model_that_sees_gets_the_converters_mmproj(saved, checkout, tmp_path)
         nqk.quantize_file(source, out, "Q8_0", llama_cpp=checkout)
     nqk.quantize_file(source, out, "Q8_0", llama_cpp=checkout, mmproj=False)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["llava", "out.gguf"]
+
+
+def test_the_files_of_a_release_share_one_mmproj(saved, checkout, tmp_path):
+    for _ in range(2):  # The second run replaces the first one's folder.
+        presets = ["Q8_0", "Q4_0"]
+        nqk.quantize_file(
+            saved[0] / "llava", tmp_path / "r", presets, llama_cpp=checkout, force=True
+        )
+    [mmproj] = (tmp_path / "r").glob("mmproj*")
+    assert mmproj.read_bytes() == (saved[0] / "llava.gguf").read_bytes()
+    assert "--mmproj mmproj-llava.gguf" in (tmp_path / "r" / "README.md").read_text()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -220,7 +230,7 @@ def test_the_map_gives_transformers_its_own_weights_back(saved, checkout, name):
 
 @pytest.mark.parametrize(
     ("name", "rounded"),
-    [("bloom", []), ("nemotron", []), ("olmoe", []), ("deepseek_v3", ["attn_k_b", "attn_v_b"])],
+    [("bloom", []), ("mamba", []), ("olmoe", []), ("deepseek_v3", ["attn_k_b", "attn_v_b"])],
 )
 def test_calibration_helps_in_llama_cpp(saved, checkout, tmp_path, name, rounded):
     fitted, plain = tmp_path / "fitted.gguf", tmp_path / "plain.gguf"

@@ -55,6 +55,8 @@ def commands(plans: Mapping[str, Plan], *, is_release: bool) -> Commands:
         line = f"llama-server -m {file} --reranking"
     elif embeds:
         line = f"llama-embedding -m {file} -p 'Some text'"
+    elif mmproj := next(iter(plan.beside), None):
+        line = f"llama-server -m {file} --mmproj {_word(Path(path).with_name(mmproj))}"
     elif "tokenizer.chat_template" in metadata_of(plan):
         line = f"llama-cli -m {file}"
     else:

@@ -77,7 +77,8 @@ def _facts(name: str, metadata: Metadata) -> Iterator[tuple[str, Any]]:
 def _table(plans: Mapping[str, Plan]) -> Iterator[str]:
     columns = 3 + any(plan.divergences[0] is not None for plan in plans.values())
     rows = [["File", "Size", "Bits per weight", "KL divergence"], ["---", *["---:"] * 3]]
-    for name, plan in sorted(plans.items(), key=lambda pair: pair[1].blueprint.nbytes):
+    beside = next(iter(plans.values())).beside.items()
+    for name, plan in (*sorted(plans.items(), key=lambda pair: pair[1].blueprint.nbytes), *beside):
         nbytes, shards, kl = plan.blueprint.nbytes, plan.blueprint.shards, plan.divergences[0]
         weights = sum(step.tensor.size for step in plan.steps) or 1
         rows.append(

@@ -44,7 +44,7 @@ class GgufPublisher(Publisher):
         """The hub and llama.cpp read a file's type from the end of its name."""
         name = re.sub(r"[^\w.]+", "-", _model_name(source).rpartition("/")[2])
         name = name.encode()[:_LONGEST_NAME].decode(errors="ignore").strip("-.")
-        return f"{name or 'model'}-{label}.gguf"
+        return f"{name or 'model'}{label and '-'}{label}.gguf"
 
     def documents(
         self, source: str, plans: Mapping[str, Plan], recipe: Recipe
