@@ -110,6 +110,14 @@ def last_output(model, text, *options):
         return np.fromfile(tokens, np.int32).tolist(), np.fromfile(values, np.float32)
 
 
+def embeddings(model, texts):
+    """A row for each text: its vector, unnormalized, or its scores. A tab parts a pair of texts."""
+    prompts = "-p", "<next>".join(texts), "--embd-separator", "<next>", "--no-escape"
+    plain = "--embd-normalize", -1, "--embd-output-format", "raw", "-fa", "off", "-t", 1
+    output = run("llama-embedding", "-m", model, *prompts, *plain, last_words="\n\n")
+    return np.loadtxt(output.splitlines(), ndmin=2)
+
+
 def version():
     """The commit that was built, such as "f5e6915"."""
     source = in_checkout("build/common/build-info.cpp").read_text(encoding="utf-8")

@@ -8,6 +8,7 @@ from functools import cache
 import sentencepiece
 import tokenizers
 import transformers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Regex, pre_tokenizers, processors
 from tokenizers.pre_tokenizers import ByteLevel, Split
 from transformers.convert_slow_tokenizer import TikTokenConverter
@@ -117,6 +118,43 @@ def _unigram():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **MARKS)
 
 
+def _normalizing_unigrams(name, marks, **options):
+    """With SentencePiece's usual table of characters, as XLM-RoBERTa's and T5's have."""
+    data = sentencepiece_model("unigram", byte_fallback=False, normalization_rule_name="nmt_nfkc")
+    model = ModelProto.FromString(data)
+    vocab = [(mark, 0.0) for mark in marks] + [(p.piece, p.score) for p in model.pieces[3:]]
+    vocab += [(f"<spare{id}>", -99.0) for id in range(len(vocab), SIZE - 40)]
+    table = model.normalizer_spec.precompiled_charsmap
+    return getattr(transformers, name)(vocab, _spm_precompiled_charsmap=table, **options)
+
+
+def _roberta():
+    """Its ids start as the real one's do, since positions depend on the padding token's."""
+    pairs = _byte_pairs()
+    tokens = dict.fromkeys(("<s>", "<pad>", "</s>", "<unk>", *pairs["vocab"]))
+    ids = {token: id for id, token in enumerate(tokens)}
+    return transformers.RobertaTokenizer(ids, pairs["merges"])
+
+
+def _modernbert():
+    """It has runs of spaces as added tokens, and one mark between two texts."""
+    tokenizer = byte_level(use_regex=True)
+    tokenizer.pad_token = "</s>"
+    tokenizer.add_tokens([" " * count for count in (4, 3, 2)])
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", "<s> $A </s> $B </s>", [("<s>", 0), ("</s>", 1)]
+    )
+    return tokenizer
+
+
+FOR_ENCODERS = {
+    "roberta": _roberta,
+    "xlm-roberta": lambda: _normalizing_unigrams(
+        "XLMRobertaTokenizer", ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
+    ),
+    "modernbert": _modernbert,
+    "t5": lambda: _normalizing_unigrams("T5Tokenizer", ("<pad>", "</s>", "<unk>"), extra_ids=8),
+}
 _GEMMA_MARKS = MARKS | {"pad_token": "<unk>", "mask_token": "<unk>", "add_bos_token": True}
 TOKENIZERS = {
     "gpt-2": _of_class("GPT2Tokenizer"),

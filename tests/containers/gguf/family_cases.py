@@ -6,8 +6,15 @@ import numpy as np
 import torch
 import transformers
 
-from devtools.llama_cpp import last_output
-from tests.support.tiny_tokenizers import AWKWARD, SIZE, TOKENIZERS
+from devtools.llama_cpp import last_output, tokens_of
+from nqk._containers.gguf.families.records import FAMILIES
+from tests.support.tiny_tokenizers import (
+    AWKWARD,
+    FOR_ENCODERS,
+    SIZE,
+    TOKENIZERS,
+    tokens_by_its_file,
+)
 
 PROMPT = AWKWARD[:130]
 _SIZES = {
@@ -43,6 +50,10 @@ _GEMMA4 = _GEMMA | {"global_head_dim": 64, "vocab_size_per_layer_input": SIZE}
 _GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
 _LONGROPE = {"short_factor": [1.0, 1.2, 1.4, 2.0, 2.2, 3.0], "partial_rotary_factor": 0.75}
 _LONGROPE |= {"long_factor": [1.5, 2.0, 3.0, 4.0, 6.0, 8.0]}
+_ROBERTA = {"layer_norm_eps": 0.01, "pad_token_id": 1}
+_MODERNBERT = {"norm_eps": 0.01, "local_attention": 8, "num_hidden_layers": 4}
+_MODERNBERT |= {"global_rope_theta": 300.0, "cls_token_id": None, "sep_token_id": None}
+_T5 = {"d_ff": 256, "d_kv": 8, "layer_norm_epsilon": 0.01, "num_decoder_layers": 1}
 
 CASES = {
     "llama 2": _decoder("llama", "llama", num_key_value_heads=4),
@@ -120,8 +131,20 @@ CASES = {
     ),
     "gpt-2": Case("gpt2", "gpt-2", {"n_inner": 96, "layer_norm_epsilon": 0.01}),
     "bert": Case("bert", "bert", {"layer_norm_eps": 0.01}),
+    "roberta": Case("roberta", "roberta", _ROBERTA),
+    "xlm-roberta": Case("xlm-roberta", "xlm-roberta", _ROBERTA | {"type_vocab_size": 1}),
+    "camembert": Case("camembert", "xlm-roberta", _ROBERTA | {"pad_token_id": 4}),
+    "modernbert": Case("modernbert", "modernbert", _MODERNBERT | {"local_rope_theta": 50.0}),
+    "modernbert with silu": Case(
+        "modernbert",
+        "modernbert",
+        _MODERNBERT | {"hidden_activation": "silu", "global_attn_every_n_layers": 2},
+    ),
+    "t5": Case("t5", "t5", _T5),
+    "mt5": Case("mt5", "t5", _T5 | {"num_attention_heads": 6}),
+    "umt5": Case("umt5", "t5", _T5 | {"relative_attention_num_buckets": 16}),
 }
-DECODERS = [name for name in CASES if name != "bert"]
+DECODERS = [name for name, case in CASES.items() if FAMILIES[case.model_type].is_decoder]
 
 
 def config_of(name, **changes):
@@ -141,13 +164,22 @@ def randomized(model):
     return model.eval()
 
 
-def save_case(folder, name, dtype=torch.float32, saving=None, **changes):
+def save_case(folder, name, dtype=torch.float32, saving=None, auto=None, **changes):
     """Returns the model, in float32."""
-    auto = transformers.AutoModel if name == "bert" else transformers.AutoModelForCausalLM
+    is_decoder = name in DECODERS
+    usual = "ForCausalLM" if is_decoder else "ForTextEncoding" if "t5" in name else ""
+    auto = auto or getattr(transformers, f"AutoModel{usual}")
     model = randomized(auto.from_config(config_of(name, **changes), attn_implementation="eager"))
     model.to(dtype).save_pretrained(folder, **saving or {})
-    TOKENIZERS[CASES[name].tokenizer]().save_pretrained(folder)
+    (TOKENIZERS | FOR_ENCODERS)[CASES[name].tokenizer]().save_pretrained(folder)
     return model.float()
+
+
+def check_tokens(folder, file, text):
+    """llama-tokenize adds the end token only where it adds a first one, which T5 lacks."""
+    ids = tokens_by_its_file(folder, text)
+    is_t5 = "t5" in transformers.AutoConfig.from_pretrained(folder).model_type
+    assert tokens_of(file, text) == (ids[:-1] if is_t5 else ids)
 
 
 def distance(model, file, *options):

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import nqk
-from devtools.llama_cpp import run, tokens_of
+from devtools.llama_cpp import run
 from nqk._containers.gguf.families.records import FAMILIES
 from nqk._containers.gguf.families.rope import TABLES
 from nqk._containers.registry import open_model
@@ -22,12 +22,13 @@ from tests.calibration.support import SMALL, TEXT, compared
 from tests.containers.gguf.family_cases import (
     CASES,
     DECODERS,
+    check_tokens,
     config_of,
     distance,
     randomized,
     save_case,
 )
-from tests.support.tiny_tokenizers import AWKWARD, TOKENIZERS, tokens_by_its_file
+from tests.support.tiny_tokenizers import AWKWARD, TOKENIZERS
 
 pytestmark = [
     pytest.mark.torch,
@@ -82,8 +83,8 @@ def test_a_setting_that_a_config_omits_has_transformers_default(model_type):
 @pytest.mark.parametrize("name", CASES)
 def test_logits_and_tokens(saved, name):
     model, folder, file = saved(name)
-    assert distance(model, file, *UNPOOLED * (name == "bert")) < CLOSE
-    assert tokens_of(file, AWKWARD) == tokens_by_its_file(folder, AWKWARD)
+    assert distance(model, file, *UNPOOLED * (name not in DECODERS)) < CLOSE
+    check_tokens(folder, file, AWKWARD)
 
 
 def _rearrangements():
@@ -173,7 +174,19 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256}
 
 
 @pytest.mark.parametrize(
-    "name", ["llama 3", "mixtral", "qwen3.5", "gemma 4 with shared keys", "phi-3", "gpt-2", "bert"]
+    "name",
+    [
+        "llama 3",
+        "mixtral",
+        "qwen3.5",
+        "gemma 4 with shared keys",
+        "phi-3",
+        "gpt-2",
+        "bert",
+        "xlm-roberta",
+        "modernbert",
+        "t5",
+    ],
 )
 def test_one_step_equals_16_bits_and_then_llama_quantize(tmp_path, name):
     save_case(folder := tmp_path / "source", name, torch.bfloat16, **WIDE)

@@ -1,13 +1,11 @@
 """Real models go from the hub to GGUF, and llama.cpp agrees with transformers."""
 
-import json
-
 import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
 
 import nqk
-from devtools.llama_cpp import run
+from devtools.llama_cpp import embeddings, run
 from devtools.perplexity import in_llama_cpp, in_transformers
 from tests.support.tiny_tokenizers import AWKWARD
 
@@ -43,7 +41,7 @@ def test_a_chat_ends_its_turn(file):
 def test_sentence_embeddings(file):
     model, lines = "sentence-transformers/all-MiniLM-L6-v2", AWKWARD.split("\n\n")
     nqk.quantize_file(model, file, "F32")
-    texts = "-p", "<next>".join(lines), "--embd-separator", "<next>", "--no-escape"
-    theirs = json.loads(run("llama-embedding", "-m", file, *texts, "--embd-output-format", "array"))
+    theirs = embeddings(file, lines)
+    theirs /= np.linalg.norm(theirs, axis=1, keepdims=True)
     ours = SentenceTransformer(model).encode(lines)
     assert np.sum(ours * theirs, axis=1).min() > 0.9999

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nqk
-from devtools.llama_cpp import in_checkout, last_output
+from devtools.llama_cpp import embeddings, in_checkout, last_output
 from nqk._containers.gguf.architectures import RUN_BY_LLAMA_CPP
 from nqk._errors import CheckpointError
 from tests.calibration.support import SMALL, TEXT, compared
@@ -138,7 +138,7 @@ def test_qwen3_reranker_scores_yes_against_no(tmp_path, is_tied):
     tokenizer = TOKENIZERS["qwen2"]()
     tokenizer.add_tokens(["no", "yes"])
     sizes = {"vocab_size": len(tokenizer), "tie_word_embeddings": is_tied}
-    model = save_case(folder := tmp_path / "source", "qwen3", **sizes)
+    model = save_case(folder := tmp_path / "source", "qwen3", max_position_embeddings=512, **sizes)
     tokenizer.save_pretrained(folder)
     (folder / "README.md").write_text(
         "---\nbase_model:\n- Qwen/Qwen3-0.6B\n---\n# Qwen3-Reranker\n"
@@ -150,7 +150,12 @@ def test_qwen3_reranker_scores_yes_against_no(tmp_path, is_tied):
         logits = model(input_ids=torch.tensor([tokens])).logits[0, -1]
     expected = logits[tokenizer.convert_tokens_to_ids(["yes", "no"])].softmax(0)
     assert scores[:2] == pytest.approx(expected.numpy(), abs=1e-3)
-    assert "<Query>: {query}\n" in keys_of(file)["tokenizer.chat_template.rerank"]
+    prompt = keys_of(file)["tokenizer.chat_template.rerank"].format(query="who?", document="DOG")
+    assert "<Query>: who?\n<Document>: DOG" in prompt
+    with torch.no_grad():
+        logits = model(**tokenizer(prompt, return_tensors="pt")).logits[0, -1]
+    expected = logits[tokenizer.convert_tokens_to_ids(["yes", "no"])].softmax(0)
+    assert embeddings(file, ["who?\tDOG"])[0] == pytest.approx(expected.numpy(), abs=2e-3)
     assert compared(folder, file).kl_divergence < 1e-8
 
 

@@ -16,6 +16,21 @@ Allowed: TypeAlias = Any
 
 _ALWAYS_FIXED: Mapping[str, Allowed] = {"is_causal": [True, None], "per_layer_config": [None, {}]}
 
+SIZES = {
+    "vocab_size": "vocab_size",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "block_count": "num_hidden_layers",
+    "attention.head_count": "num_attention_heads",
+}
+TANH_GELU = ["gelu_pytorch_tanh", "gelu_new", "gelu_fast"]
+
+
+def sizes(*given: int, **more: Any) -> dict[str, Any]:
+    """Names the sizes, which come in the order of `SIZES`."""
+    return dict(zip(SIZES.values(), given, strict=True)) | more
+
 
 def _nothing(*_: Any) -> Values:
     return {}
@@ -33,6 +48,9 @@ class Family:
     """The setting that each key holds."""
     block: Sequence[Layer]
     outer: Sequence[Layer] = (ends,)
+    classifier: Layer | None = None
+    """The head that gives a text a score for each of the settings' `labels`."""
+    classifier_keys: Callable[[Settings], Values] = _nothing
     fixed: Mapping[str, Allowed] = field(default_factory=dict)
     """The settings that GGUF has no key for, with the values that llama.cpp's graph stands for."""
     constants: Values = field(default_factory=dict)
@@ -68,11 +86,11 @@ class Family:
         for name, default in self.defaults.items():
             value = given.get(name, default)
             values[name] = checked(name, value, default, is_needed=name in self.needed)
-        s = Settings(**values, family=self, per_block={})
+        s = Settings(**values, family=self, per_block={}, labels=())
         for name, most in (("num_hidden_layers", MOST_BLOCKS), ("num_experts", _MOST_EXPERTS)):
             if (values.get(name) or 0) > most:
                 raise unsupported(name, values[name], f"and llama.cpp's limit is {most:,}")
-        if not self.ropes and s.hidden_size % s.num_attention_heads:
+        if "head_dim" not in values and s.hidden_size % s.num_attention_heads:
             raise unsupported(
                 "num_attention_heads", s.num_attention_heads, "which divides no width"
             )
@@ -83,6 +101,10 @@ class Family:
             s.rope_local_base_freq = local_theta(given | values)
         vars(s).update(self.derive(s))
         return s
+
+    @property
+    def is_decoder(self) -> bool:
+        return bool(self.constants.get("attention.causal", True))
 
     @property
     def all_fixed(self) -> dict[str, Allowed]:
@@ -131,7 +153,8 @@ class Family:
             assert name, f"the gguf package has no name for {spelled}"
             return str(name)
 
-        found = {in_gguf(part): part for layer in self.outer for part in layer(s)}
+        head = [self.classifier] if self.classifier and s.labels else []
+        found = {in_gguf(part): part for layer in (*self.outer, *head) for part in layer(s)}
         for number, part in self._block_parts(s):
             name = in_gguf(part, f"{self.stack}.0.").replace("blk.0.", f"blk.{number}.")
             found[name] = replace(part, name=f"{self.stack}.{number}.{part.name}")

@@ -15,7 +15,7 @@ from nqk._containers.gguf.families.settings import (
     unsupported,
 )
 
-DECODERS = [f for f in FAMILIES.values() if f.constants.get("attention.causal", True)]
+DECODERS = [f for f in FAMILIES.values() if f.is_decoder]
 
 # Where a family does not write these, they change nothing that llama.cpp predicts, or the rope
 # has taken them in.

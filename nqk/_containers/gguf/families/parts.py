@@ -1,4 +1,4 @@
-"""The tensors that the usual layers of a decoder have, given its settings."""
+"""The tensors that the usual layers of a model have, given its settings."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -24,6 +24,10 @@ class Part:
     """The name to ask the gguf package about, if it does not know this one."""
     is_used: bool = True
     """False for one that files may hold and that nothing reads."""
+    tied_to: str | None = None
+    """The tensor that stands in for this one, if a checkpoint holds only that."""
+    first_row: int = 0
+    """GGUF leaves out the rows before this one."""
 
 
 Layer: TypeAlias = Callable[[Settings], Iterable[Part]]
@@ -43,6 +47,10 @@ def norm(s: Settings, name: str, size: int) -> Part:
 
 def norms(*names: str) -> Layer:
     return lambda s: (norm(s, name, s.hidden_size) for name in names)
+
+
+def layer_norms(s: Settings, *names: str) -> Iterator[Part]:
+    return (Part(f"{n}.{leaf}", (s.hidden_size,)) for n in names for leaf in ("weight", "bias"))
 
 
 def ends(s: Settings) -> Iterator[Part]:

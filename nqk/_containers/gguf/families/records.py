@@ -9,21 +9,14 @@ from functools import partial
 from typing import Any
 
 from nqk._containers.gguf.families import hybrids, parts
-from nqk._containers.gguf.families.family import Allowed, Family, every
+from nqk._containers.gguf.families.encoders import ENCODERS
+from nqk._containers.gguf.families.family import SIZES, TANH_GELU, Allowed, Family, every, sizes
 from nqk._containers.gguf.families.parts import HEAD, Part, Settings, linear
 from nqk._containers.gguf.families.settings import Values
 from nqk._model.rearrangement import Rearrangement
 
-_SIZES = {
-    "vocab_size": "vocab_size",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "block_count": "num_hidden_layers",
-    "attention.head_count": "num_attention_heads",
-}
 _DECODER = {
-    **_SIZES,
+    **SIZES,
     "attention.head_count_kv": "num_key_value_heads",
     "attention.value_length": "head_dim",
     "attention.key_length": "head_dim",
@@ -34,7 +27,6 @@ _SMALL_EXPERTS = {**_EXPERTS, "expert_feed_forward_length": "moe_intermediate_si
 _EXPERT_SIZES = "num_experts", "moe_intermediate_size"
 _LOCAL_EXPERTS = {"num_local_experts": "num_experts"}
 _SILU: dict[str, Allowed] = {"hidden_act": ["silu", "swish"]}
-_GELU = ["gelu_pytorch_tanh", "gelu_new", "gelu_fast"]
 _NO_BIAS: dict[str, Allowed] = {"attention_bias": [False]}
 _NO_WINDOW: dict[str, Allowed] = {
     "use_sliding_window": [False],
@@ -44,14 +36,9 @@ _SQUARE: dict[str, Allowed] = {"head_dim": lambda s: [s.hidden_size // s.num_att
 _NORMS = parts.norms("input_layernorm", "post_attention_layernorm")
 
 
-def _sizes(*sizes: int, **more: Any) -> dict[str, Any]:
-    """Names the sizes, which come in the order of `_SIZES`."""
-    return dict(zip(_SIZES.values(), sizes, strict=True)) | more
-
-
-def _decoder(*sizes: int, keys: int | None = None, **more: Any) -> dict[str, Any]:
+def _decoder(*given: int, keys: int | None = None, **more: Any) -> dict[str, Any]:
     usual = {"head_dim": None, "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
-    return _sizes(*sizes, num_key_value_heads=keys, tie_word_embeddings=False, **usual) | more
+    return sizes(*given, num_key_value_heads=keys, tie_word_embeddings=False, **usual) | more
 
 
 _LLAMA = Family(
@@ -199,7 +186,7 @@ def _gemma_fixed(period: int, blocks_at_27b: int) -> Mapping[str, Allowed]:
     }
 
 
-_GEMMA_FIXED = _NO_BIAS | {"hidden_activation": _GELU}
+_GEMMA_FIXED = _NO_BIAS | {"hidden_activation": TANH_GELU}
 _GEMMA_FIXED |= {"use_bidirectional_attention": [None, False]}
 _GEMMA_NORMS = _NORMS, parts.norms("pre_feedforward_layernorm", "post_feedforward_layernorm")
 _GEMMA_KEYS = _DECODER | {
@@ -299,10 +286,6 @@ _PHI3 = Family(
 )
 
 
-def _layer_norms(s: Settings, *names: str) -> Iterator[Part]:
-    return (Part(f"{n}.{leaf}", (s.hidden_size,)) for n in names for leaf in ("weight", "bias"))
-
-
 def _gpt2_block(s: Settings) -> Iterator[Part]:
     width, inner = s.hidden_size, s.intermediate_size
     shapes = {"attn.c_attn": (width, 3 * width), "attn.c_proj": (width, width)}
@@ -310,13 +293,13 @@ def _gpt2_block(s: Settings) -> Iterator[Part]:
     for name, shape in shapes.items():
         yield Part(f"{name}.weight", shape, Rearrangement(transposed=True))
         yield Part(f"{name}.bias", shape[1:])
-    yield from _layer_norms(s, "ln_1", "ln_2")
+    yield from parts.layer_norms(s, "ln_1", "ln_2")
 
 
 def _gpt2_ends(s: Settings) -> Iterator[Part]:
     yield Part("transformer.wte.weight", (s.vocab_size, s.hidden_size))
     yield Part("transformer.wpe.weight", (s.max_position_embeddings, s.hidden_size))
-    yield from _layer_norms(s, "transformer.ln_f")
+    yield from parts.layer_norms(s, "transformer.ln_f")
     yield Part(HEAD, (s.vocab_size, s.hidden_size))
 
 
@@ -326,10 +309,10 @@ _GPT2 = Family(
     {"vocab_size": 50257, "max_position_embeddings": 1024, "hidden_size": 768, "n_inner": None}
     | {"num_hidden_layers": 12, "num_attention_heads": 12, "layer_norm_epsilon": 1e-5}
     | {"tie_word_embeddings": True},
-    _SIZES | {"attention.layer_norm_epsilon": "layer_norm_epsilon"},
+    SIZES | {"attention.layer_norm_epsilon": "layer_norm_epsilon"},
     block=(_gpt2_block,),
     outer=(_gpt2_ends,),
-    fixed={"activation_function": _GELU, "scale_attn_weights": [True]}
+    fixed={"activation_function": TANH_GELU, "scale_attn_weights": [True]}
     | {"scale_attn_by_inverse_layer_idx": [False], "add_cross_attention": [False]},
     synonyms={"n_positions": "max_position_embeddings", "n_embd": "hidden_size"}
     | {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads"},
@@ -340,45 +323,12 @@ _GPT2 = Family(
     restore=lambda found, _: {"n_inner": found["intermediate_size"]},
 )
 
-
-def _bert_block(s: Settings) -> Iterator[Part]:
-    width, inner = s.hidden_size, s.intermediate_size
-    for name in ("self.query", "self.key", "self.value", "output.dense"):
-        yield from linear(f"attention.{name}", width, width, bias=True)
-    yield from linear("intermediate.dense", inner, width, bias=True)
-    yield from linear("output.dense", width, inner, bias=True)
-    yield from _layer_norms(s, "attention.output.LayerNorm", "output.LayerNorm")
-
-
-def _bert_embeddings(s: Settings) -> Iterator[Part]:
-    rows = s.vocab_size, s.max_position_embeddings, s.type_vocab_size
-    for name, count in zip(("word", "position", "token_type"), rows, strict=True):
-        yield Part(f"embeddings.{name}_embeddings.weight", (count, s.hidden_size))
-    yield from _layer_norms(s, "embeddings.LayerNorm")
-
-
-_BERT = Family(
-    "bert",
-    "bert",
-    _sizes(30522, 512, 768, 3072, 12, 12, type_vocab_size=2, layer_norm_eps=1e-12),
-    _SIZES | {"attention.layer_norm_epsilon": "layer_norm_eps"},
-    block=(_bert_block,),
-    outer=(_bert_embeddings,),
-    fixed={"hidden_act": ["gelu", *_GELU], "position_embedding_type": ["absolute", None]}
-    | {"is_decoder": [False], "add_cross_attention": [False], "is_causal": [False, None]},
-    constants={"attention.causal": False},
-    ropes=(),
-    base="bert",
-    stack="encoder.layer",
-    extras=r"(pooler|cls)\.",
-)
-
 FAMILIES = {
     family.model_type: family
     for family in (
-        *(_LLAMA, _MISTRAL, _MIXTRAL, _SMOLLM3, _GRANITE, _GRANITE_MOE, _PHI3, _GPT2, _BERT),
+        *(_LLAMA, _MISTRAL, _MIXTRAL, _SMOLLM3, _GRANITE, _GRANITE_MOE, _PHI3, _GPT2),
         *(_QWEN2, _QWEN3, _QWEN3_MOE, _QWEN35, _QWEN35_MOE, _GEMMA2, _GEMMA3, _GEMMA4),
-        _GEMMA4_UNIFIED,
+        *(_GEMMA4_UNIFIED, *ENCODERS),
     )
 }
 """By `model_type`."""

@@ -15,12 +15,12 @@ MAY_BE_NONE = {
 """For each of these, 0 means the same as None. A family's record may need one all the same."""
 
 _LIMITS = {
-    1024: """num_hidden_layers n_layer n_layers num_layers num_attention_heads n_head
+    1024: """num_hidden_layers n_layer n_layers num_layers num_attention_heads n_head num_heads
         num_key_value_heads num_global_key_value_heads linear_num_key_heads linear_num_value_heads
         linear_key_head_dim linear_value_head_dim linear_conv_kernel_dim""",
-    4096: "head_dim global_head_dim num_experts num_local_experts n_routed_experts",
+    4096: "head_dim d_kv global_head_dim num_experts num_local_experts n_routed_experts",
     1 << 17: "hidden_size n_embd d_model hidden_size_per_layer_input num_labels",
-    1 << 20: "intermediate_size n_inner moe_intermediate_size shared_expert_intermediate_size",
+    1 << 20: "intermediate_size n_inner d_ff moe_intermediate_size shared_expert_intermediate_size",
     1 << 22: "vocab_size type_vocab_size",
     1 << 30: "max_position_embeddings n_positions",
 }
@@ -61,6 +61,8 @@ def checked(name: str, value: Any, default: Any, *, is_needed: bool) -> Any:
         return None if is_absent else positive(name, value, MAY_BE_NONE[name])
     if value is None and isinstance(default, dict | list):
         return default
+    if name.endswith("_token_id") and type(value) is int and not value:
+        return 0
     if type(default) in (int, float):
         return positive(name, value, type(default))
     if not (default is None or value is None or isinstance(value, type(default))):

@@ -41,18 +41,19 @@ class CheckpointAsGguf(GgufModel):
         own, place = self._inner or self._config, checkpoint.folder.describe(CONFIG)
         family = _find_family(own, self._config, place)
         check_restorable(self._config, place)
+        self.architecture, self._side_files = family.architecture, SideFiles(checkpoint.folder)
         try:
             self._settings = s = family.settings(own)
             keys, self._tables = family.in_gguf(s)
             if s.rope and family.architecture != "gemma3":  # Its config has the whole context.
                 keys["context_length"] = stretched_context(s.rope, keys["context_length"])
+            keys |= pooling.output_keys(self._side_files, self._config, s)
         except SettingError as error:
             raise CheckpointError(f"{place} {error}") from None
-        self.architecture, self._side_files = family.architecture, SideFiles(checkpoint.folder)
+        s.labels = keys.get(pooling.LABELS, ())
         self._notes = list(self._shortfalls(keys))
-        keys |= pooling.output_keys(self._side_files, self._config, s)
-        self._is_reranker = keys.get("pooling_type") == pooling.RANK
-        self._needs_head = self._is_reranker or "pooling_type" not in keys
+        self._ranks_by_tokens = bool(s.labels) and family.is_decoder
+        self._needs_head = self._ranks_by_tokens or "pooling_type" not in keys
         self._adopt(checkpoint)
         if self._has_mtp:
             keys |= {"block_count": s.num_hidden_layers + 1, "nextn_predict_layers": 1}
@@ -75,6 +76,15 @@ class CheckpointAsGguf(GgufModel):
                 "llama.cpp runs this architecture without its sliding window, so past"
                 f" {window:,} tokens its predictions differ from transformers'."
             )
+        if len(labels := self._settings.labels) > 1 and not self._settings.family.is_decoder:
+            yield (
+                f"The model has {len(labels):,} labels. llama-embedding gives a score for each,"
+                f" and llama-server's /rerank sorts by the first, {labels[0]!r:.80}."
+            )
+        if "ForConditionalGeneration" in str(self._config.get("architectures")) and (
+            not self._settings.family.is_decoder
+        ):
+            yield "The file holds the encoder, so it embeds text and generates none."
         original = keys.get("rope.scaling.original_context_length")
         if self._settings.rope and self._settings.rope["rope_type"] == "longrope":
             yield (
@@ -89,7 +99,7 @@ class CheckpointAsGguf(GgufModel):
         self._notes += vocabulary.notes
         if types := getattr(self._settings, "type_vocab_size", None):
             vocabulary.keys["tokenizer.ggml.token_type_count"] = types
-        if self._is_reranker:
+        if self._ranks_by_tokens:
             vocabulary.keys.update(pooling.reranker_template(vocabulary.keys))
         if never := _suppressed(files, configs[0], self._settings.vocab_size):
             vocabulary.keys["tokenizer.ggml.suppress_tokens"] = never
@@ -101,7 +111,7 @@ class CheckpointAsGguf(GgufModel):
         }
 
     def _add_reranker_head(self) -> None:
-        if self._is_reranker:
+        if self._ranks_by_tokens:
             tokens = decoded(self.metadata, "tokenizer.ggml.tokens")
             head = pooling.reranker_head(self.tensors, tokens, self._checkpoint.folder.describe())
             self.tensors = in_file_order([*self.tensors, head])

@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from nqk._containers.gguf.families.encoders import POOLINGS
 from nqk._containers.gguf.families.naming import has_other_head
 from nqk._containers.gguf.families.parts import Settings
-from nqk._containers.gguf.families.settings import Values
+from nqk._containers.gguf.families.settings import Values, positive, unsupported
 from nqk._containers.gguf.from_checkpoint.computed import Joined
 from nqk._containers.gguf.from_checkpoint.side_files import SideFiles
 from nqk._containers.safetensors.names import CONFIG, SENTENCE_MODULES
@@ -14,11 +15,10 @@ from nqk._errors import CheckpointError
 from nqk._model.folders import is_within_folder
 from nqk._model.tensors import StoredTensor
 
-_TYPES = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
 _HELD = ("Transformer", "Pooling", "Normalize")  # llama.cpp's programs normalize by default.
 _OLD_PREFIX = "pooling_mode_"
 
-RANK = 4
+RANK, LABELS = 4, "classifier.output_labels"
 _ANSWERS = ["yes", "no"]
 _RERANKER = re.compile(r"(?i)qwen3[-_ ]?reranker")
 _TITLE_OR_BASE = re.compile(r"(?m)^# .*|^base_model:\s*(?:- )?.*")
@@ -37,15 +37,29 @@ def output_keys(files: SideFiles, config: Values, s: Settings) -> dict[str, Any]
     is_reranker = _is_qwen3_reranker(files, config)
     if pooling := _pooling_type(files, is_reranker=is_reranker):
         return {"pooling_type": pooling}
+    if s.family.classifier and "ForSequenceClassification" in str(config.get("architectures")):
+        return {"pooling_type": RANK, LABELS: _labels(config), **s.family.classifier_keys(s)}
     if has_other_head(config):
         raise CheckpointError(
             f"{files.folder.describe(CONFIG)} sets architectures to"
             f" {config['architectures']!r:.80}, and nqk writes no such head to GGUF"
         )
     if is_reranker:
-        return {"pooling_type": RANK, "classifier.output_labels": _ANSWERS}
-    is_causal = s.family.constants.get("attention.causal", True)
-    return {} if is_causal else {"pooling_type": _TYPES["mean"]}  # sentence-transformers' default
+        return {"pooling_type": RANK, LABELS: _ANSWERS}
+    # The mean is sentence-transformers' default.
+    return {} if s.family.is_decoder else {"pooling_type": POOLINGS["mean"]}
+
+
+def _labels(config: Values) -> list[str]:
+    """A classifier's labels, with transformers' defaults. Raises SettingError."""
+    named = config.get("id2label") or {}
+    is_whole = isinstance(named, dict) and named.keys() == {*map(str, range(len(named)))}
+    if not (is_whole and all(isinstance(n, str) and n.isprintable() for n in named.values())):
+        raise unsupported("id2label", named, "which is not a line of text for each label from 0 on")
+    count = positive("num_labels", config.get("num_labels", len(named) or 2))
+    if count == len(named):
+        return [named[str(number)] for number in range(count)]
+    return [f"LABEL_{number}" for number in range(count)]
 
 
 def _is_qwen3_reranker(files: SideFiles, config: Values) -> bool:
@@ -90,7 +104,7 @@ def _pooling_type(files: SideFiles, *, is_reranker: bool) -> int | None:
             ]
             modes = config.get("pooling_mode") or old
             modes = modes if isinstance(modes, list) else [modes]
-            if len(modes) != 1 or not (found := _TYPES.get(str(modes[0]))):
+            if len(modes) != 1 or not (found := POOLINGS.get(str(modes[0]))):
                 what = f"pools by {' and '.join(map(str, modes))}" if modes else "names no pooling"
                 raise CheckpointError(
                     f"{files.folder.describe(name)} {what}, and GGUF holds one of mean, cls and"

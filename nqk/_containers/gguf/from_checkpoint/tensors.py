@@ -37,7 +37,11 @@ class Placement:
         # A config names the MTP block even if transformers dropped its tensors in saving.
         self.has_mtp = any(part.name in self._stored for part in mtp.values())
         parts = self._as_mlx_saves({**parts, **mtp} if self.has_mtp else parts)
-        if getattr(s, "tie_word_embeddings", False) or not needs_head:
+        for part in parts.values():
+            if (key := self._key(part.tied_to or "")) in self._stored:
+                self._stored.setdefault(self._key(part.name), self._stored[key])
+                self._used.add(key)
+        if s.family.is_decoder and (getattr(s, "tie_word_embeddings", False) or not needs_head):
             self._tie(parts)
         self._used |= {self._key(part.name) for part in parts.values() if not part.is_used}
         placed = (self._placed(name, part) for name, part in parts.items() if part.is_used)
@@ -101,7 +105,11 @@ class Placement:
     def _placed(self, name: str, part: Part) -> StoredTensor | None:
         if (tensor := self._take(part.name, part.shape) or self._stacked(part)) is None:
             return None
-        tensor_in_file = replace(tensor, name=name, shape=part.change.shape_in_file(part.shape))
+        if part.first_row:
+            (rows, width), first = part.shape, part.first_row
+            whole = tensor.type, tensor.file, tensor.offset, [(tensor, first * width)]
+            tensor = Joined(tensor.name, (rows - first, width), *whole)
+        tensor_in_file = replace(tensor, name=name, shape=part.change.shape_in_file(tensor.shape))
         # llama.cpp computes with its vectors and other small tensors only in float32.
         is_wide = tensor.type.block_bytes > 4 or reason_to_keep(tensor_in_file, is_included=False)
         kind = _F32 if is_wide else tensor.type

@@ -18,7 +18,9 @@ UNMERGED = -1e9
 Json = dict[str, Any]
 
 _TO_SPACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
-_ONE_SPACE = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
+_ONE_SPACE = [
+    {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": c} for c in (" ", SPACE)
+]
 _TOKENS_SAMPLED, _LONGEST_SAMPLED = 2000, 64
 _DEEPEST_STEPS = 16
 
@@ -37,7 +39,7 @@ _FILE = {
 _STEP = {
     "type": str,
     "pattern?": Values(str),
-    "single?": [Values({"id": str})],
+    **{f"{texts}?": [Values({"id": str})] for texts in ("single", "pair")},
     "special_tokens?": Values({"ids": [int]}),
     **dict.fromkeys(("behavior?", "prepend_scheme?", "replacement?"), str),
     **dict.fromkeys(("add_prefix_space?", "individual_digits?", "invert?", "split?"), bool),
@@ -62,6 +64,8 @@ class TokenList:
     before: list[int] = field(default_factory=list)
     """The ids that are put before every text. `after` is alike."""
     after: list[int] = field(default_factory=list)
+    processors: list[Json] = field(default_factory=list)
+    """The steps of tokenizer.json's post_processor."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -140,6 +144,7 @@ def _from_word_list(text: str, config: Json) -> TokenList:
     special = (word for word in ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]") if word in ids)
     found.added = [{"id": ids[word], "content": word, "special": True} for word in special]
     found.before, found.unknown, found.after = [ids["[CLS]"]], "[UNK]", [ids["[SEP]"]]
+    found.processors = [{"type": "BertProcessing"}]
     return found
 
 
@@ -182,7 +187,7 @@ def _from_json(content: Json, sentence_pieces: str) -> TokenList:
         found = _byte_pairs(model, normalizers, splitters)
     else:
         found = _sentence_pieces(model, normalizers, splitters, sentence_pieces)
-    found.added = content.get("added_tokens") or []
+    found.added, found.processors = content.get("added_tokens") or [], processors
     found.unknown = found.unknown or model.get("unk_token")
     for step in processors:
         if step["type"] == "TemplateProcessing":
@@ -357,12 +362,14 @@ def _unigrams(model: Json, normalizers: list[Json], splitters: list[Json]) -> To
             keys["precompiled_charsmap"] = table = base64.b64decode(step["precompiled_charsmap"])
             if int.from_bytes(table[:4], "little") + 4 >= len(table):
                 raise ValueError("its precompiled_charsmap is cut off")
-        elif step["type"] in ("WhitespaceSplit", "Strip") or step == _ONE_SPACE:
+        elif step["type"] in ("WhitespaceSplit", "Strip") or step in _ONE_SPACE:
             keys["remove_extra_whitespaces"] = True
         elif step["type"] == "Metaspace" and step["replacement"] == SPACE:
             keys["add_space_prefix"] = _metaspace_prefix(step)
         else:
             _refuse_steps([step])
+    if {"type": "WhitespaceSplit"} in splitters and "precompiled_charsmap" not in keys:
+        raise UnmatchedError("splits at line ends, with no Precompiled step that makes them spaces")
     check_shape([piece for piece, _ in model["vocab"]], [str], "model.vocab's tokens")
     check_shape([score for _, score in model["vocab"]], [(float, int)], "model.vocab's scores")
     scores = {piece: float(score) for piece, score in model["vocab"]}

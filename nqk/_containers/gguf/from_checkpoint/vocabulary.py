@@ -9,6 +9,7 @@ from gguf import Keys, TokenType
 from nqk._containers.gguf.families.parts import Settings
 from nqk._containers.gguf.families.vocabularies import END_MARKS, NEEDED_TO_STRIP
 from nqk._containers.gguf.from_checkpoint.chat_templates import template_keys
+from nqk._containers.gguf.from_checkpoint.pairs import pair_keys
 from nqk._containers.gguf.from_checkpoint.side_files import SideFiles, Values
 from nqk._containers.gguf.from_checkpoint.token_lists import (
     BYTES,
@@ -38,12 +39,14 @@ _ROLES = {
 _FURTHER_ENDS = Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID
 LONGEST_TOKEN = 10_000
 _CONFIG, _OLDER_LIST = "tokenizer_config.json", "added_tokens.json"
+_SENTENCE_CONFIG = "sentence_bert_config.json"
 _TOKEN = str, {"content": str, **FLAGS}
 _SETTINGS = {
     **{f"{role}?": _TOKEN for role in (*_ROLES, "cls_token")},
     "additional_special_tokens?": [_TOKEN],
     "added_tokens_decoder?": Values(_TOKEN[1]),
     "tokenizer_class?": str,
+    "model_input_names?": [str],
     **dict.fromkeys(("add_bos_token?", "add_eos_token?", "add_prefix_space?"), bool),
     **dict.fromkeys(("do_lower_case?", "strip_accents?", "tokenize_chinese_chars?"), bool),
 }
@@ -66,7 +69,7 @@ class Vocabulary:
     ) -> None:
         """`model_configs` may each give the ids of special tokens. A model that `pools` embeds."""
         self._files, self._model_configs, self._size = files, model_configs, s.vocab_size
-        self._is_decoder = s.family.constants.get("attention.causal", True)
+        self._is_decoder = s.family.is_decoder
         self._generates = self._is_decoder and not pools
         older, config = (
             {name: value for name, value in files.json(n, _SETTINGS).items() if value is not None}
@@ -84,6 +87,8 @@ class Vocabulary:
             self._list = read_tokens(files, self._file, self._config, s.family.sentence_pieces)
             self.notes, self.strips = self._list.notes, False
             self.keys = self._describe(self._list)
+            if s.labels and not self._is_decoder:
+                self.keys |= pair_keys(files, self._list, self._config, s)
         except UnmatchedError as error:
             cause = f"{error}, and nqk knows no tokenizer in llama.cpp that does the same"
             raise files.error(self._file, f"{cause}; {WAY_ROUND}") from None
@@ -92,6 +97,10 @@ class Vocabulary:
         except (LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
             raise files.error(self._file, f"is damaged: {cause:.300}") from None
+        keeps_case = not self._list.keys.get("normalizer.lowercase")
+        if pools and keeps_case and files.json(_SENTENCE_CONFIG).get("do_lower_case"):
+            cause = "sets do_lower_case, and llama.cpp keeps the case with this tokenizer"
+            raise files.error(_SENTENCE_CONFIG, f"{cause}; unset it, and lower the text first")
         del self._list
 
     def _describe(self, found: TokenList) -> Json:
@@ -262,8 +271,10 @@ class Vocabulary:
             # llama.cpp always gives the template a BOS token, even where transformers has none.
             setting = f"{{% set bos_token = {json.dumps(start or '', ensure_ascii=False)} %}}"
             self._templates[Keys.Tokenizer.CHAT_TEMPLATE] = setting + template
-        if not ends or not (self._is_decoder or (before and after)):
+        if not ends or not (self._is_decoder or after):
             raise UnmatchedError("has no token to end a text with")
+        if self._list.keys["model"] == "bert" and not (self._is_decoder or before):
+            raise UnmatchedError("is WordPiece with no token to start a text with")
         # llama.cpp's defaults for these would make a comma, say, end the text.
         starts = [*before, named.get("bos_token"), *self._configured("bos_token"), ends[0]]
         named |= {"bos_token": next(id for id in starts if id is not None), "eos_token": ends[0]}
@@ -301,6 +312,8 @@ class Vocabulary:
             )
 
     def _spaces_differ(self, token: Json) -> bool:
+        if self._list.keys.get("remove_extra_whitespaces"):  # Then neither keeps such a space.
+            return bool(token.get("single_word"))
         is_stripped = self.strips and token["content"] not in NEEDED_TO_STRIP - {"</s>"}
         is_odd = token.get("lstrip") or token.get("single_word")
         return bool(is_odd or is_stripped != bool(token.get("rstrip")))
