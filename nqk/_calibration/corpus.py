@@ -15,7 +15,7 @@ from nqk._inference.tokens import Tokenizer, Tokens
 from nqk._model.request import StageProgress
 
 _TOKENS_IN_A_BATCH = 512
-_BACKWARD_TOKENS = 4096
+BACKWARD_TOKENS = 4096
 _SHORTEST_PIECE = 128
 HELD_OUT_SHARE = 8
 _TESTED_TOKENS = 2048
@@ -44,7 +44,7 @@ class Corpus:
 
     def for_backward_pass(self) -> tuple[torch.Tensor, torch.Tensor]:
         """A few sequences from all over, and whether each token is held out."""
-        count = max(_BACKWARD_TOKENS // self.seen.shape[1], 2)
+        count = max(BACKWARD_TOKENS // self.seen.shape[1], 2)
         held = _spread(self.held_out, max(count // 4, 1))
         seen = _spread(self.seen, count - len(held))
         tokens = torch.cat([seen, held])

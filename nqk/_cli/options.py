@@ -43,6 +43,8 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
 def prepare_process(arguments: argparse.Namespace) -> None:
     """Applies the shared options. Call it before opening a model."""
     quieten_hub()
+    if getattr(arguments, "shard_by_shard", False):  # The hub's bars would fight ours for the line.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # torch's idle threads would spin against nqk's, and its large arrays fault in small pages.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -18,6 +18,7 @@ class Folder:
 
     notes: Sequence[str] = ()
     """What the user should know of where its files came from."""
+    keeps_downloads = True
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -78,8 +79,11 @@ class Folder:
             )
         return source
 
-    def download(self, names: Iterable[str]) -> bool:
-        """Fetches the files. Returns False if they were never anywhere but here."""
+    def download(self, names: Iterable[str], shards: Iterable[str] = ()) -> bool:
+        """Makes the files readable. Returns False if they were never anywhere but here.
+
+        `shards` are further files, of weights, which need not all be here at once.
+        """
         return False
 
     def remote_header(self, name: str) -> Any:

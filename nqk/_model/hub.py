@@ -5,17 +5,21 @@ import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub as hub
-from huggingface_hub import constants, errors
+from huggingface_hub import constants, errors, utils
 
-from nqk._errors import CheckpointError, HubUnreachableError
+from nqk._errors import CheckpointError, HubUnreachableError, keyword
+from nqk._model.disk_space import Need, check_disk_space
+from nqk._model.downloads import claim_folder
 from nqk._model.folders import Folder, is_within_folder
 from nqk._model.output import atomic_output
 from nqk._model.reading import SourceFile, read_json
+from nqk._model.remote_shard import RemoteShard
 
 _PATIENCE_SECONDS = 20
 # As in huggingface_hub, which repeats downloads but neither a listing nor a header's request.
@@ -35,11 +39,18 @@ def cache_folder(name: str) -> Path:
     return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
 
 
+def cache_need(nbytes: int) -> Need:
+    advice = "set HF_HUB_CACHE to a folder on another disk"
+    return Need(Path(constants.HF_HUB_CACHE).expanduser(), nbytes, "the download", advice)
+
+
 class HubFolder(Folder):
     """A hub model's files. Offline, the cached commit serves, and an uncached file is an error.
 
     Only a listing tells a file that the model lacks from one that was never downloaded. The weights
     list themselves, so `weights_only` does without one.
+
+    In a run that keeps no download, the cache is only read, and shards become `RemoteShard`s.
     """
 
     def __init__(self, name: str, revision: str | None, *, weights_only: bool = False) -> None:
@@ -47,6 +58,10 @@ class HubFolder(Folder):
         self._cache = cache_folder(name)
         self._reference = self._cache / "refs" / self._revision
         self._outage: str | None = None
+        self._headers: dict[str, Any] = {}
+        self._remote_shards: dict[str, RemoteShard] = {}
+        self._downloads = claim_folder()
+        self.keeps_downloads = self._downloads is None
         self._commit = self._revision
         with suppress(OSError, ValueError):
             self._commit = self._reference.read_text(encoding="ascii").strip()
@@ -108,9 +123,21 @@ class HubFolder(Folder):
     def stray_link(self, name: str, *, may_leave: bool = True) -> None:
         """The hub has no links."""
 
+    def _within(self, folder: Path) -> Path:
+        """A run may read two models, such as an adapter and its base."""
+        return folder / self._cache.name / self._commit
+
+    def _place(self, name: str) -> Path:
+        """Where the file is, or will be once it is fetched."""
+        if self._downloads is None or (self.path / name).is_file():
+            return self.path / name
+        return self._within(self._downloads) / name
+
     def file(self, name: str) -> SourceFile:
-        if (self.path / name).is_file():
-            cached = SourceFile.at(self.path / name)
+        if name in self._remote_shards:
+            return self._remote_shards[name]
+        if (place := self._place(name)).is_file():
+            cached = self._at(name, place)
             if self._outage and self._sizes[name] not in (None, cached.size):
                 raise CheckpointError(
                     f"{cached.path} has not the size that the hub gave; delete it"
@@ -122,19 +149,70 @@ class HubFolder(Folder):
         return SourceFile(Path(self.describe(name)), self._sizes[name] or 0)
 
     def fetch(self, name: str) -> SourceFile:
-        if not (self.path / name).is_file():
-            download = partial(hub.hf_hub_download, self._name, name, revision=self._commit)
-            return SourceFile.at(Path(self._ask(download, name)))
-        return self.file(name)
+        if self._place(name).is_file():
+            return self.file(name)
+        return self._at(name, self._download(name, self._downloads))
+
+    def _at(self, name: str, place: Path) -> SourceFile:
+        """A file that will not be kept goes by its name on the hub."""
+        file = SourceFile.at(place)
+        is_kept = self.keeps_downloads or place == self.path / name
+        return file if is_kept else replace(file, path=Path(self.describe(name)))
+
+    def _download(self, name: str, folder: Path | None) -> Path:
+        """Into the cache, unless there is a `folder`."""
+        download = partial(hub.hf_hub_download, self._name, name, revision=self._commit)
+        return Path(self._ask(partial(download, local_dir=folder and self._within(folder)), name))
+
+    def _read_range(self, name: str, first: int, count: int) -> bytes:
+        def request() -> bytes:
+            span = {"Range": f"bytes={first}-{first + count - 1}", "Accept-Encoding": "identity"}
+            answer = hub.get_session().get(
+                hub.hf_hub_url(self._name, name, revision=self._commit),
+                headers=utils.build_hf_headers() | span,  # type: ignore[attr-defined]
+                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            )
+            utils.hf_raise_for_status(answer)  # type: ignore[attr-defined]
+            return answer.content
+
+        if len(content := self._ask(request, name)) != count:
+            raise CheckpointError(
+                f"{self.describe(name)}: the hub sent {len(content):,} bytes for a range of"
+                f" {count:,}, and {keyword('shard_by_shard')} must read parts of files"
+            )
+        return content
+
+    def _remote_shard(self, name: str, downloads: Path) -> RemoteShard:
+        file, folder = self.file(name), downloads / "shard"
+        return RemoteShard(
+            file.path,
+            file.size,
+            self._within(folder) / name,
+            folder=folder,
+            read_range=partial(self._read_range, name),
+            download=partial(self._download, name, folder),
+        )
 
     def remote_header(self, name: str) -> Any:
-        parse = hub.parse_safetensors_file_metadata
-        return self._ask(partial(parse, self._name, name, revision=self._commit), name)
+        if name not in self._headers:
+            parse = partial(hub.parse_safetensors_file_metadata, revision=self._commit)
+            self._headers[name] = self._ask(partial(parse, self._name, name), name)
+        return self._headers[name]
 
-    def download(self, names: Iterable[str]) -> bool:
+    def download(self, names: Iterable[str], shards: Iterable[str] = ()) -> bool:
+        names, shards = list(names), list(shards)
+        if self._downloads:
+            for name in (name for name in shards if not self.file(name).location):
+                self._remote_shards[name] = self._remote_shard(name, self._downloads)
+        else:
+            names += shards
+        if not self._outage:
+            nbytes = sum(file.size for file in map(self.file, set(names)) if not file.location)
+            own = self._downloads and Need(self._downloads.parent, nbytes, "the download")
+            check_disk_space(own or cache_need(nbytes))
         for name in names:
             self.fetch(name)
-        if not self._outage:
+        if not (self._outage or self._downloads):
             # A run with no network looks for the revision's commit, and for that commit's files.
             files = {name: {"size": size} for name, size in self._sizes.items()}
             _keep(self._cache / _LISTINGS[0] / f"{self._commit}.json", json.dumps({"files": files}))

@@ -17,6 +17,7 @@ from nqk._model.permissions import permitted, restrict
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _IS_WINDOWS = os.name == "nt"
 _PAUSES = 0.05, 0.2, 0.75, 2.0  # seconds
+_CLEAN_UPS: list[tuple[int, Callable[[], None]]] = []
 
 
 @contextmanager
@@ -40,11 +41,7 @@ def atomic_output(
     stem = f"{target.name[:40]}.{secrets.token_hex(4)}"
     partial, aside = target.with_name(f"{stem}.partial"), target.with_name(f"{stem}.replaced")
 
-    def clean_up() -> None:
-        with _signals_deferred():
-            _remove(partial)
-
-    with _before_termination(clean_up):
+    with before_termination(lambda: remove_whole(partial)):
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             if folder:
@@ -80,7 +77,13 @@ def atomic_output(
                 raise OSError(error.errno, error.strerror, str(destination)) from None
             raise
         finally:
-            clean_up()
+            remove_whole(partial)
+
+
+def remove_whole(path: Path) -> None:
+    """Removes a file or a folder, and no signal stops that halfway."""
+    with _signals_deferred():
+        _remove(path)
 
 
 def _exchange(old: Sequence[Path], new: Sequence[tuple[Path, Path]], aside: Path) -> None:
@@ -153,23 +156,26 @@ def _signals_deferred() -> Iterator[None]:
 
 
 @contextmanager
-def _before_termination(clean_up: Callable[[], None]) -> Iterator[None]:
-    """A signal that would end the process still does, after `clean_up`."""
-    owner = os.getpid()
+def before_termination(clean_up: Callable[[], None]) -> Iterator[None]:
+    """A signal that would end the process still does, after `clean_up`. Blocks may be nested."""
+    entry = os.getpid(), clean_up
 
     def terminate(number: int, _: object) -> None:
-        if os.getpid() == owner:  # A forked worker inherits this handler.
-            clean_up()
+        for owner, waiting in _CLEAN_UPS[::-1]:
+            if os.getpid() == owner:  # A forked worker inherits this handler.
+                waiting()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
     ours = []
     if threading.current_thread() is threading.main_thread():
         ours = [number for number in _ENDING_SIGNALS if signal.getsignal(number) is signal.SIG_DFL]
+    _CLEAN_UPS.append(entry)
     for number in ours:
         signal.signal(number, terminate)
     try:
         yield
     finally:
+        _CLEAN_UPS.remove(entry)
         for number in ours:
             signal.signal(number, signal.SIG_DFL)

@@ -14,12 +14,15 @@ from nqk._errors import OptionError, keyword
 from nqk._model.blueprint import Blueprint
 from nqk._model.container import Container, MixedContainer
 from nqk._model.destination import check_apart, check_destination, check_sources
+from nqk._model.disk_space import check_disk_space
+from nqk._model.downloads import Downloads
 from nqk._model.options import Options
 from nqk._model.publisher import Commands
 from nqk._model.request import Budget, Request
 from nqk._model.results import FileResult
 from nqk._model.tensors import Model
 from nqk._pipeline.choose import check_budget, choose
+from nqk._pipeline.disk_needs import disk_needs, largest_output
 from nqk._pipeline.encode import rehearsals
 from nqk._pipeline.measurements import measure
 from nqk._pipeline.summary import summarize
@@ -86,7 +89,9 @@ class Conversion:
         )
         self._outputs = [budget.measurements] if budget.measurements else []
         self._kind.check_request(request)
-        self._make_plan(self._kind.view(registry.open_source(request), request))
+        self._downloads = Downloads(request)
+        with self._downloads.planning():
+            self._make_plan(self._kind.view(registry.open_source(request), request))
 
     def _judge(self, source: str, destination: str) -> tuple[type[Container], bool]:
         return registry.judge_destination(registry.container_of(source), destination)
@@ -132,8 +137,7 @@ class Conversion:
 
     def run(self) -> FileResult:
         request = self.request
-        self._download()
-        with self._calibration() as calibration:
+        with self._downloaded(), self._calibration() as calibration:
             if isinstance(container := self._container, MixedContainer):
                 arguments = container, self._candidates, self.sources, calibration
                 self.plan = choose(
@@ -149,6 +153,18 @@ class Conversion:
         """How to run what was written."""
         publisher, plans = self._kind.publisher, {self.request.destination: self.plan}
         return publisher.commands(plans, is_release=False) if publisher else {}
+
+    @contextmanager
+    def _downloaded(self) -> Iterator[None]:
+        """Checks the disks, and makes the model readable for the block."""
+        with self._downloads.running():
+            check_disk_space(*disk_needs(self.plan, self.request, self.settings, self._sizes()))
+            self._download()
+            yield
+
+    def _sizes(self) -> list[int]:
+        """The most bytes that each output may take."""
+        return [largest_output(self._container, self._candidates, self.plan)]
 
     def _download(self) -> None:
         """Downloads a hub model's weights and plans again, unless a dry run needs none."""

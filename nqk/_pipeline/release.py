@@ -17,6 +17,7 @@ from nqk._model.request import Budget, Request
 from nqk._model.results import FileResult
 from nqk._model.tensors import Model
 from nqk._pipeline.choose import check_budget, choose
+from nqk._pipeline.disk_needs import largest_output
 from nqk._pipeline.encode import Tally
 from nqk._pipeline.measurements import measure
 from nqk._pipeline.quantize_file import Conversion
@@ -115,9 +116,11 @@ class Release(Conversion):
     def _blueprint(self) -> Blueprint:
         return Blueprint(reason_not_to_replace=self._publisher.reason_not_to_replace)
 
+    def _sizes(self) -> list[int]:
+        return [largest_output(file.container, file.candidates, file.plan) for file in self._files]
+
     def run(self) -> FileResult:
-        self._download()
-        with self._calibration() as calibration:
+        with self._downloaded(), self._calibration() as calibration:
             sized = [file for file in self._files if file.request.budget]
             measured = cache(
                 lambda: measure(sized[0].container, sized[0].candidates, self.sources, calibration)

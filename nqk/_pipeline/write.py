@@ -13,6 +13,7 @@ import nqk
 from nqk._model.blueprint import Slot
 from nqk._model.output import atomic_output
 from nqk._model.plan import Plan, Step
+from nqk._model.remote_shard import in_turn
 from nqk._model.request import Request
 from nqk._pipeline.encode import Encoder, Tally, rehearsals
 from nqk._runtime.ahead import compile_together
@@ -44,7 +45,7 @@ def write(plan: Plan, request: Request, sources: Sequence[Path]) -> dict[str, Ta
             return dict(_write_on(request.executor, plan, root, advance))
         return {
             step.tensor.name: write_tensor(step, blueprint.slots[step.tensor.name], root, advance)
-            for step in plan.steps
+            for step in in_turn(plan.steps, lambda step: step.tensor.file)
         }
 
     destination = Path(request.destination)

@@ -122,10 +122,10 @@ class MergedFolder(Folder):
     def remote_header(self, name: str) -> Any:
         return self._place(name).remote_header(name)
 
-    def download(self, names: Iterable[str]) -> bool:
+    def download(self, names: Iterable[str], shards: Iterable[str] = ()) -> bool:
         places = {name: self._place(name) for name in names}
-        both = self._adapter, self._base
-        return any([f.download(n for n in places if places[n] is f) for f in both])  # noqa: C419
+        own, bases = ([n for n in places if places[n] is f] for f in (self._adapter, self._base))
+        return self._adapter.download(own) | self._base.download(bases, shards)
 
 
 def _is_an_adapters(name: str, folder: Folder) -> bool:

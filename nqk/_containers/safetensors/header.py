@@ -1,6 +1,7 @@
 """Reads the header of one safetensors file."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ from nqk._model.reading import (
     parse_json,
     refuse_lookalike,
 )
+from nqk._model.remote_shard import RemoteShard
 from nqk._model.tensors import StoredTensor, StoredType
 
 LENGTH_BYTES = 8
@@ -66,11 +68,33 @@ class Shard:
 
 def shard_in(folder: Folder, name: str) -> Shard:
     """Reads a file's header. No weight is fetched for it."""
-    if (file := folder.file(name)).location:
+    if (file := folder.file(name)).location and not isinstance(file, RemoteShard):
         return read_shard(file)
     header = folder.remote_header(name)
-    return shard_of(
-        file, {n: vars(entry) for n, entry in header.tensors.items()}, header.metadata, 0
+    entries = {n: vars(entry) for n, entry in header.tensors.items()}
+    origin = _checked_origin(file, entries) if isinstance(file, RemoteShard) else 0
+    return shard_of(file, entries, header.metadata, origin)
+
+
+def _checked_origin(file: RemoteShard, entries: Mapping[str, Any]) -> int:
+    """Where the tensors start. The library's checks need the whole file, so these stand in."""
+    origin, end = LENGTH_BYTES + int.from_bytes(file.read_range(0, LENGTH_BYTES), "little"), 0
+    for name, entry in sorted(entries.items(), key=lambda pair: pair[1]["data_offsets"]):
+        (start, stop), kind = entry["data_offsets"], entry["dtype"]
+        bits = re.search(r"\d+", "8" if kind == "BOOL" else kind)
+        if start != end or not bits or math.prod(entry["shape"]) * int(bits[0]) != 8 * (stop - end):
+            raise CheckpointError(
+                f"{file.path} has a damaged header: {name} does not fit its bytes"
+            )
+        end = stop
+    if origin + end != file.size:
+        raise _misfit(file)
+    return origin
+
+
+def _misfit(file: SourceFile) -> CheckpointError:
+    return CheckpointError(
+        f"{file.path} is truncated or has bytes added: its header does not fit {file.size:,} bytes"
     )
 
 
@@ -84,7 +108,7 @@ def read_shard(source: SourceFile) -> Shard:
         text = file.read(length) if length <= LARGEST_JSON else b""
         check_json_size(text, source.path, _MOST_VALUES)
         try:
-            safe_open(source.path, "numpy")
+            safe_open(str(source.location), "numpy")
         except SafetensorError as error:
             _explain(source, head, str(error))
     # The library has checked every length and offset, but does not give the offsets out.
@@ -123,7 +147,5 @@ def _explain(source: SourceFile, head: bytes, complaint: str) -> NoReturn:
             f"{path} has a header of {length:,} bytes, and the limit is {LARGEST_JSON:,}"
         )
     if "not fully covered" in complaint:
-        raise CheckpointError(
-            f"{path} is truncated or has bytes added: its header does not fit {size:,} bytes"
-        )
+        raise _misfit(source)
     raise CheckpointError(f"{path} has a damaged header: {complaint.partition(': ')[2]}")

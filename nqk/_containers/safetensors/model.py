@@ -177,6 +177,6 @@ class Checkpoint(Model):
     def downloaded(self, copies: Iterable[str] | None = ()) -> "Checkpoint":
         weights = [name for part in self.shards.values() for name in part]
         others = self.companions(card=False).files if copies is None else copies
-        if not self.folder.download([*others, *weights]):
+        if not self.folder.download(others, weights):
             return self
         return Checkpoint(self.folder, self.named)

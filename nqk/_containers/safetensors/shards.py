@@ -10,7 +10,7 @@ from nqk._containers.safetensors import names
 from nqk._containers.safetensors.header import Shard, shard_in
 from nqk._containers.safetensors.names import NUMBERED, base_of, is_index, variant_of
 from nqk._containers.safetensors.pickles import SIGNATURE, read_pickle, require_torch
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, OptionError, keyword
 from nqk._model.folders import Folder, is_within_folder
 from nqk._model.reading import read_json
 
@@ -101,6 +101,14 @@ def read_shards(folder: Folder, chosen: list[str]) -> tuple[dict[str, Shard], li
     listed = _read_index(folder, chosen[0]) if is_index(chosen[0]) else {}
     files = list(listed) if is_index(chosen[0]) else chosen
     is_pickled = any(file.endswith(names.PICKLE_SUFFIXES) for file in files)
+    if is_pickled and (absent_files := [f for f in files if not folder.file(f).location]):
+        if absent_files[1:] and not folder.keeps_downloads:
+            raise OptionError(
+                f"{folder.describe()} has its weights in pickles, which must all be downloaded to"
+                f" list their tensors; leave out {keyword('shard_by_shard')}"
+            )
+        require_torch(folder.describe(absent_files[0]))
+        folder.download(absent_files)  # At once, so that the room for all is checked first.
     with ThreadPoolExecutor(1 if is_pickled else _HEADERS_AT_ONCE) as pool:
         shards = dict(zip(files, pool.map(partial(any_shard_in, folder), files), strict=True))
     everywhere, unlisted = set[str]().union(*listed.values()), []
