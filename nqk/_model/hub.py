@@ -167,11 +167,16 @@ class HubFolder(Folder):
     def _read_range(self, name: str, first: int, count: int) -> bytes:
         def request() -> bytes:
             span = {"Range": f"bytes={first}-{first + count - 1}", "Accept-Encoding": "identity"}
-            answer = hub.get_session().get(
-                hub.hf_hub_url(self._name, name, revision=self._commit),
-                headers=utils.build_hf_headers() | span,  # type: ignore[attr-defined]
-                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-            )
+            # This run listed the model online. A converter's process is offline for all else.
+            was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, False
+            try:
+                answer = hub.get_session().get(
+                    hub.hf_hub_url(self._name, name, revision=self._commit),
+                    headers=utils.build_hf_headers() | span,  # type: ignore[attr-defined]
+                    timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+                )
+            finally:
+                constants.HF_HUB_OFFLINE = was_offline
             utils.hf_raise_for_status(answer)  # type: ignore[attr-defined]
             return answer.content
 

@@ -1,6 +1,7 @@
 """Shards that stay on the hub, with at most one of them on the disk at a time."""
 
 import io
+import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
+from nqk._model.disk_space import Need, check_disk_space
 from nqk._model.reading import SourceFile
 
 T = TypeVar("T")
@@ -28,6 +30,8 @@ class RemoteShard(SourceFile):
     download: Callable[[], object] = field(compare=False, repr=False)
     requested: dict[int, int] = field(default_factory=dict, compare=False, repr=False)
     """The length of each range that was read from the hub, by its position."""
+    owner: int = field(default_factory=os.getpid, compare=False, repr=False)
+    """The process that removes the folder. Another, such as a converter's, downloads nothing."""
 
     @property
     def is_here(self) -> bool:
@@ -39,13 +43,15 @@ class RemoteShard(SourceFile):
             return
         with suppress(FileNotFoundError):
             shutil.rmtree(self.folder)
+        # Some sources read weights while they are planned, before the run's own check.
+        check_disk_space(Need(self.folder.parents[1], self.size, "one shard"))
         self.download()
         if Path(str(self.location)).stat().st_size != self.size:
             raise self.changed()
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        if not self.folder.exists():
+        if os.getpid() == self.owner and not self.folder.exists():
             self.bring()
         with (
             Path(str(self.location)).open("rb") if self.is_here else cast(BinaryIO, _Ranges(self))

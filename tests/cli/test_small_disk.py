@@ -251,6 +251,37 @@ def test_an_adapters_base_goes_shard_by_shard(served, tmp_path):
     assert not [*tmp_path.glob("cache"), *tmp_path.glob("*.download")]
 
 
+@pytest.mark.torch
+@pytest.mark.llama_cpp
+@pytest.mark.filterwarnings("ignore:::(torch|transformers)")
+def test_the_converter_reads_shards_that_are_on_the_hub(served, tmp_path, monkeypatch):
+    from tests.containers.gguf.converter_cases import copy_checkout, save_family
+
+    monkeypatch.setenv("HF_ENDPOINT", constants.ENDPOINT)  # for the converter's process
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    served.folder, downloads = tmp_path / "olmo", Counter()
+    served.hold = lambda name: downloads.update([name])
+    # The converter computes these up_proj itself, and nqk reads the other matrices.
+    sizes = {"doubled": True, "intermediate_size": 1024}
+    save_family(served.folder, "olmo", saving={"max_shard_size": "2MB"}, **sizes)
+    assert len(shard_sizes(served.folder)) > 2
+    options = {"format": "Q8_0", "llama_cpp": copy_checkout(tmp_path / "checkout")}
+    nqk.quantize_file(NAME, tmp_path / "small/out.gguf", shard_by_shard=True, **options)
+    assert set(downloads.values()) == {1}
+    assert not [*tmp_path.glob("cache"), *tmp_path.glob("*.download")]
+    nqk.quantize_file(NAME, tmp_path / "usual/out.gguf", **options)
+    assert contents(tmp_path / "small") == contents(tmp_path / "usual")
+
+
+def test_each_shard_is_checked_for_room_when_its_turn_comes(served, tmp_path, monkeypatch):
+    def fill_the_disk(*_):
+        with_free(monkeypatch, 1)
+
+    cause = refusal(NAME, tmp_path / "out", "bf16", shard_by_shard=True, progress=fill_the_disk)
+    assert "for one shard" in cause
+    assert SECOND not in served.asked
+
+
 def test_pickles_in_shards_are_refused(served, tmp_path):
     names = [f"pytorch_model-0000{number}-of-00002.bin" for number in (1, 2)]
     served.folder = add_files(tmp_path / "pickled", *names)
