@@ -39,6 +39,12 @@ Config = dict[str, Any]
 # torch.compile and the sharded trainers add these to the names of the modules that they wrap.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PARALLEL_WRAPPER = "module."
+# A name that loaders tie to another tensor, and the ending of that tensor's name.
+_TIED = (
+    (re.compile(r"(^|\.)(lm_head|proj_out|(lm_head|predictions)\.decoder)\.weight$"), ".weight"),
+    (re.compile(r"(^|\.)(lm_head|predictions)\.decoder\.bias$"), ".bias"),
+    (re.compile(r"(^|\.)(en|de)coder\.embed_tokens\.weight$"), "shared.weight"),
+)
 _ADAPTER = f"{ADAPTER_STEM}.safetensors"
 
 
@@ -97,7 +103,7 @@ class Checkpoint(Model):
         seen: dict[str, StoredTensor] = {}
         for file, shard in shards.items():
             tensors = [replace(t, name=part + renamed[t.name]) for t in shard.tensors]
-            tensors = [t for t in tensors if not self._is_tied_head(t, tensors)]
+            tensors = [t for t in tensors if not self._is_tied_copy(t, tensors)]
             shards[file] = replace(shard, tensors=tensors)
             for tensor in tensors:
                 if (other := seen.setdefault(tensor.name, tensor)) is not tensor:
@@ -107,12 +113,17 @@ class Checkpoint(Model):
                     )
         return shards
 
-    def _is_tied_head(self, head: StoredTensor, tensors: list[StoredTensor]) -> bool:
-        """A pickle lists tied weights under both names, and safetensors under the embedding's."""
-        if head.name != "lm_head.weight" or not head.size:
-            return False
-        twins = [tensor for tensor in tensors if replace(tensor, name=head.name) == head]
-        if not twins[1:] or (config := self.config()) is None:
+    def _is_tied_copy(self, copy: StoredTensor, tensors: list[StoredTensor]) -> bool:
+        """A pickle lists tied weights under each name, and safetensors under the embedding's."""
+        has_twin = copy.size and any(
+            other.name.endswith(ending)
+            and not pattern.search(other.name)
+            and replace(other, name=copy.name) == copy
+            for pattern, ending in _TIED
+            if pattern.search(copy.name)
+            for other in tensors
+        )
+        if not has_twin or (config := self.config()) is None:
             return False
         is_usual = str(config.get("model_type")) not in UNTIED_BY_DEFAULT
         return bool(config.get("tie_word_embeddings", is_usual))

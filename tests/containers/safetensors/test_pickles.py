@@ -7,6 +7,7 @@ import zipfile
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import nqk
@@ -37,6 +38,20 @@ def test_a_folder_gives_the_same_files(tmp_path, layout):
     assert (tmp_path / "found.gguf").read_bytes() == (tmp_path / "expected.gguf").read_bytes()
     assert HEAD not in [t.name for t in nqk.quantize_file(source, tmp_path / "out", "int8").tensors]
     assert not [name for name in contents(tmp_path / "out") if "pytorch" in name]
+
+
+@pytest.mark.parametrize(
+    "kind", ["T5ForConditionalGeneration", "BertForMaskedLM", "RobertaForMaskedLM"]
+)
+def test_tied_weights_are_written_once(tmp_path, kind):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 99}
+    model = (kind := getattr(transformers, kind))(kind.config_class(**sizes))
+    model.save_pretrained(tmp_path / "usual")
+    model.config.save_pretrained(tmp_path / "pickled")
+    torch.save(model.state_dict(), tmp_path / "pickled/pytorch_model.bin")
+    nqk.quantize_file(tmp_path / "pickled", tmp_path / "out", "float32")
+    found, expected = (load_file(tmp_path / n / "model.safetensors") for n in ("out", "usual"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_views_and_every_kind_of_element(tmp_path):
