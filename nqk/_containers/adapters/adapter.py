@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from nqk._containers.adapters.merging import Change, Lora
-from nqk._containers.adapters.settings import Settings
+from nqk._containers.adapters.settings import MERGE_IT_ELSEWHERE, Settings
 from nqk._containers.gguf.families.naming import experts_apart, usual_name
 from nqk._containers.safetensors.model_types import BASE_PREFIXES, HEAD
 from nqk._containers.safetensors.names import ADAPTER_CONFIG, ADAPTER_FILES
 from nqk._containers.safetensors.shards import any_shard_in
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, keyword
 from nqk._model.folders import Folder
 from nqk._model.tensors import StoredTensor
 
@@ -115,7 +115,8 @@ class _Matcher:
             return self._settings.error(f"has the task_type {task}, whose head {self._base} lacks")
         return CheckpointError(
             f"{tensor.file.path}: {tensor.name}, of shape {tensor.shape}, fits no weight of"
-            f" {self._base}"
+            f" {self._base}; name the model that it was trained on with {keyword('base')}, or if"
+            f" this is the one, {MERGE_IT_ELSEWHERE}"
         )
 
     def _add_saved(self, key: str, tensor: StoredTensor) -> None:

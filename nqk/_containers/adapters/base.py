@@ -11,9 +11,8 @@ from nqk._containers.safetensors.model import Checkpoint
 from nqk._errors import CheckpointError, HubUnreachableError, keyword
 from nqk._model.folders import Folder
 
-_HUB_NAME = re.compile(
-    r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII
-)  # Old names, such as gpt2, lack an owner.
+# Old names, such as gpt2, lack an owner.
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def has_adapter(folder: Folder) -> bool:
@@ -30,7 +29,12 @@ def has_model(folder: Folder) -> bool:
 
 def base_in(folder: Folder, adapter: Folder) -> Checkpoint:
     """The model in `folder`, which may be the adapter's own."""
-    if has_adapter(folder) and not (folder is adapter and has_model(folder)):
+    if folder is adapter and not has_model(folder):
+        raise CheckpointError(
+            f"{folder.describe()} holds an adapter and no model, so it cannot be its own base;"
+            f" leave out {keyword('base')}, or name the model with it"
+        )
+    if folder is not adapter and has_adapter(folder):
         raise CheckpointError(
             f"the base {folder.describe()} holds an adapter too; merge that one first, and name the"
             f" result with {keyword('base')}"

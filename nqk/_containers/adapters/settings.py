@@ -7,7 +7,7 @@ from typing import Any
 from nqk._errors import CheckpointError
 from nqk._model.reading import SourceFile, read_json
 
-_ADVICE = "merge it with PEFT's `merge_and_unload`, and save that"
+MERGE_IT_ELSEWHERE = "merge it with PEFT's `merge_and_unload`, and save that"
 _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("base_model_name_or_path", "revision", "task_type"), (str,)),
     **dict.fromkeys(("use_dora", "use_rslora", "fan_in_fan_out", "lora_bias"), (bool,)),
@@ -55,7 +55,7 @@ class Settings:
         return self._values.get(key)
 
     def error(self, cause: str) -> CheckpointError:
-        return CheckpointError(f"{self.file.path} {cause}; {_ADVICE}")
+        return CheckpointError(f"{self.file.path} {cause}; {MERGE_IT_ELSEWHERE}")
 
     def _bad(self, key: str, value: object) -> CheckpointError:
         return CheckpointError(f"{self.file.path} has a bad {key}: {value!r:.100}")

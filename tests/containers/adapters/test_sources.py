@@ -184,7 +184,7 @@ REFUSED = "layer_replication alora_invocation_tokens arrow_config kasa_config us
         ({"rank_pattern": {"(": 1}}, {}, "bad rank_pattern"),
         ({"r": 4}, {}, "r or lora_alpha does not fit"),
         ({"lora_alpha": float("nan")}, {}, "r or lora_alpha does not fit"),
-        ({"use_dora": True}, {}, "fits no weight"),
+        ({"use_dora": True}, {}, "fits no weight.* with `base`, or .* `merge_and_unload`"),
         ({}, {f"{MODULE}.lora_A.weight": matrix(5, 64)}, "fits no weight"),
         ({}, {f"{MODULE}.lora_A.weight": matrix(0, 0)}, "fits no weight"),
         ({}, {"model.layers.9.mlp.up_proj.lora_A.weight": matrix()}, "fits no weight"),
@@ -213,6 +213,8 @@ def test_refusal(tmp_path, base, out, settings, more, cause):
 
 def test_a_base_that_cannot_be_restored_or_is_an_adapter_is_refused(base, lora, out):
     with pytest.raises(nqk.CheckpointError, match="holds an adapter too"):
+        nqk.quantize_file(lora, out, "bfloat16", base=save_adapter(out.with_name("other"), base))
+    with pytest.raises(nqk.CheckpointError, match="cannot be its own base; leave out `base`"):
         nqk.quantize_file(lora, out, "bfloat16", base=lora)
     config = config_of(base) | {"quantization_config": {"quant_method": "gptq"}}
     (base / "config.json").write_text(json.dumps(config))
