@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import nqk
 from devtools.llama_cpp import run
@@ -34,16 +35,6 @@ pytestmark = [
     pytest.mark.llama_cpp,
     pytest.mark.filterwarnings("ignore:::(torch|transformers)"),
 ]
-
-# The converter writes these with its own arithmetic, and they are too large to be kept.
-COMPUTING = """
-from .olmo import OlmoModel
-_usual = OlmoModel.modify_tensors
-def _doubled(self, data, name, bid):
-    is_doubled = "up_proj" in name and self.hparams.get("doubled")
-    return _usual(self, data * 2 if is_doubled else data, name, bid)
-OlmoModel.modify_tensors = _doubled
-"""
 
 
 @pytest.fixture(scope="module")
@@ -182,11 +173,25 @@ def test_the_models_own_code_never_runs(olmo, checkout, tmp_path):
         ({"architectures": ["NewForCausalLM"]}, "NewForCausalLM is not supported.*newer llama.cpp"),
         ({"num_hidden_layers": 1}, "failed: ValueError: Can not map tensor 'model.layers.1"),
         ({"num_hidden_layers": 3}, "blk.2"),
+        ({"vocab_size": SIZE + 64}, f"{SIZE + 64:,} tokens .* {SIZE:,} rows"),
     ],
 )
-def test_a_refusal_has_the_converters_cause(olmo, checkout, tmp_path, changes, cause):
+def test_a_refusal_names_its_cause(olmo, checkout, tmp_path, changes, cause):
     change_json(olmo / "config.json", **changes)
     with pytest.raises(nqk.CheckpointError, match=f"olmo.*{cause}"):
+        nqk.quantize_file(olmo, tmp_path / "out.gguf", "Q8_0", llama_cpp=checkout)
+
+
+def test_a_damaged_template_and_a_missing_head_are_refused(olmo, checkout, tmp_path):
+    """The converter writes both. llama.cpp aborts at one, and takes the embedding for the other."""
+    (template := olmo / "chat_template.jinja").write_text("{% for message in messages")
+    with pytest.raises(nqk.CheckpointError, match="olmo has a chat template that is cut off"):
+        nqk.quantize_file(olmo, tmp_path / "out.gguf", "Q8_0", llama_cpp=checkout)
+    template.unlink()
+    tensors = load_file(weights := olmo / "model.safetensors")
+    del tensors["lm_head.weight"]
+    save_file(tensors, weights)
+    with pytest.raises(nqk.CheckpointError, match="no output head"):
         nqk.quantize_file(olmo, tmp_path / "out.gguf", "Q8_0", llama_cpp=checkout)
 
 
@@ -238,7 +243,7 @@ def test_calibration_helps_in_llama_cpp(saved, checkout, tmp_path, name, rounded
     result = nqk.quantize_file(
         saved[0] / name, fitted, "Q4_0", llama_cpp=checkout, calibrate=TEXT, **SMALL
     )
-    left = [t.name for t in result.tensors if t.quantized and t.output_error is None]
+    left = [t.name for t in result.tensors if t.format == "q4_0" and t.output_error is None]
     assert sorted({tensor.split(".")[-2] for tensor in left}) == rounded
     assert all(tensor in " ".join(result.notes) for tensor in left[:1])
     figures = [judged(saved[0] / f"{name}.gguf", file)["kl_divergence"] for file in (fitted, plain)]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+from nqk._containers.gguf.converter.faults import dense_modules, faults
 from nqk._containers.gguf.converter.job import Entry, Job, NeedsWeights, data_files
 from nqk._containers.gguf.converter.moved import Moved
 from nqk._containers.gguf.converter.process import Computed, Converter, converter_in
@@ -31,6 +32,8 @@ class ConvertedModel(GgufModel):
             entries = self._describe(checkpoint.downloaded(), converter, checkout, checks_all)
         self.entries = {entry.name: entry for entry in entries}
         self.architecture = first_string(self.metadata, "general.architecture") or ""
+        for fault in () if "--mmproj" in flags else faults(checkpoint, self.metadata, self.entries):
+            raise CheckpointError(f"{self.job.place} {fault}")
         self.alignment = first_integer(self.metadata, "general.alignment") or DEFAULT_ALIGNMENT
         stored = {tensor.name: tensor for tensor in self.job.tensors}
         tensors = [self._tensor(entry, stored, converter) for entry in entries]
@@ -45,6 +48,7 @@ class ConvertedModel(GgufModel):
     ) -> list[Entry]:
         folder, tensors = checkpoint.folder, checkpoint.tensors
         flags = "--outtype", _float_type(tensors), *self._flags
+        flags += ("--sentence-transformers-dense-modules",) * bool(dense_modules(checkpoint))
         names = folder.describe(), folder.model_name
         self.job = Job(checkout, *names, data_files(checkpoint), tensors, flags, checks_all)
         self.checkpoint, (self.metadata, entries) = checkpoint, converter.describe(self.job)

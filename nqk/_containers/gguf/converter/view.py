@@ -10,6 +10,7 @@ from nqk._containers.gguf.from_checkpoint.model import CheckpointAsGguf, NoRecor
 from nqk._containers.gguf.model import GgufModel
 from nqk._containers.gguf.options import CHECKOUT_VARIABLE, GET_A_CHECKOUT, GgufOptions
 from nqk._containers.safetensors.model import Checkpoint
+from nqk._containers.safetensors.names import SENTENCE_MODULES
 from nqk._errors import CheckpointError, keyword
 from nqk._model.request import Request
 
@@ -25,6 +26,8 @@ _ENCODER_TENSOR = re.compile(
 def as_gguf(checkpoint: Checkpoint, request: Request) -> GgufModel:
     options: GgufOptions = request.options
     try:
+        if _is_whole_t5(checkpoint) and options.checkout():
+            raise NoRecordError  # nqk's record has only the encoder.
         model: GgufModel = CheckpointAsGguf(checkpoint)
     except NoRecordError as error:
         if (checkout := options.checkout()) is None:
@@ -37,6 +40,11 @@ def as_gguf(checkpoint: Checkpoint, request: Request) -> GgufModel:
     if options.mmproj is not False and (options.mmproj or _sees_or_hears(checkpoint)):
         _add_projector(model, checkpoint, options.checkout(), is_required=bool(options.mmproj))
     return model
+
+
+def _is_whole_t5(checkpoint: Checkpoint) -> bool:
+    classes = str((checkpoint.config() or {}).get("architectures"))
+    return "T5ForConditionalGeneration" in classes and not checkpoint.folder.has(SENTENCE_MODULES)
 
 
 def _sees_or_hears(checkpoint: Checkpoint) -> bool:

@@ -1,6 +1,7 @@
 """A checkpoint under GGUF's names, which the rest of the pipeline takes for a GGUF file."""
 
 import copy
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,10 @@ class CheckpointAsGguf(GgufModel):
         if "ForConditionalGeneration" in str(self._config.get("architectures")) and (
             not self._settings.family.is_decoder
         ):
-            yield "The file holds the encoder, so it embeds text and generates none."
+            yield (
+                "The file holds the encoder, so it embeds text and generates none."
+                f" With {keyword('llama_cpp')}, it gets the decoder too."
+            )
         original = keys.get("rope.scaling.original_context_length")
         if self._settings.rope and self._settings.rope["rope_type"] == "longrope":
             yield (
@@ -188,7 +192,17 @@ def _find_family(own: Config, whole: Config, place: str) -> Family:
         raise NoRecordError(
             f"{place} {what}, and by itself nqk writes GGUF only for {', '.join(sorted(FAMILIES))}"
         )
+    classes = str(whole.get("architectures"))
+    if own.get("use_bidirectional_attention") is True and "Gemma3TextModel" in classes:
+        raise NoRecordError(f"{place} is of an EmbeddingGemma, which nqk does not write by itself")
     if code := naming.own_code(whole) or naming.own_code(own):
+        # The converter goes by the class's name, and so tells a JinaBertModel from a BertModel.
+        stem = re.split("[^a-z]", name)[0]
+        if whole.get("architectures") and f"'{stem}" not in classes.lower():
+            raise NoRecordError(
+                f"{place} names {classes:.80} in the model's own code, and by itself nqk would"
+                f" write a stock {name}"
+            )
         raise CheckpointError(
             f"{place} names the model's own code in auto_map ({code!r:.80}), and llama.cpp would"
             f" run a stock {name}; if that code computes the same, delete auto_map"
