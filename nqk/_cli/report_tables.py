@@ -36,7 +36,8 @@ def _parts(report: Report, worst: int) -> Iterator[RenderableType]:
         yield from (
             "",
             _presets(report.presets),
-            "* needs an importance matrix. --size gives any size between these.",
+            "* needs an importance matrix. " * any(size.needs_importance for size in report.presets)
+            + "--size gives any size between these.",
         )
     if report.damaged is not None:
         yield ""

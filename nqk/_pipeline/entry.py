@@ -71,8 +71,8 @@ def start(source: PathName, destination: PathName, format: Formats, **options: A
     if len(single := dict(wanted)) < len(wanted):
         ((name, _),) = Counter(name for name, _ in wanted).most_common(1)
         raise OptionError(
-            f"{keyword(name)} has several values, which only a release takes: name GGUF presets or"
-            " sizes, and a destination that ends in /"
+            f"{keyword(name)} has several values; give one, since only a release takes more: GGUF"
+            " presets or sizes, with a destination that ends in /"
         )
     return Conversion(source, destination, single.pop("format", None), **single, **options)
 
