@@ -31,9 +31,12 @@ class Publisher(ABC):
 
     @abstractmethod
     def documents(
-        self, source: str, plans: Mapping[str, Plan], recipe: Recipe
+        self, source: str, base: str | None, plans: Mapping[str, Plan], recipe: Recipe
     ) -> tuple[dict[str, str], list[str]]:
-        """The texts that go beside the files, by name, and notes. Plans go by file name."""
+        """The texts that go beside the files, by name, and notes. Plans go by file name.
+
+        `source` and `base` are the request's.
+        """
 
     @abstractmethod
     def reason_not_to_replace(self, folder: Path) -> str | None:

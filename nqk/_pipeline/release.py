@@ -132,7 +132,8 @@ class Release(Conversion):
                 for file, plan in zip(self._files, fitted, strict=True):
                     file.plan = plan
             plans = {Path(file.request.destination).name: file.plan for file in self._files}
-            texts, notes = self._publisher.documents(self.request.source, plans, self._recipe())
+            source, base = self.request.source, self.request.base
+            texts, notes = self._publisher.documents(source, base, plans, self._recipe())
             tallies = [{}] * len(plans) if self.request.dry_run else self._write(texts)
         pairs = zip(self._files, tallies, strict=True)
         results = [summarize(file.plan, file.request, tally) for file, tally in pairs]

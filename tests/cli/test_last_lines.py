@@ -2,11 +2,14 @@
 
 import re
 import sys
+from dataclasses import replace
 
 import pytest
 
 from devtools import gguf_models as models
 from nqk._cli import progress
+from nqk._containers.gguf.release.commands import commands
+from nqk._pipeline.quantize_file import Conversion
 from nqk._runtime import cache, permission
 from tests.cli.support import run_here
 
@@ -60,6 +63,13 @@ def test_a_release(quantize):
 
 def test_a_dry_run_has_nothing_to_run(quantize):
     assert quantize("o.gguf", "--format=Q8_0", "--dry-run").out.splitlines()[-1].startswith("Size:")
+
+
+def test_an_mmproj_is_only_for_llama_cpp(tmp_path):
+    plan = Conversion(models.save_llama(tmp_path / "in.gguf"), tmp_path / "o.gguf", "Q8_0").plan
+    found = commands({"o.gguf": replace(plan, beside={"mmproj-o.gguf": plan})}, is_release=False)
+    assert found["llama.cpp"] == ["llama-server -m o.gguf --mmproj mmproj-o.gguf"]
+    assert list(found) == ["llama.cpp", "Ollama, with text only"]
 
 
 def encoder(pooling):

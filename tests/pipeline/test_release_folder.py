@@ -11,6 +11,7 @@ import nqk
 from devtools import gguf_models as models
 from devtools.generate_checkpoint import generate
 from nqk._pipeline import measurements
+from tests.containers.adapters.support import save_adapter, save_base
 from tests.support.checkpoints import contents
 
 TYPES = "q4_0,q8_0"
@@ -190,6 +191,24 @@ def test_a_hub_model_is_the_base(tmp_path, out):
     assert (front["base_model"], front["base_model_relation"]) == ("owner/Tiny-1M", "quantized")
     assert front["license_link"] == "https://huggingface.co/owner/Tiny-1M/blob/main/LICENSE"
     assert (out / "Tiny-1M-Q8_0.gguf").exists()
+
+
+@pytest.mark.parametrize("is_named_by_option", [False, True])
+def test_an_adapters_base_needs_no_card(tmp_path, out, is_named_by_option):
+    base = save_base(tmp_path / "models--owner--Base" / "snapshots" / "abc")
+    (base / "README.md").write_text("---\nlicense: mit\nbase_model: owner/Older\n---\n")
+    adapter = save_adapter(tmp_path / "lora", "/gone" if is_named_by_option else base)
+    nqk.quantize_file(adapter, out, "Q8_0", base=str(base) if is_named_by_option else None)
+    front = card_of(out)[0]
+    assert (front["base_model"], front["license"]) == ("owner/Base", "mit")
+
+
+def test_the_modelfile_is_for_a_file_that_ollama_loads(model, out):
+    nqk.quantize_file(model, f"{out}/", "Q2_0,Q8_0")
+    assert (out / "Modelfile").read_text().startswith("FROM ./Tiny-1M-Q8_0.gguf\n")
+    result = nqk.quantize_file(model, f"{out}/", "Q8_0", tensor_types={"up": "f8_e4m3"}, force=True)
+    assert result.notes[0].startswith("There is no Modelfile")
+    assert "ollama" not in card_of(out)[1].lower()
 
 
 def test_names_and_text_stay_text(model, out):

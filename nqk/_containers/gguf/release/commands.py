@@ -12,6 +12,8 @@ from nqk._model.plan import Plan
 from nqk._model.publisher import Commands
 
 MODELFILE = "Modelfile"
+NOT_IN_OLLAMA = "nvfp4", "q1_0", "q2_0", "f8_e4m3"
+"""Ollama 0.24 creates a model with these types, and then cannot load it."""
 
 _RANK = 4
 _LONGEST_OLLAMA_NAME = 80
@@ -34,8 +36,9 @@ def first_file(path: str, plan: Plan) -> str:
 def for_ollama(plans: Mapping[str, Plan]) -> str | None:
     """The first file that Ollama takes. It reads no shards, and serves no reranker."""
     for path, plan in plans.items():
-        is_whole = len(plan.blueprint.shards) < 2
-        if is_whole and _has_tokenizer(plan) and _setting(plan, "pooling_type") != _RANK:
+        formats = {slot.format for slot in plan.blueprint.slots.values()}
+        loads = len(plan.blueprint.shards) < 2 and formats.isdisjoint(NOT_IN_OLLAMA)
+        if loads and _has_tokenizer(plan) and _setting(plan, "pooling_type") != _RANK:
             return first_file(path, plan)
     return None
 
@@ -66,7 +69,7 @@ def commands(plans: Mapping[str, Plan], *, is_release: bool) -> Commands:
         stem = Path(whole).name.removesuffix(".gguf")
         name = re.sub(r"[^a-z0-9_.]+", "-", stem.lower())[-_LONGEST_OLLAMA_NAME:].strip("-._")
         beside = _word(Path(whole).with_name(MODELFILE if is_release else f"{stem}.{MODELFILE}"))
-        found["Ollama"] = [
+        found["Ollama, with text only" if plan.beside else "Ollama"] = [
             *[f"nqk modelfile {_word(whole)} > {beside}"] * (not is_release),
             f"ollama create {name or 'model'} -f {beside}",
             f"ollama run {name or 'model'}" + " 'Some text'" * embeds,

@@ -20,11 +20,14 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _MOST_BASES = 32
 
 
-def model_card(name: str, plans: Mapping[str, Plan], recipe: Recipe) -> str:
-    """`name` is the model's name on the hub, with its owner, or else that of its folder or file."""
+def model_card(name: str, base: str, plans: Mapping[str, Plan], recipe: Recipe) -> str:
+    """`name` is the model's name on the hub, with its owner, or else that of its folder or file.
+
+    `base` names, in the same way, the model that an adapter was merged into. It may be empty.
+    """
     import yaml
 
-    facts = dict(_facts(name, metadata_of(next(iter(plans.values())))))
+    facts = dict(_facts(name, base, metadata_of(next(iter(plans.values())))))
     front = yaml.safe_dump(facts, sort_keys=False, allow_unicode=True, width=math.inf)
     model = f"[{_text(name)}]({_HUB}{name})" if _HUB_NAME.fullmatch(name) else _text(name)
     parts = [
@@ -40,13 +43,13 @@ def model_card(name: str, plans: Mapping[str, Plan], recipe: Recipe) -> str:
         )
     for program, lines in commands(plans, is_release=True).items():
         parts += f"## Run it in {program}", _code("sh", *lines)
-        if program == "Ollama" and len(plans) > 1:
+        if program.startswith("Ollama") and len(plans) > 1:
             parts.append("For another of the files, change the `FROM` line of the `Modelfile`.")
     parts += "## How it was made", f"{MADE_WITH} {nqk.__version__}:"
     return "\n\n".join([*parts, _code(recipe.language, recipe.text)]) + "\n"
 
 
-def _facts(name: str, metadata: Metadata) -> Iterator[tuple[str, Any]]:
+def _facts(name: str, base: str, metadata: Metadata) -> Iterator[tuple[str, Any]]:
     """The hub's metadata. Each value is one line, so none can end the block."""
 
     def text(key: str) -> str:
@@ -58,7 +61,7 @@ def _facts(name: str, metadata: Metadata) -> Iterator[tuple[str, Any]]:
         # A trainer may have recorded a path here, which is nobody else's business.
         links = (text(f"base_model.{number}.repo_url") for number in range(_MOST_BASES))
         names = (link.removeprefix(_HUB) for link in links if link.startswith(_HUB))
-        if bases := list(filter(_HUB_NAME.fullmatch, names)):
+        if bases := [base] if _HUB_NAME.fullmatch(base) else [*filter(_HUB_NAME.fullmatch, names)]:
             yield "base_model", bases if bases[1:] else bases[0]
             yield "base_model_relation", "merge" if bases[1:] else "finetune"
     if licence := text("license"):

@@ -7,14 +7,21 @@ from pathlib import Path
 
 from nqk._containers.gguf.header import is_gguf
 from nqk._containers.gguf.presets import PRESETS, find_preset
-from nqk._containers.gguf.release.commands import MODELFILE, commands, for_ollama, metadata_of
+from nqk._containers.gguf.release.commands import (
+    MODELFILE,
+    NOT_IN_OLLAMA,
+    commands,
+    for_ollama,
+    metadata_of,
+)
 from nqk._containers.gguf.release.model_card import CARD, MADE_WITH, model_card
 from nqk._containers.gguf.release.modelfile import modelfile
 from nqk._containers.gguf.tensor_types import FLOAT_ALIASES
-from nqk._errors import OptionError
+from nqk._errors import CheckpointError, OptionError
 from nqk._model.folders import Folder
 from nqk._model.plan import Plan
 from nqk._model.publisher import Publisher, Recipe
+from nqk._model.reading import read_json
 
 _SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 _ENDING = re.compile(
@@ -32,6 +39,16 @@ def _model_name(source: str) -> str:
     return Folder(path if path.is_dir() else path.parent).model_name
 
 
+def _base_name(source: str, base: str | None) -> str:
+    """The base that was given, or that an adapter here names. Its card may be missing or stale."""
+    with suppress(CheckpointError, OSError):  # Most sources have no such config.
+        if base is None:
+            config = read_json(Folder(Path(source)).fetch("adapter_config.json"))
+            base = config.get("base_model_name_or_path") if isinstance(config, dict) else None
+        return _model_name(base) if base and isinstance(base, str) else ""
+    return ""
+
+
 class GgufPublisher(Publisher):
     commands = staticmethod(commands)
 
@@ -47,12 +64,12 @@ class GgufPublisher(Publisher):
         return f"{name or 'model'}{label and '-'}{label}.gguf"
 
     def documents(
-        self, source: str, plans: Mapping[str, Plan], recipe: Recipe
+        self, source: str, base: str | None, plans: Mapping[str, Plan], recipe: Recipe
     ) -> tuple[dict[str, str], list[str]]:
-        texts = {CARD: model_card(_model_name(source), plans, recipe)}
+        texts = {CARD: model_card(_model_name(source), _base_name(source, base), plans, recipe)}
         if not (name := for_ollama(plans)):
-            why = "Ollama takes no shards, no reranker and no model without a tokenizer"
-            return texts, [f"There is no {MODELFILE}, since {why}."]
+            why = "Ollama takes no shards, no reranker, no model without a tokenizer, and none of"
+            return texts, [f"There is no {MODELFILE}, since {why} {', '.join(NOT_IN_OLLAMA)}."]
         texts[MODELFILE], notes = modelfile(metadata_of(next(iter(plans.values()))), [name])
         return texts, notes
 
