@@ -13,7 +13,10 @@ from nqk._containers.safetensors import names
 from nqk._model.folders import Folder
 from nqk._model.reading import SourceFile, read_bytes, read_json
 
+_TOKENIZER, _PIECES = "tokenizer.json", "tokenizer.model"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
+_TOKEN_LISTS = (b'\n  "added_tokens": ', b'\n  "'), (b'\n    "vocab": ', b'\n    "')
+"""What comes before and after each, as the tokenizers library lays out its file."""
 _WITH_A_VOCABULARY = ("merges.txt", "added_tokens.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/")
 _FRONT_MATTER = re.compile(r"(?s)\s*---[ \t]*\n(.*?\n)---[ \t]*\n?")
@@ -62,22 +65,34 @@ class MergedFolder(Folder):
     def _hide_tokenizer(self, own: list[str]) -> None:
         """Hides the base's files that a loader would prefer to the adapter's, or mix with them."""
         hidden: list[str] = []
-        if any(map(names.is_vocabulary, own)):
+        inherited = []
+        if self._has_the_bases_pieces(own):
+            inherited.append("added_tokens_decoder")
+        elif any(map(names.is_vocabulary, own)):
             hidden += [*filter(names.is_vocabulary, self._owners), *_WITH_A_VOCABULARY]
-        if _TOKENIZER_CONFIG in own:
-            hidden.append("special_tokens_map.json")
         if {*own} & {*_TEMPLATES} or _tokenizer_settings(self._adapter).get("chat_template"):
             hidden += _TEMPLATES
-        elif (
-            _TOKENIZER_CONFIG in own
-            and not self._owners.keys() & {*_TEMPLATES}
-            and (template := _tokenizer_settings(self._base).get("chat_template"))
-        ):
-            text = json.dumps(_tokenizer_settings(self._adapter) | {"chat_template": template})
-            file = self._adapter.fetch(_TOKENIZER_CONFIG)
-            self._edits[_TOKENIZER_CONFIG] = partial(_Edited.of, file, text)
+        elif not self._owners.keys() & {*_TEMPLATES}:
+            inherited.append("chat_template")
+        if _TOKENIZER_CONFIG in own:
+            hidden.append("special_tokens_map.json")
+            self._inherit(inherited)
         for name in hidden:
             self._owners.pop(name, None)
+
+    def _has_the_bases_pieces(self, own: list[str]) -> bool:
+        """transformers 5 saves no SentencePiece model, and llama.cpp's converter may need it."""
+        if _TOKENIZER not in own or _PIECES in own or {_TOKENIZER, _PIECES} - self._owners.keys():
+            return False
+        return all(lists := _token_lists(self._adapter)) and lists == _token_lists(self._base)
+
+    def _inherit(self, keys: list[str]) -> None:
+        """The base's tokenizer gives those of these settings that the adapter's lacks."""
+        own = _tokenizer_settings(self._adapter)
+        bases = _tokenizer_settings(self._base) if keys else {}
+        if lacking := {key: bases[key] for key in keys if bases.get(key) and not own.get(key)}:
+            file = self._adapter.fetch(_TOKENIZER_CONFIG)
+            self._edits[_TOKENIZER_CONFIG] = partial(_Edited.of, file, json.dumps(own | lacking))
 
     def _card(self, folders: list[Folder]) -> SourceFile:
         """The adapter's card, with the base's licence unless it names one."""
@@ -141,6 +156,12 @@ def _is_model(name: str) -> bool:
 def _tokenizer_settings(folder: Folder) -> dict[str, Any]:
     found = folder.has(_TOKENIZER_CONFIG) and read_json(folder.fetch(_TOKENIZER_CONFIG))
     return found if isinstance(found, dict) else {}
+
+
+def _token_lists(folder: Folder) -> list[bytes]:
+    """As text, since parsing a large vocabulary takes seconds."""
+    text = read_bytes(folder.fetch(_TOKENIZER))
+    return [text.partition(start)[2].partition(end)[0] for start, end in _TOKEN_LISTS]
 
 
 def _read_card(folder: Folder) -> tuple[str, str]:

@@ -148,6 +148,23 @@ def test_the_adapters_tokenizer_and_template_win(base, lora, out):
     assert config_of(out) == config_of(base)
 
 
+@pytest.mark.parametrize(
+    ("word", "added", "is_kept"), [("b", "<s>", True), ("c", "<s>", False), ("b", "<new>", False)]
+)
+def test_the_bases_pieces_serve_for_the_same_tokens(base, lora, out, word, added, is_kept):
+    for folder, last, special in ((base, "b", "<s>"), (lora, word, added)):
+        tokens = {"added_tokens": [{"id": 2, "content": special}], "padding": folder.name}
+        tokens["model"] = {"vocab": {"a": 0, last: 1}}
+        (folder / "tokenizer.json").write_text(json.dumps(tokens, indent=2), newline="\n")
+    (base / "tokenizer.model").write_text("pieces")
+    (base / "tokenizer_config.json").write_text('{"added_tokens_decoder": {"2": {}}}')
+    (lora / "tokenizer_config.json").write_text("{}")
+    nqk.quantize_file(lora, out, "bfloat16")
+    assert (out / "tokenizer.model").exists() == is_kept
+    assert ("added_tokens_decoder" in (out / "tokenizer_config.json").read_text()) == is_kept
+    assert contents(out)["tokenizer.json"] == contents(lora)["tokenizer.json"]
+
+
 def test_the_bases_template_and_licence_serve_if_the_adapter_has_none(base, lora, out):
     template = "{{ messages }}"
     (base / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
