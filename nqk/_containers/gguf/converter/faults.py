@@ -11,6 +11,7 @@ from nqk._containers.safetensors.model import Checkpoint
 from nqk._containers.safetensors.names import SENTENCE_MODULES
 
 _DENSE = re.compile(r"dense_\d\.weight")
+_DOWN = re.compile(r"blk\.\d+\.ffn_down\.weight")
 _WAY_ROUND = "write safetensors, which keeps it"
 
 
@@ -42,6 +43,17 @@ def faults(
             f"has {tokens:,} tokens by its vocab_size or its tokenizer, and {table.shape[0]:,} rows"
             " in its embedding"
         )
+    yield from _feed_forward_faults(metadata, entries)
     template = first_string(metadata, "tokenizer.chat_template")
     if template and (fault := template_fault(template, is_default=False)):
         yield f"has a chat template that is cut off or damaged: {fault}"
+
+
+def _feed_forward_faults(metadata: Metadata, entries: Mapping[str, Entry]) -> Iterator[str]:
+    """Qwen 1's size counts both halves. Beside experts, each family has a rule of its own."""
+    architecture = first_string(metadata, "general.architecture")
+    size = decoded(metadata, f"{architecture}.feed_forward_length")
+    widths = {entry.shape[-1] for name, entry in entries.items() if _DOWN.fullmatch(name)}
+    is_dense = not any("_exps." in name for name in entries)
+    if is_dense and widths and isinstance(size, int) and not widths & {size, size // 2}:
+        yield f"has a feed-forward size of {size:,} in its config, but weights of {min(widths):,}"
