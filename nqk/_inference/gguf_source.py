@@ -26,7 +26,8 @@ def gguf_source(model: GgufModel) -> Source:
     if (family := family_of(model.architecture, keys)) is None:
         known = ", ".join(sorted({family.architecture for family in DECODERS}))
         raise CheckpointError(
-            f"{path} has the architecture {model.architecture!r}; from GGUF, nqk runs only {known}"
+            f"{path} has the architecture {model.architecture!r}; from GGUF, nqk runs only {known}."
+            " Any other can be quantized without calibration"
         )
     for tensor in (tensor for tensor in model.tensors if tensor.type not in DECODABLE):
         raise CheckpointError(f"{path}: nqk cannot decode {tensor.name}, a {tensor.type.name}")

@@ -47,7 +47,7 @@ def test_options_need_calibrate(tmp_path, capsys, option):
 
 
 @pytest.mark.parametrize(
-    "command", ["quantize a b --format=q4_0 --calibrate", "compare a b --text=c"]
+    "command", ["quantize a b.gguf --format=q4_0 --calibrate", "compare a b --text=c"]
 )
 def test_missing_extra_says_what_to_install(monkeypatch, capsys, command):
     monkeypatch.setattr(settings, "_EXTRA", ("absent_package",))

@@ -49,4 +49,5 @@ def test_only_the_command_line_spells_flags():
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
         for flag in re.findall(r"(?<![\w/-])--[a-z][\w-]+", node.value)
     }
-    assert flags == {"--reranking"}  # llama-server's
+    converters = {"--mmproj", "--no-mtp", "--outtype", "--sentence-transformers-dense-modules"}
+    assert flags == {"--reranking", *converters}  # All are those of llama.cpp's programs.

@@ -143,7 +143,7 @@ def test_a_loaded_model_takes_the_commands_patterns(save, out, pattern):
     with pytest.raises(ValueError, match="w: matches `exclude`"):
         quantize_matmuls(model, exclude=pattern)
     for wrong in ("duct", ""):
-        with pytest.raises(ValueError, match=f"'{wrong}' matches no MatMul"):
+        with pytest.raises(ValueError, match=f"'{wrong}' matches no tensor"):
             quantize_matmuls(model, exclude=[pattern, wrong])
 
 

@@ -171,9 +171,9 @@ def _explained(error: Exception, place: str, checkout: Path) -> Exception:
     if isinstance(error, ModuleNotFoundError):
         package = str(error.name).partition(".")[0]
         extra = package in ("torch", "transformers")
+        advice = 'in nqk\'s folder, run `pip install ".[calibrate]"`' if extra else "install it"
         return MissingExtraError(
-            f"the converter in {checkout} needs the package {package}:"
-            f" pip install {'nqk[calibrate]' if extra else package!r}"
+            f"the converter in {checkout} needs the package {package}; {advice}"
         )
     cause = printable(" ".join(f"{type(error).__name__}: {error}".split()))
     cause = _OWN_CODE if "trust_remote_code" in cause or _OWN_CODE in cause else cause

@@ -34,11 +34,12 @@ def first_file(path: str, plan: Plan) -> str:
 
 
 def for_ollama(plans: Mapping[str, Plan]) -> str | None:
-    """The first file that Ollama takes. It reads no shards, and serves no reranker."""
+    """The first file that Ollama takes. It reads no shards, and runs no reranker or whole T5."""
     for path, plan in plans.items():
         formats = {slot.format for slot in plan.blueprint.slots.values()}
         loads = len(plan.blueprint.shards) < 2 and formats.isdisjoint(NOT_IN_OLLAMA)
-        if loads and _has_tokenizer(plan) and _setting(plan, "pooling_type") != _RANK:
+        is_t5 = decoded(metadata_of(plan), "general.architecture") == "t5"
+        if loads and _has_tokenizer(plan) and _setting(plan, "pooling_type") != _RANK and not is_t5:
             return first_file(path, plan)
     return None
 

@@ -68,7 +68,7 @@ class GgufPublisher(Publisher):
     ) -> tuple[dict[str, str], list[str]]:
         texts = {CARD: model_card(_model_name(source), _base_name(source, base), plans, recipe)}
         if not (name := for_ollama(plans)):
-            why = "Ollama takes no shards, no reranker, no model without a tokenizer, and none of"
+            why = "Ollama takes no shards, reranker, whole T5 or model without a tokenizer, and no"
             return texts, [f"There is no {MODELFILE}, since {why} {', '.join(NOT_IN_OLLAMA)}."]
         texts[MODELFILE], notes = modelfile(metadata_of(next(iter(plans.values()))), [name])
         return texts, notes
