@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from nqk._pipeline.encode import Tally
 from nqk._pipeline.measurements import measure
 from nqk._pipeline.quantize_file import Conversion
 from nqk._pipeline.summary import summarize, summarize_release
-from nqk._pipeline.write import write
+from nqk._pipeline.write import write_together
 
 Wanted = tuple[str, Any]
 """One file of a release: "format", "size" or "bits", and its value."""
@@ -30,7 +30,14 @@ Spelling = Callable[[str, str, dict[str, Any]], Recipe]
 """Writes a run from its source, its destination and its options."""
 
 _UNITS = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "MiB": 2**20, "GiB": 2**30}
-_OF_THIS_RUN_ONLY = "dry_run", "force", "executor", "progress", "calibration_progress"
+_OF_THIS_RUN_ONLY = (
+    "dry_run",
+    "force",
+    "executor",
+    "shard_by_shard",
+    "progress",
+    "calibration_progress",
+)
 
 
 @dataclass
@@ -148,25 +155,15 @@ class Release(Conversion):
         file.plan = replace(plan, blueprint=file.container.lay_out(plan.steps).blueprint)
 
     def _write(self, texts: dict[str, str]) -> list[dict[str, Tally]]:
-        def advance(number: int, done: int, total: int) -> None:
-            if request.progress:
-                request.progress(number * total + done, len(self._files) * total)
-
-        request, tallies = self.request, []
-        folder, origins = Path(request.destination), self.plan.origins("")
+        request, origins = self.request, self.plan.origins("")
+        folder = Path(request.destination)
         with atomic_output(folder, origins, self._blueprint, force=request.force) as root:
-            for number, file in enumerate(self._files):
-                path = root / Path(file.request.destination).name
-                staged = replace(
-                    file.request, destination=str(path), progress=partial(advance, number)
-                )
-                tallies.append(write(replace(file.plan, beside={}), staged, self.sources))
-            for name, plan in self.plan.beside.items():  # All the files share them.
-                staged = replace(request, destination=str(root / name), progress=None)
-                write(plan, staged, self.sources)
+            own = {root / Path(f.request.destination).name: f.plan for f in self._files}
+            shared = {root / name: plan for name, plan in self.plan.beside.items()}
+            tallies = write_together(shared | own, request, self.sources)
             for name, text in texts.items():
                 (root / name).write_bytes(text.encode())
-        return tallies
+        return [tallies[path] for path in own]
 
     def commands(self) -> Commands:
         plans = {file.request.destination: file.plan for file in self._files}

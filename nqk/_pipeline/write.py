@@ -3,7 +3,7 @@
 import pickle
 import queue
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -23,8 +23,17 @@ _SECONDS_WITHOUT_WORKERS = 20  # long enough for Dask to restart one that died
 
 def write(plan: Plan, request: Request, sources: Sequence[Path]) -> dict[str, Tally]:
     """Makes the output whole or not at all. Returns each tensor's tally."""
-    plans = plan, *plan.beside.values()
-    done, total = 0, sum(step.tensor.size for one in plans for step in one.steps)
+    destination = Path(request.destination)
+    beside = {destination.with_name(name): other for name, other in plan.beside.items()}
+    return write_together(beside | {destination: plan}, request, sources)[destination]
+
+
+def write_together(
+    plans: Mapping[Path, Plan], request: Request, sources: Sequence[Path]
+) -> dict[Path, dict[str, Tally]]:
+    """A shard from the hub serves all the files in its turn. None is named until all are whole."""
+    steps = [(path, step) for path, plan in plans.items() for step in plan.steps]
+    done, total = 0, sum(step.tensor.size for _, step in steps)
 
     def advance(weights: int) -> None:
         nonlocal done
@@ -33,26 +42,21 @@ def write(plan: Plan, request: Request, sources: Sequence[Path]) -> dict[str, Ta
             request.progress(done, total)
 
     if request.compiles_ahead:
-        compile_together(rehearsals(plan.steps))
-
-    def fill(plan: Plan, path: Path) -> dict[str, Tally]:
-        blueprint, force = plan.blueprint, request.force
-        root = stack.enter_context(
-            atomic_output(path, sources, blueprint, force=force, origins=plan.origins)
-        )
-        blueprint.create(root)  # Workers create nothing, so a late one leaves nothing behind.
-        if request.executor is not None:
-            return dict(_write_on(request.executor, plan, root, advance))
-        return {
-            step.tensor.name: write_tensor(step, blueprint.slots[step.tensor.name], root, advance)
-            for step in in_turn(plan.steps, lambda step: step.tensor.file)
-        }
-
-    destination = Path(request.destination)
-    with ExitStack() as stack:  # No file gets its name until all are whole.
-        for name, other in plan.beside.items():
-            fill(other, destination.with_name(name))
-        return fill(plan, destination)
+        compile_together(rehearsals(step for _, step in steps))
+    with ExitStack() as stack:
+        roots, force = {}, request.force
+        for path, plan in plans.items():
+            output = atomic_output(path, sources, plan.blueprint, force=force, origins=plan.origins)
+            roots[path] = stack.enter_context(output)
+            # Workers create nothing, so a late one leaves nothing behind.
+            plan.blueprint.create(roots[path])
+        if (executor := request.executor) is not None:
+            return {p: dict(_write_on(executor, plans[p], roots[p], advance)) for p in plans}
+        tallies: dict[Path, dict[str, Tally]] = {path: {} for path in plans}
+        for path, step in in_turn(steps, lambda pair: pair[1].tensor.file):
+            slot = plans[path].blueprint.slots[step.tensor.name]
+            tallies[path][step.tensor.name] = write_tensor(step, slot, roots[path], advance)
+        return tallies
 
 
 def write_tensor(

@@ -82,6 +82,7 @@ def refusal(*arguments, **options):
     [
         ("out.gguf", {"format": "Q4_0"}),
         ("out.gguf", {"bits": 6, "types": ["q4_0", "q8_0"]}),
+        ("release", {"format": "Q4_0,Q8_0"}),
         ("out", {"format": "int4"}),
         ("out.safetensors", {"format": "float16"}),
     ],
