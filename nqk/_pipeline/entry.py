@@ -37,7 +37,7 @@ def quantize_file(
     tensor's type chosen, out of `types` if given. `measurements` is a file that keeps their costs.
 
     GGUF presets, sizes or bits with a folder as the destination give a release: a file for each,
-    a model card and a Modelfile. Each of the three then takes a list, or text with commas.
+    a model card and a Modelfile. Each of the three then takes a list.
 
     `calibrate` is a text file, or True to sample text from the model. `calibration_progress` is
     called with a stage's name, its work so far and its total.

@@ -36,7 +36,10 @@ def faults(
     pools = any(key.endswith(".pooling_type") for key in metadata)
     is_untied = "ForCausalLM" in classes and config.get("tie_word_embeddings") is False
     if is_untied and not (has_head or pools):
-        yield "sets tie_word_embeddings to false, and the converter found no output head in it"
+        yield (
+            "has untied embeddings, by its config or its adapter, and the converter wrote no output"
+            " head for it; if it does have a head, write safetensors"
+        )
     tokens = len(decoded(metadata, "tokenizer.ggml.tokens") or ())
     if (table := entries.get("token_embd.weight")) and table.shape[0] < tokens:
         yield (

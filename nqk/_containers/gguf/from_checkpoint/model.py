@@ -166,8 +166,8 @@ def _read_config(checkpoint: Checkpoint) -> Config:
     if folder.has(ADAPTER_CONFIG) and any(n.startswith(ADAPTER_STEM) for n in folder.entries()):
         raise CheckpointError(
             f"{folder.describe()} holds an adapter, which the GGUF file would lack; to merge it,"
-            f" name that folder both as the source and with {keyword('base')}, or move the adapter"
-            " away if the model has it already"
+            f" name that folder as the source, and also with {keyword('base')} if the model is in"
+            " it. If the model has the adapter already, move the adapter away"
         )
     if (config := checkpoint.config()) is None:
         raise CheckpointError(f"{folder.describe(CONFIG)} is missing, and GGUF needs its settings")
