@@ -47,7 +47,7 @@ _ffi.cdef("""
 
 def in_checkout(relative):
     """The path of a file of llama.cpp's, such as "convert_hf_to_gguf.py"."""
-    path = Path(os.environ.get("LLAMA_CPP") or ROOT / "build" / "llama.cpp", relative).absolute()
+    path = ROOT / (os.environ.get("LLAMA_CPP") or "build/llama.cpp") / relative
     if not path.exists():
         raise FileNotFoundError(
             f"{path} is missing: run `make llama-cpp`, or set LLAMA_CPP to a built checkout"
@@ -60,8 +60,8 @@ def program(name):
     return in_checkout(f"build/bin/{name}")
 
 
-def run(name, *arguments, last_words=""):
-    """A program's standard output. With `last_words`, it is run until it has logged them."""
+def run(name, *arguments, last_words="", stream="stdout"):
+    """What a program wrote to a stream. With `last_words`, it is run until it has logged them."""
     environment = dict(os.environ)
     if last_words and sys.platform == "linux":
         environment["LD_PRELOAD"] = str(compile_library(Path(__file__).with_name("linger")))
@@ -76,7 +76,7 @@ def run(name, *arguments, last_words=""):
         )
         assert done.returncode == 0, done.stderr[-1000:]
         if last_words in done.stdout + done.stderr:
-            return done.stdout
+            return getattr(done, stream)
     raise AssertionError(f"{name} never logged {last_words!r}:\n{done.stderr[-1000:]}")
 
 

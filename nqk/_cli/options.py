@@ -48,7 +48,8 @@ def prepare_process(arguments: argparse.Namespace) -> None:
     # torch's idle threads would spin against nqk's, and its large arrays fault in small pages.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    if getattr(arguments, "calibrate", False) and platform.libc_ver()[0] == "glibc":
+    may_tune = platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ
+    if getattr(arguments, "calibrate", False) and may_tune:
         # In glibc's heap, arrays that are aligned to those pages leave gigabytes of holes.
         for parameter, size in _MALLOC_SETTINGS.items():
             ctypes.CDLL(None).mallopt(parameter, size)

@@ -119,7 +119,8 @@ def test_a_patched_layer_trains_alike(calls):
 
 
 def test_load_in_4bit(tmp_path, calls):
-    auto = save_tiny(tmp_path, "llama")
+    # With AVX512-BF16, bitsandbytes needs rows of whole blocks.
+    auto = save_tiny(tmp_path, "llama", intermediate_size=128)
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
     expected = outputs(auto, tmp_path, quantization_config=config)
     with nqk.patch("bitsandbytes"):

@@ -313,7 +313,7 @@ def test_what_cannot_be_calibrated(saved, tmp_path, name, cause):
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma 4", "gpt-2"])
 def test_calibrating_on_the_models_own_text(saved, tmp_path, name):
-    options = {"calibrate": True, "samples": 4, "context": 32}
+    options = {"calibrate": True, "samples": 96, "context": 32}
     result = nqk.quantize_file(saved(name)[1], tmp_path / "out.gguf", "Q4_0", **options)
     solved = [tensor for tensor in result.tensors if tensor.output_error]
     assert sum(t.output_error for t in solved) < sum(t.plain_output_error for t in solved)

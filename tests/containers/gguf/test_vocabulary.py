@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 
 import pytest
 import sentencepiece
@@ -12,7 +11,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 import nqk
 from devtools import gguf_models
-from devtools.llama_cpp import in_checkout, program, run, tokens_of
+from devtools.llama_cpp import in_checkout, run, tokens_of
 from nqk._containers.gguf.families.vocabularies import RULE_NAMES
 from nqk._errors import CheckpointError
 from tests.containers.gguf.family_cases import save_case
@@ -114,9 +113,8 @@ def test_the_names_of_rules_are_llama_cpps():
 def tokens_of_a_chat(file):
     """Those that llama-completion gives the model for one message."""
     options = "--jinja", "--single-turn", "-p", "hi", "-n", "1", "-t", "1", "--verbose-prompt"
-    command = [program("llama-completion"), "-m", file, *options]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
-    return [*map(int, re.findall(r" (\d+) -> '", done.stderr))]
+    log = run("llama-completion", "-m", file, *options, last_words="n_keep =", stream="stderr")
+    return [*map(int, re.findall(r" (\d+) -> '", log))]
 
 
 @pytest.mark.parametrize("has_bos", [True, False])
@@ -166,8 +164,8 @@ def test_llama_cpp_stops_at_every_end_token(folder):
     with_tokenizer(folder, tokenizer)
     ends = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<done>", "<over>"])
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
-    command = [program("llama-tokenize"), "-m", converted(folder), "-p", "a", "--verbose"]
-    log = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
+    options = "-m", converted(folder), "-p", "a", "--verbose"
+    log = run("llama-tokenize", *options, last_words="max token length", stream="stderr")
     assert {*map(int, re.findall(r"EOG token += (\d+)", log))} == {*ends, tokenizer.eos_token_id}
 
 
