@@ -174,6 +174,7 @@ def test_the_models_own_code_never_runs(olmo, checkout, tmp_path):
         ({"num_hidden_layers": 1}, "failed: ValueError: Can not map tensor 'model.layers.1"),
         ({"num_hidden_layers": 3}, "blk.2"),
         ({"intermediate_size": 96}, "feed-forward size of 96 in its config"),
+        ({"vocab_size": SIZE - 64}, "AssertionError: assert max.* < vocab_size"),
         ({"vocab_size": SIZE + 64}, f"{SIZE + 64:,} tokens .* {SIZE:,} rows"),
     ],
 )

@@ -9,6 +9,7 @@ import os
 import pickle
 import runpy
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -175,7 +176,9 @@ def _explained(error: Exception, place: str, checkout: Path) -> Exception:
         return MissingExtraError(
             f"the converter in {checkout} needs the package {package}; {advice}"
         )
-    cause = printable(" ".join(f"{type(error).__name__}: {error}".split()))
+    # Most of the converter's assertions have no message, so their code stands for it.
+    message = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+    cause = printable(" ".join(f"{type(error).__name__}: {message}".split()))
     cause = _OWN_CODE if "trust_remote_code" in cause or _OWN_CODE in cause else cause
     return CheckpointError(f"{place}: the converter in {checkout} failed: {cause:.500}")
 
