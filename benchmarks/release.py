@@ -51,11 +51,11 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
     )
     nqk = sys.executable, "-m", "nqk", "quantize", "--calibrate", text
     small = "--samples", 4, "--context", 32, "--bits", ",".join(BITS)
-    measure(None, *nqk, *small, save_llama(folder / "small.gguf"), folder / "small")
+    measure(None, *nqk, *small, save_llama(folder / "small.gguf"), f"{folder}/small/")
     model = generate(folder / "model.gguf", arguments.layers, arguments.width, context)
     nqk += "--samples", samples, "--context", context, model
     one = measure("one size", *nqk, folder / "one.gguf", "--bits", BITS[1])
-    three = measure("three sizes", *nqk, folder / "release", "--bits", ",".join(BITS))
+    three = measure("three sizes", *nqk, f"{folder}/release/", "--bits", ",".join(BITS))
     ratio = three / one
     print(f"Three sizes over one: {ratio:.2f}; goal {GOAL}: {'MISSED' if ratio > GOAL else 'met'}")
 

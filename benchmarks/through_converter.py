@@ -46,6 +46,9 @@ def generate(folder: Path, layers: int) -> Path:
     vocabulary = {token: id for id, token in enumerate(tokens)}
     tokenizer["model"] |= {"vocab": vocabulary, "merges": merges}
     file.write_text(json.dumps(tokenizer), encoding="utf-8")
+    # OLMo's own class would add a padding token, for which the embedding has no row.
+    settings = {"tokenizer_class": "GPT2Tokenizer", "eos_token": "<|endoftext|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
     values = {shape: weights(shape, dtype="bfloat16") for shape in set(shapes.values())}
     matrices = {name: values[shape] for name, shape in shapes.items() if len(shape) == 2}
     save_file(matrices, folder / "model.safetensors")  # Its norms have no weights.
