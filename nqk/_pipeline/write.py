@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import nqk
 from nqk._model.blueprint import Slot
@@ -19,6 +20,8 @@ from nqk._pipeline.encode import Encoder, Tally, rehearsals
 from nqk._runtime.ahead import compile_together
 
 _SECONDS_WITHOUT_WORKERS = 20  # long enough for Dask to restart one that died
+
+_T = TypeVar("_T")
 
 
 def write(plan: Plan, request: Request, sources: Sequence[Path]) -> dict[str, Tally]:
@@ -104,21 +107,29 @@ def _write_on(
             future.add_done_callback(finished.put)
         advance(0)
         while pending:
-            future = _next_finished(finished, executor)
-            yield pending.pop(future).tensor.name, (tally := future.result())
-            advance(tally.weights)
+            future = _wait_for(finished.get, executor)
+            outcome = _wait_for(partial(_outcome, future), executor)
+            if isinstance(outcome, BaseException):
+                raise outcome
+            yield pending.pop(future).tensor.name, outcome
+            advance(outcome.weights)
     finally:
         for future in pending:
             future.cancel()
 
 
-def _next_finished(finished: "queue.SimpleQueue[Future[Any]]", executor: Any) -> Future[Any]:
+def _outcome(future: Future[Tally], timeout: float) -> Tally | BaseException:
+    """Dask leaves a result on its worker until it is asked for, so a finished one may be lost."""
+    return future.exception(timeout) or future.result(timeout)
+
+
+def _wait_for(get: Callable[..., _T], executor: Any) -> _T:
     """Dask would wait for ever with no workers. A client with its own cluster may start some."""
     is_remote_cluster = hasattr(executor, "nthreads") and executor.cluster is None
     last_seen = time.monotonic()
     while time.monotonic() - last_seen < _SECONDS_WITHOUT_WORKERS:
-        with suppress(queue.Empty):
-            return finished.get(timeout=1)
+        with suppress(queue.Empty, TimeoutError):
+            return get(timeout=_SECONDS_WITHOUT_WORKERS / 4)
         if not is_remote_cluster or executor.nthreads():
             last_seen = time.monotonic()
     raise ValueError(f"the Dask cluster has had no workers for {_SECONDS_WITHOUT_WORKERS} seconds")

@@ -53,17 +53,6 @@ async def serve():
         await asyncio.to_thread(sys.stdin.read)
 asyncio.run(serve())
 """
-# The command, with each result still on its way when a failure cancels it. Dask then logs an error.
-SLOW_CLIENT = """
-import asyncio, runpy
-from distributed import Client
-async def gather(self, futures, real=Client._gather):
-    while not futures[0].cancelled():
-        await asyncio.sleep(0)
-    return await real(self, futures)
-Client._gather = gather
-runpy.run_module("nqk", run_name="__main__")
-"""
 
 
 @pytest.fixture(params=["gguf", "folder", "folder to gguf"])
@@ -142,22 +131,24 @@ def test_dask_cluster(start, llama, out, tmp_path):
         assert done.json()["relative_error"] > 0
         assert written(out.with_name(name)) == written(local)
         assert doomed[0].wait(10) == -9
-    slow = sys.executable, "-c", SLOW_CLIENT
-    failed = run_process("quantize", broken, out, "--format=int4", *options, command=slow)
+    failed = run_process("quantize", broken, out, "--format=int4", *options)
     assert f"{DOWN} holds NaN" in failed.refusal()
     assert written(out) == written(local)
     assert {path.name for path in out.parent.iterdir()} == {name for _, name, _ in jobs}
 
 
 @pytest.mark.slow
-def test_a_cluster_that_loses_its_last_worker(start, out, tmp_path, monkeypatch):
+@pytest.mark.parametrize("results_are_lost", [False, True])
+def test_a_cluster_that_loses_its_last_worker(start, out, tmp_path, monkeypatch, results_are_lost):
     from distributed import Client
 
     monkeypatch.setattr("nqk._pipeline.write._SECONDS_WITHOUT_WORKERS", 2)
-    start(WORKER, address := start(SCHEDULER)[1], tmp_path / "killed", "doomed")
+    doomed, _ = start(WORKER, address := start(SCHEDULER)[1], tmp_path / "killed", "doomed")
+    # The first report comes before any result is fetched.
+    progress = (lambda *_: doomed.wait(120)) if results_are_lost else None
     source = models.save_llama(tmp_path / "in.gguf")
     with Client(address) as client, pytest.raises(ValueError, match="has had no workers"):
-        nqk.quantize_file(source, out, "Q4_0", executor=client)
+        nqk.quantize_file(source, out, "Q4_0", executor=client, progress=progress)
     assert not contents(out.parent)
 
 
@@ -179,6 +170,15 @@ def test_a_worker_lost_just_after_its_result_arrived(start, out, tmp_path, monke
     with Client(address) as client:
         nqk.quantize_file(source, out, "Q4_0", executor=client)
     assert (len(lost), written(out)) == (1, written(local))
+
+
+def test_a_workers_own_timeout_is_an_error(llama, out, monkeypatch):
+    def time_out(*_):
+        raise TimeoutError("the disk did not answer")
+
+    monkeypatch.setattr("nqk._pipeline.write.write_tensor", time_out)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(OSError, match="did not answer"):
+        nqk.quantize_file(llama, out, "int4", executor=pool)
 
 
 def test_a_worker_with_another_release(llama, out, monkeypatch):
