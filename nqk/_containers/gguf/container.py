@@ -144,11 +144,12 @@ class Gguf(MixedContainer):
                 f"The model is in {len(shards)} files. llama.cpp takes the first one's name."
             )
         notes += filter(None, [self.model.without_projector])
+        beside = self._beside()
         notes += (
             f"The image or audio encoder goes into {file}, of {plan.blueprint.nbytes:,} bytes."
-            for file, plan in self._beside().items()
+            for file, plan in beside.items()
         )
-        return Plan(self.model, name, steps, blueprint, notes, beside=self._beside())
+        return Plan(self.model, name, steps, blueprint, notes, beside=beside)
 
     def _beside(self) -> dict[str, Plan]:
         """The mmproj file, whose tensors are copied as the converter gives them."""
