@@ -24,6 +24,11 @@ def save_llama(folder, config=CONFIG, **more):
     return folder
 
 
+def change_json(path, **changes):
+    old = json.loads(path.read_bytes()) if path.exists() else {}
+    path.write_text(json.dumps(old | changes), encoding="utf-8")
+
+
 def contents(folder):
     files = (path for path in folder.rglob("*") if not path.is_dir())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import nqk
 from devtools.llama_cpp import run
 from nqk._containers.gguf.converter.model import ConvertedModel
-from nqk._containers.gguf.converter.process import Computed, converter_in
+from nqk._containers.gguf.converter.process import Computed
 from nqk._containers.gguf.model import GgufModel
 from nqk._containers.registry import open_model
 from nqk._inference.model import StreamedModel, borrowed_torch
@@ -24,10 +24,10 @@ from tests.containers.gguf.converter_cases import (
     CASES,
     WITHOUT_MTP,
     convert,
-    copy_checkout,
     save_family,
 )
 from tests.containers.gguf.family_cases import distance, randomized
+from tests.support.checkpoints import change_json
 from tests.support.tiny_tokenizers import SIZE, TOKENIZERS
 
 pytestmark = [
@@ -35,15 +35,6 @@ pytestmark = [
     pytest.mark.llama_cpp,
     pytest.mark.filterwarnings("ignore:::(torch|transformers)"),
 ]
-
-
-@pytest.fixture(scope="module")
-def checkout(tmp_path_factory):
-    """One process serves all the tests."""
-    folder = copy_checkout(tmp_path_factory.mktemp("checkout"))
-    converter = converter_in(folder)
-    yield folder
-    converter.end()
 
 
 def save_llava(folder, text):
@@ -149,10 +140,6 @@ def test_an_adapter_and_pickled_weights_go_through_it(olmo, checkout, tmp_path):
     with adapted.disable_adapter():
         assert distance(adapted, out) > 0.3
     assert distance(adapted, out) < 0.03
-
-
-def change_json(file, **changes):
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def test_the_models_own_code_never_runs(olmo, checkout, tmp_path):

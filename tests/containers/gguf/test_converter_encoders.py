@@ -10,11 +10,9 @@ from sentence_transformers.sentence_transformer import modules
 
 import nqk
 from devtools.llama_cpp import embeddings, run
-from nqk._containers.gguf.converter.process import converter_in
 from nqk._containers.gguf.model import GgufModel
-from tests.containers.gguf.converter_cases import copy_checkout
 from tests.containers.gguf.family_cases import randomized, save_case
-from tests.containers.gguf.test_encoders import change_json
+from tests.support.checkpoints import change_json
 from tests.support.tiny_tokenizers import SIZE, TOKENIZERS, sentencepiece_model
 
 pytestmark = [
@@ -22,13 +20,6 @@ pytestmark = [
     pytest.mark.llama_cpp,
     pytest.mark.filterwarnings("ignore:::(torch|transformers|sentence_transformers)"),
 ]
-
-
-@pytest.fixture(scope="module")
-def checkout(tmp_path_factory):
-    converter = converter_in(folder := copy_checkout(tmp_path_factory.mktemp("checkout")))
-    yield folder
-    converter.end()
 
 
 def with_dense(base, folder, *widths):

@@ -15,6 +15,7 @@ from devtools.llama_cpp import embeddings
 from nqk._errors import CheckpointError
 from tests.containers.gguf.family_cases import CASES, PROMPT, check_tokens, distance, save_case
 from tests.containers.gguf.test_families import CLOSE, UNPOOLED, converted
+from tests.support.checkpoints import change_json
 from tests.support.tiny_tokenizers import FOR_ENCODERS, corpus, tokens_by_its_file
 
 pytestmark = [
@@ -31,10 +32,6 @@ NO_TYPES = {"model_input_names": ["input_ids", "attention_mask"]}
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "source"
-
-
-def change_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A checkpoint becomes GGUF with no torch, or is refused. test_families.py runs the results."""
 
-import json
 import sys
 
 import gguf
@@ -11,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 import nqk
 from devtools.generate_checkpoint import generate, write_tokenizer
 from tests.cli.support import run_process
-from tests.support.checkpoints import EMBEDDING, HEAD, UP
+from tests.support.checkpoints import EMBEDDING, HEAD, UP, change_json
 
 ORIGINAL = "original_max_position_embeddings"
 WITHOUT_HOSTS = """
@@ -31,11 +30,6 @@ def source(tmp_path):
 @pytest.fixture
 def out(out):
     return out.with_suffix(".gguf")
-
-
-def change_json(path, **changes):
-    old = json.loads(path.read_bytes()) if path.exists() else {}
-    path.write_text(json.dumps(old | changes), encoding="utf-8")
 
 
 def change_tensors(folder, change):

@@ -7,7 +7,8 @@ import pytest
 
 import nqk
 from devtools.generate_checkpoint import generate, write_tokenizer
-from tests.containers.gguf.test_from_checkpoint import change_json, keys_of
+from tests.containers.gguf.test_from_checkpoint import keys_of
+from tests.support.checkpoints import change_json
 from tests.support.limits import capped_refusal
 
 FILE, CONFIG, OLDER = "tokenizer.json", "tokenizer_config.json", "added_tokens.json"
