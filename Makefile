@@ -24,7 +24,7 @@ NEEDS_MORE := (torch or llama_cpp or patched_libraries or overlays)
 QUICK := -m "not slow and not $(NEEDS_MORE)"
 INSTALLED := $(VENV)/.installed
 HOST_EXTRAS := $(VENV)/.modelopt $(VENV)/overlays/keras-3.15/.done $(VENV)/overlays/numpy-1.26/.done \
-	$(VENV)/overlays/readers/.done
+	$(VENV)/overlays/readers/.done $(VENV)/overlays/optimum/.done
 SANITIZERS := -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
 .PHONY: demo test test-slow test-hosts lint llama-cpp
@@ -168,6 +168,8 @@ $(VENV)/.modelopt: | $(VENV)/bin/pip
 # Older releases, which tests/support/overlays.py puts ahead of the installed ones.
 overlay-keras-3.15 := "keras==3.15.*"
 overlay-numpy-1.26 := "numpy==1.26.*" "ml_dtypes==0.5.*"
+overlay-optimum := "optimum==2.3.*" "optimum-onnx==0.1.*" "transformers==4.57.*" \
+	"huggingface_hub==0.36.*" "tokenizers==0.22.*"
 # Peers of which the tests load only Python files, so one platform's wheels serve.
 overlay-readers := --only-binary :all: --python-version 3.11 --platform manylinux2014_x86_64 \
 	--platform manylinux_2_28_x86_64 "auto-gptq==0.7.1" "torchao==0.18.*"

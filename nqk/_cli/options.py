@@ -34,6 +34,11 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--base", metavar="MODEL", help="to merge a LoRA adapter into (default: as its config says)"
     )
+    parser.add_argument(
+        "--onnx-file",
+        metavar="PATTERN",
+        help="which of a folder's or a hub model's ONNX files to read (default: the float model)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument(
         "--threads", type=at_least(1), metavar="N", help="threads to use (default: every core)"

@@ -36,8 +36,9 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
     add(
         "destination",
         metavar="DESTINATION",
-        help="a .gguf, .safetensors or .onnx file, or a folder: for transformers, or with GGUF"
-        " presets or sizes, a release with a model card and a Modelfile",
+        help="a .gguf, .safetensors or .onnx file, or a folder: for transformers; from ONNX, for"
+        " Optimum and transformers.js; or with GGUF presets or sizes, a release with a model card"
+        " and a Modelfile",
     )
     add(
         "--format",

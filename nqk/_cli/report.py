@@ -97,7 +97,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise OptionError("--force applies only to --plot")
     prepare_process(arguments)
 
-    model = open_model(arguments.model, arguments.revision, arguments.base, weights_only=True)
+    origin = arguments.revision, arguments.base, arguments.onnx_file
+    model = open_model(arguments.model, *origin, weights_only=True)
     if arguments.plot:
         sources = paths_of(arguments.model, model)
         check_destination(arguments.plot, sources, force=arguments.force)

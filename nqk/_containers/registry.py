@@ -2,14 +2,18 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from nqk._containers.adapters.adapter import Adapter
 from nqk._containers.adapters.base import base_in, has_adapter, has_model, named_base
 from nqk._containers.adapters.model import MergedCheckpoint
 from nqk._containers.gguf.container import Gguf
 from nqk._containers.onnx.container import Onnx
+from nqk._containers.onnx_folders.container import OnnxFolder
+from nqk._containers.onnx_folders.model import Export
+from nqk._containers.onnx_folders.names import ANY, holds_only_onnx, onnx_files
 from nqk._containers.safetensors.container import Safetensors
 from nqk._containers.safetensors.model import Checkpoint
 from nqk._containers.safetensors.names import PICKLE_SUFFIXES
@@ -31,6 +35,14 @@ _OTHER_FILES = (
 )
 
 
+class OtherSourceError(CheckpointError):
+    """A hub model's list of files shows that it is no checkpoint. With `options`, it opens."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__("the source is not a checkpoint")
+        self.options = dict(options)
+
+
 def _is_file_name(name: str) -> bool:
     return name.lower().endswith((*(kind.suffix for kind in CONTAINERS), ".json", *PICKLE_SUFFIXES))
 
@@ -42,17 +54,37 @@ def is_hub_name(source: str) -> bool:
     )
 
 
-def container_of(source: str) -> type[Container]:
-    """A hub name, a folder and any file that no other container claims count as safetensors."""
+def container_of(source: str, onnx_file: str | None = None) -> type[Container]:
+    """A hub name, a folder and any file that no other container claims count as safetensors.
+
+    A folder of nothing but ONNX counts as that, and so does any folder with an `onnx_file`.
+    """
     if is_hub_name(source):
-        return Safetensors
+        return Safetensors if onnx_file is None else Onnx
     if not (source and Path(source).exists()):
         raise CheckpointError(
             f"{source}: no such file"
             if _is_file_name(source)
             else f"{source!r}: no such file or folder, and not a hub name (owner/model)"
         )
-    return next((kind for kind in CONTAINERS if kind.holds(Path(source))), Safetensors)
+    if (path := Path(source)).is_dir() and (onnx_file is not None or holds_only_onnx(Folder(path))):
+        return Onnx
+    return next((kind for kind in CONTAINERS if kind.holds(path)), Safetensors)
+
+
+def container_of_model(source: str, model: Model) -> type[Container]:
+    """For a source that is open, so that a hub model's files are known."""
+    return Onnx if isinstance(model, Export) else container_of(source)
+
+
+def implied_options(source: str, destination: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """A folder's ONNX files are meant if the destination or an option suits only them."""
+    own, others = ({name for name, *_ in k.options.declared()} for k in (Onnx, Safetensors))
+    is_file = destination.lower().endswith(Onnx.suffix)
+    if options.get("onnx_file") is not None or not (is_file or any(map(options.get, own - others))):
+        return {}
+    is_here = bool(source) and Path(source).is_dir() and onnx_files(Folder(Path(source)))
+    return {"onnx_file": ANY} if is_here or is_hub_name(source) else {}
 
 
 def _on_hub(name: str, revision: str | None, *, weights_only: bool = False) -> Folder:
@@ -67,6 +99,7 @@ def open_model(
     source: str,
     revision: str | None = None,
     base: str | None = None,
+    onnx_file: str | None = None,
     *,
     weights_only: bool = False,
     in_float32: bool = False,
@@ -75,7 +108,7 @@ def open_model(
 
     An adapter is merged into its base, or into `base`. `in_float32` leaves its sums unrounded.
     """
-    kind, path = container_of(source), Path(source)
+    kind, path = container_of(source, onnx_file), Path(source)
     if is_hub_name(source):
         folder = _on_hub(source, revision, weights_only=weights_only)
     elif revision is not None:
@@ -85,13 +118,21 @@ def open_model(
     else:
         folder = Folder(path)
     is_folder = is_hub_name(source) or path.is_dir()
-    if is_folder and has_adapter(folder) and (base is not None or not has_model(folder)):
+    if onnx_file is not None and not is_folder:
+        raise OptionError(
+            f"{keyword('onnx_file')} applies only to a folder or a hub name, and {source} is a file"
+        )
+    is_export = is_folder and (kind is Onnx or (is_hub_name(source) and holds_only_onnx(folder)))
+    is_adapter = is_folder and not is_export and has_adapter(folder)
+    if is_adapter and (base is not None or not has_model(folder)):
         adapter = Adapter(folder)
         return MergedCheckpoint(adapter, _base_of(adapter, source, base), in_float32=in_float32)
     if base is not None:
         raise OptionError(
             f"{keyword('base')} applies only to an adapter's folder, and {source} is not one"
         )
+    if is_export:
+        return Export.within(folder, ANY if onnx_file is None else onnx_file)
     return Checkpoint(folder) if is_hub_name(source) else kind.open(path)
 
 
@@ -115,7 +156,13 @@ def _base_of(adapter: Adapter, source: str, base: str | None) -> Checkpoint:
 def open_source(request: Request) -> Model:
     """The model that a run reads."""
     is_float32 = full_name(request.format) == "float32"
-    return open_model(request.source, request.revision, request.base, in_float32=is_float32)
+    origin = request.revision, request.base, request.onnx_file
+    model = open_model(request.source, *origin, in_float32=is_float32)
+    if not isinstance(model, Export):
+        return model
+    if container_of(request.source, request.onnx_file) is not Onnx:
+        raise OtherSourceError({"onnx_file": ANY})
+    return model if request.is_folder else model.only_graph()
 
 
 def paths_of(source: str, model: Model | None = None) -> list[Path]:
@@ -159,7 +206,7 @@ def judge_destination(source: type[Container], name: str) -> tuple[type[Containe
         return named, False
     is_foreign = (named or suffix in _OTHER_FILES) and suffix not in (source.other_suffixes or ())
     if source.writes_folders and (has_slash or not is_foreign or Path(name).is_dir()):
-        return source, True
+        return OnnxFolder if source is Onnx else source, True
     if not (has_slash or is_foreign or source.other_suffixes is None):
         return source, False
     has_folders = source.writes_folders or source.publisher is not None

@@ -64,6 +64,7 @@ class Request(Options):
     exclude: tuple[str, ...] = _patterns("keep these as they are, such as down_proj or 'blk.[01]'")
     revision: str | None = option(None)
     base: str | None = option(None, convert=lambda value, _: os.fspath(value))
+    onnx_file: str | None = option(None, convert=lambda value, _: os.fspath(value))
     shard_by_shard: bool = option(
         False, "keep one of a hub model's shards on the disk at a time, and none afterwards"
     )

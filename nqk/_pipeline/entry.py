@@ -24,14 +24,14 @@ def quantize_file(
 ) -> FileResult:
     """Write a smaller copy of a model, which appears at `destination` whole or not at all.
 
-    `source` is a GGUF or ONNX file, or a safetensors file, folder or hub name. The output is GGUF
+    `source` is a GGUF file, or a safetensors or ONNX file, folder or hub name. The output is GGUF
     if the source is, or if `destination` ends in .gguf. Then `format` is one of llama-quantize's
     presets, and the options from `types` to `split_max_size` apply. Otherwise it is int4 or int8,
     or for safetensors a float type, MX or NVFP4, and `block`, `symmetric` and `search_scales`
     apply. An option of the other kind is an `OptionError`.
     `progress` is called with the weights written so far and their total. `revision` is a hub
     model's branch or commit. A PEFT LoRA adapter is merged into the base that its config names, or
-    into `base`.
+    into `base`. `onnx_file` is a pattern that picks among a folder's or a hub model's ONNX files.
 
     In place of a format, `size` (bytes, or such as "4.5GB") or `bits` a weight has each GGUF
     tensor's type chosen, out of `types` if given. `measurements` is a file that keeps their costs.
@@ -64,9 +64,19 @@ vars(quantize_file)["__signature__"] = _signature()
 def start(source: PathName, destination: PathName, format: Formats, **options: Any) -> Conversion:
     """The run that these arguments ask for, checked and planned."""
     source, destination = os.fspath(source), os.fspath(destination)
+    options |= registry.implied_options(source, destination, options)
+    try:
+        return _start(source, destination, format, **options)
+    except registry.OtherSourceError as error:
+        return _start(source, destination, format, **options | error.options)
+
+
+def _start(source: str, destination: str, format: Formats, **options: Any) -> Conversion:
     targets = {"format": format} | {name: options.pop(name, None) for name in TARGETS[1:]}
     wanted = list(_wanted(targets))
-    if kind := release_container(source, destination, targets):
+    if options.get("onnx_file") is None and (
+        kind := release_container(source, destination, targets)
+    ):
         return Release(source, destination, kind, wanted, **options)
     if len(single := dict(wanted)) < len(wanted):
         ((name, _),) = Counter(name for name, _ in wanted).most_common(1)

@@ -64,7 +64,7 @@ class Conversion:
             names = map(keyword, ("format", "size", "bits"))
             raise OptionError("pass one of {}, {} and {}".format(*names))
         self.settings.check(has_executor=given[Request].get("executor") is not None)
-        self._kind, is_folder = self._judge(source, destination)
+        self._kind, is_folder = self._judge(source, destination, given[Request].get("onnx_file"))
         for group, values in groups.items():
             for name in () if _takes(self._kind, group) else values.given():
                 takers = " and ".join(k.name for k in registry.CONTAINERS if _takes(k, group))
@@ -93,8 +93,10 @@ class Conversion:
         with self._downloads.planning():
             self._make_plan(self._kind.view(registry.open_source(request), request))
 
-    def _judge(self, source: str, destination: str) -> tuple[type[Container], bool]:
-        return registry.judge_destination(registry.container_of(source), destination)
+    def _judge(
+        self, source: str, destination: str, onnx_file: str | None
+    ) -> tuple[type[Container], bool]:
+        return registry.judge_destination(registry.container_of(source, onnx_file), destination)
 
     def _make_plan(self, model: Model) -> None:
         """Plans with each tensor's smallest candidate. Under a budget, `run` chooses again."""

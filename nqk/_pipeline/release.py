@@ -83,7 +83,9 @@ class Release(Conversion):
         name, value = min(wanted, key=lambda one: one[0] == "format")
         super().__init__(source, destination, **{"format": None, name: value}, **options)
 
-    def _judge(self, source: str, destination: str) -> tuple[type[Container], bool]:
+    def _judge(
+        self, source: str, destination: str, onnx_file: str | None
+    ) -> tuple[type[Container], bool]:
         return self._kind, True
 
     def _make_plan(self, model: Model) -> None:

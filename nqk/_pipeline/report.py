@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import nqk
-from nqk._containers.registry import container_of, outputs_for
+from nqk._containers.registry import container_of_model, outputs_for
 from nqk._errors import CheckpointError
 from nqk._formats import short_name
 from nqk._model.damage import Damage, find_damage
@@ -142,7 +142,7 @@ def make_report(
 
 
 def _preset_sizes(source: str, model: Model) -> list[PresetSize]:
-    kinds = outputs_for(container_of(source))
+    kinds = outputs_for(container_of_model(source, model))
     sizes = (size for kind in kinds for size in kind.preset_sizes(model))
     return sorted(sizes, key=lambda size: size.file_bytes)
 

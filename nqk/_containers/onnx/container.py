@@ -3,7 +3,7 @@
 The onnx package is optional, so the other files of this folder are imported on first use.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,17 +23,18 @@ if TYPE_CHECKING:
 class Onnx(Container):
     name, suffix, other_suffixes, options = "ONNX", ".onnx", None, GroupOptions
     formats = "int4 or int8."
+    writes_folders = True
     model: "OnnxModel"
 
     @staticmethod
-    def open(path: Path) -> "OnnxModel":
+    def open(path: Path, fetch: Callable[[str], None] | None = None) -> "OnnxModel":
         if not find_spec("onnx"):
             raise MissingExtraError(
                 'ONNX needs onnx; in nqk\'s folder, run `pip install ".[onnx]"`'
             )
         from nqk._containers.onnx.model import OnnxModel
 
-        return OnnxModel(path)
+        return OnnxModel(path, fetch)
 
     @classmethod
     def check_request(cls, request: Request) -> None:
@@ -50,11 +51,14 @@ class Onnx(Container):
         except ValueError as error:
             raise OptionError(str(error)) from None
 
+    def names(self) -> list[str]:
+        """All that a pattern may match."""
+        nodes = [name for weight in self.model.weights.values() for name in weight.node_names]
+        return [*(tensor.name for tensor in self.model.tensors), *nodes]
+
     def candidates(self) -> list[list[Step]]:
-        tensors, weights = self.model.tensors, self.model.weights.values()
-        nodes = [name for weight in weights for name in weight.node_names]
-        self.request.selection.check([*(tensor.name for tensor in tensors), *nodes])
-        return [[self._step(tensor)] for tensor in tensors]
+        self.request.selection.check(self.names())
+        return [[self._step(tensor)] for tensor in self.model.tensors]
 
     def _step(self, tensor: StoredTensor) -> Step:
         weight, selection = self.model.weights.get(tensor.name), self.request.selection
@@ -72,10 +76,14 @@ class Onnx(Container):
     def lay_out(self, steps: Sequence[Step]) -> Plan:
         from nqk._containers.onnx.writer import lay_out
 
-        check_some_quantized(steps)
+        if not self.request.is_folder:  # A folder's graphs are checked together.
+            check_some_quantized(steps)
         path = Path(self.request.destination)
-        blueprint = lay_out(self.model, path, self._storage, list(targets_of(steps)))
-        notes = [
+        # transformers.js looks for a folder's data under this name.
+        data = path.name + ("_data" if self.request.is_folder else ".data")
+        blueprint = lay_out(self.model, path, data, self._storage, list(targets_of(steps)))
+        notes = [*self.model.notes]
+        notes += (
             f"The weights are in {n}, which must stay beside it." for n in blueprint.shards[1:]
-        ]
+        )
         return Plan(self.model, str(self._storage), steps, blueprint, notes)

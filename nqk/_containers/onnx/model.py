@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -103,8 +103,9 @@ def _type_of(tensor: TensorProto, size: int) -> StoredType:
 
 
 class OnnxModel(Model):
-    def __init__(self, path: Path) -> None:
-        self.path, self._source = path, SourceFile.at(path)
+    def __init__(self, path: Path, fetch: Callable[[str], None] | None = None) -> None:
+        """`fetch` downloads a file of external data, by its path from the model's folder."""
+        self.path, self._source, self._fetch = path, SourceFile.at(path), fetch
         self.proto = _parsed(self._source)
         try:
             self.root = Scope(self.proto.graph)
@@ -176,6 +177,8 @@ class OnnxModel(Model):
             outside = f"{self.path}: the data of {name} is not within the model's folder"
             if location.is_absolute() or ".." in location.parts or not location.parts:
                 raise CheckpointError(outside)
+            if self._fetch:
+                self._fetch(str(location))
             self._data_files[location] = file = SourceFile.at(self.path.parent / location)
             real, linked = file.path.resolve(), self.path.resolve().parent
             is_twin = real == linked / location or (

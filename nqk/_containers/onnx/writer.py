@@ -53,16 +53,18 @@ def _nothing(slab: Any, is_first: bool) -> list[NDArray[Any]]:
     return [slab[:0]]
 
 
-def lay_out(model: OnnxModel, path: Path, storage: Storage, chosen: Sequence[str]) -> Blueprint:
+def lay_out(
+    model: OnnxModel, path: Path, data: str, storage: Storage, chosen: Sequence[str]
+) -> Blueprint:
     """Lays out the output at `path`. The model's graph is rewritten in place, so call it once."""
     weights = [model.weights[tensor] for tensor in chosen]
     added = dict(zip(chosen, use_nbits(model.proto, model.root, weights, storage), strict=True))
     blueprint = (
-        _with_data_file(model, path.name, storage, added)
+        _with_data_file(model, path.name, data, storage, added)
         if model.external
         else _as_one_file(model, storage, added)
     )
-    blueprint.siblings = re.escape(f"{path.name}.data") if model.external or path.exists() else ""
+    blueprint.siblings = re.escape(data) if model.external or path.exists() else ""
     for tensor in (tensor for tensor in model.tensors if tensor.name not in blueprint.slots):
         file = next(iter(blueprint.files))  # Its head holds this tensor already.
         blueprint.slots[tensor.name] = Slot(
@@ -91,9 +93,9 @@ def _as_one_file(
 
 
 def _with_data_file(
-    model: OnnxModel, name: str, storage: Storage, added: Mapping[str, list[TensorProto]]
+    model: OnnxModel, name: str, data: str, storage: Storage, added: Mapping[str, list[TensorProto]]
 ) -> Blueprint:
-    blueprint, data, end = Blueprint(is_split=True), f"{name}.data", 0
+    blueprint, end = Blueprint(is_split=True), 0
 
     def placed(tensor: TensorProto, nbytes: int) -> range:
         nonlocal end

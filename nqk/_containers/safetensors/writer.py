@@ -62,15 +62,17 @@ def lay_out_folder(
             index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(places.items()))}
             blueprint.files[stem + INDEX_SUFFIX] = _json_file(index)
         if part in configs:
-            blueprint.files[part + CONFIG] = _json_file(_without_local_path(configs[part]))
+            blueprint.files[part + CONFIG] = config_file(configs[part])
     blueprint.copies = {
         name: companions[name] for name in companions if name not in blueprint.files
     }
-    blueprint.reason_not_to_replace = partial(_reason_not_to_replace, blueprint.names or ())
+    blueprint.reason_not_to_replace = partial(
+        reason_not_to_replace, blueprint.names or (), ".safetensors"
+    )
     return blueprint
 
 
-def _reason_not_to_replace(names: Collection[str], folder: Path) -> str | None:
+def reason_not_to_replace(names: Collection[str], suffix: str, folder: Path) -> str | None:
     """A folder is replaced whole, so a slip of the keys must not cost a folder of other work."""
     expected = {*names, *(parent.as_posix() for name in names for parent in Path(name).parents)}
     has_files = has_weights = False
@@ -78,18 +80,19 @@ def _reason_not_to_replace(names: Collection[str], folder: Path) -> str | None:
         name, is_file = entry.relative_to(folder).as_posix(), not entry.is_dir()
         if is_file and (is_litter(name) or name == ".gitattributes"):
             continue
-        if not (name in expected or (is_file and (is_written_name(name) or is_companion(name)))):
+        is_own = (is_written_name(name) and suffix in name) or is_companion(name)
+        if not (name in expected or (is_file and is_own)):
             return (
                 f"{name}, which is not a file that nqk writes" if is_file else f"the folder {name}"
             )
-        has_files, has_weights = True, has_weights or entry.suffix == ".safetensors"
+        has_files, has_weights = True, has_weights or entry.suffix == suffix
     return "files, but no checkpoint" if has_files and not has_weights else None
 
 
-def _without_local_path(config: Config) -> Config:
-    """transformers once saved where it had loaded the model from. It sets that anew on loading."""
+def config_file(config: Config) -> tuple[bytes, int]:
+    """A config.json without the local path that transformers once saved, and sets on loading."""
     is_local = re.match(r"[/~.\\]|\w:", str(config.get("_name_or_path")))
-    return {k: value for k, value in config.items() if not (is_local and k == "_name_or_path")}
+    return _json_file({k: v for k, v in config.items() if not (is_local and k == "_name_or_path")})
 
 
 def _json_file(content: object) -> tuple[bytes, int]:
