@@ -2,6 +2,7 @@
 
 import importlib.util
 import stat
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,9 +73,10 @@ class Settings(Options):
             raise OptionError(f"{option}: {self.text} is a folder; name a text file")
 
 
-def require_extra(feature: str) -> None:
-    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+def require_extra(feature: str, extra: str = "calibrate", packages: Sequence[str] = ()) -> None:
+    """`packages` are those of the extra that the feature needs, if it is not `calibrate`."""
+    if missing := [name for name in packages or _EXTRA if importlib.util.find_spec(name) is None]:
         raise MissingExtraError(
             f"{feature} needs {', '.join(missing)}; in nqk's folder, run"
-            ' `pip install ".[calibrate]"`'
+            f' `pip install ".[{extra}]"`'
         )

@@ -4,12 +4,13 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from nqk._containers.adapters.adapter import Adapter
 from nqk._containers.adapters.base import base_in, has_adapter, has_model, named_base
 from nqk._containers.adapters.model import MergedCheckpoint
 from nqk._containers.gguf.container import Gguf
+from nqk._containers.gguf.model import GgufModel
 from nqk._containers.onnx.container import Onnx
 from nqk._containers.onnx_folders.container import OnnxFolder
 from nqk._containers.onnx_folders.model import Export
@@ -75,6 +76,21 @@ def container_of(source: str, onnx_file: str | None = None) -> type[Container]:
 def container_of_model(source: str, model: Model) -> type[Container]:
     """For a source that is open, so that a hub model's files are known."""
     return Onnx if isinstance(model, Export) else container_of(source)
+
+
+def export_of(model: Model) -> Export | None:
+    """An ONNX model with the folder around it, or None for any other model."""
+    if isinstance(model, Export):
+        return model
+    is_file = Onnx.holds(model.path) and not isinstance(model, GgufModel)
+    return Export.around(cast(Any, model)) if is_file else None
+
+
+def onnx_twin(model: Model) -> Export | None:
+    """The ONNX model that lies in a checkpoint's folder too, if there is one."""
+    if type(model) is not Checkpoint or model.named or not onnx_files(model.folder):
+        return None
+    return Export.within(model.folder)
 
 
 def implied_options(source: str, destination: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from nqk._containers.registry import open_model
 from nqk._containers.safetensors.model import Checkpoint
 from nqk._errors import CheckpointError
 from nqk._inference.chats import prepared
@@ -16,6 +15,7 @@ from nqk._inference.model import StreamedModel, borrowed_torch, check_runnable
 from nqk._inference.sampling import sample_batches
 from nqk._inference.text import read_text
 from nqk._inference.tokens import leading_chunks
+from nqk._model.tensors import Model
 
 _TOKENS_IN_A_BATCH = 1024
 _SAMPLED_CHUNKS = 8
@@ -38,19 +38,15 @@ class Comparison:
 
 
 def compare(
-    original: str,
-    quantized: Sequence[str],
+    models: Sequence[tuple[str, Model]],
     text: Path | None,
     context: int,
     chunks: int | None,
     progress: Callable[[str, int, int], None],
-    revision: str | None = None,
-    base: str | None = None,
 ) -> list[Comparison]:
-    """With no `text`, the original writes one. `revision` and `base` are the original's."""
+    """The first of the named models is the original. With no `text`, it writes one."""
     given = None if text is None else read_text(text, chunks and (chunks + 1) * context)
-    opened = [open_model(original, revision, base, in_float32=True)]
-    opened += [open_model(name, in_float32=True) for name in quantized]
+    (original, *quantized), opened = [name for name, _ in models], [model for _, model in models]
     for remote in (model for model in opened if model.is_remote):
         check_runnable(remote, context)
     fetched = [

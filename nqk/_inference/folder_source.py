@@ -25,7 +25,7 @@ from nqk._inference.tokens import Tokenizer
 _SWITCHES = ("return_dict", "output_hidden_states", "output_attentions", "quantization_config")
 
 
-def folder_source(model: Checkpoint) -> Source:
+def folder_source(model: Checkpoint, *, is_encoder: bool = False) -> Source:
     folder = model.folder.describe()
     if (settings := model.config()) is None:
         raise CheckpointError(f"{model.folder.describe(CONFIG)} is missing, so nqk cannot run it")
@@ -38,7 +38,7 @@ def folder_source(model: Checkpoint) -> Source:
     if isinstance(quantization, dict) and quantization.get("quant_method") in ("fp8", "fbgemm_fp8"):
         tensors, quantization = with_float8_restored(tensors, settings), None
         notes.append(f"{folder} was run with its float8 weights restored, and exact activations.")
-    config = transformers_config(inner or settings, f"{folder}/{CONFIG}")
+    config = transformers_config(inner or settings, f"{folder}/{CONFIG}", is_encoder=is_encoder)
     found = [t for t in tensors if t.type.is_float], find_compressed(tensors, quantization, folder)
     weights = {m.name: Weight(m.name, m.shape, m.read_floats) for some in found for m in some}
     # Old checkpoints also hold masks and rotary tables, which transformers computes for itself.
@@ -72,8 +72,19 @@ def _is_switch(key: str) -> bool:
     return key in _SWITCHES or key.endswith(("_implementation", "_implementation_internal"))
 
 
-def transformers_config(settings: dict[str, Any], place: str) -> Any:
-    """`place` is the file that has the settings."""
+def is_encoder_type(name: object) -> bool:
+    """Whether that `model_type` embeds or scores a text. Of T5, the encoder does."""
+    if not isinstance(name, str) or name not in transformers.CONFIG_MAPPING:
+        return False
+    if name in FAMILIES:
+        return not FAMILIES[name].is_decoder
+    kind = transformers.CONFIG_MAPPING[name]
+    is_half = kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    return kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_half
+
+
+def transformers_config(settings: dict[str, Any], place: str, *, is_encoder: bool = False) -> Any:
+    """`place` is the file that has the settings, which are a decoder's unless `is_encoder`."""
     name = settings.get("model_type")
     if not isinstance(name, str) or name not in transformers.CONFIG_MAPPING:
         raise CheckpointError(
@@ -88,11 +99,14 @@ def transformers_config(settings: dict[str, Any], place: str) -> Any:
         raise CheckpointError(f"{place} {error}") from None
     except Exception as error:  # Each config class has checks, and errors, of its own.
         raise CheckpointError(f"transformers refuses {place}: {error}") from None
+    if is_encoder:
+        return config
     is_masked = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
     is_causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if is_masked or not is_causal or getattr(config, "is_encoder_decoder", False):
         raise CheckpointError(
-            f"{place} is of a {name} model; nqk runs only decoders that predict the next token"
+            f"{place} is of a {name} model; nqk runs only decoders that predict the next token,"
+            " and compares text encoders too"
         )
     return config
 
@@ -108,7 +122,7 @@ def checkpoint_tokenizer(model: Checkpoint, embedding_rows: int = 0) -> Tokenize
 
 def folder_tokenizer(folder: Path, embedding_rows: int = 0) -> Tokenizer:
     """Many models pad their embedding past the last token."""
-    loaded = _load_tokenizer(folder)
+    loaded = load_tokenizer(folder)
 
     def encode(text: str, marked: bool = False, split: bool = True) -> list[int]:
         options = {"add_special_tokens": marked, "split_special_tokens": split}
@@ -141,7 +155,7 @@ def _no_tokenizer(folder: Path) -> CheckpointError:
     return CheckpointError(f"{folder} has no tokenizer; copy the model's tokenizer.json into it")
 
 
-def _load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path) -> Any:
     if not any(is_vocabulary(path.name) for path in folder.iterdir()):
         raise _no_tokenizer(folder)
     try:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from nqk._containers.gguf.families.encoders_from_gguf import encoder_of
 from nqk._containers.gguf.families.from_gguf import DECODERS, config_of, family_of
 from nqk._containers.gguf.families.parts import Part
 from nqk._containers.gguf.families.rope import DIVISORS, TABLES
@@ -20,18 +22,14 @@ from nqk._model.tensors import StoredTensor
 
 
 def gguf_source(model: GgufModel) -> Source:
-    path, prefix = model.path, f"{model.architecture}."
-    own = (key for key in model.metadata if key.startswith(prefix))
-    keys = {key.removeprefix(prefix): decoded(model.metadata, key) for key in own}
+    path, keys = model.path, _own_keys(model)
     if (family := family_of(model.architecture, keys)) is None:
         known = ", ".join(sorted({family.architecture for family in DECODERS}))
         raise CheckpointError(
             f"{path} has the architecture {model.architecture!r}; from GGUF, nqk runs only {known}."
             " Any other can be quantized without calibration"
         )
-    for tensor in (tensor for tensor in model.tensors if tensor.type not in DECODABLE):
-        raise CheckpointError(f"{path}: nqk cannot decode {tensor.name}, a {tensor.type.name}")
-    tensors = {tensor.name: tensor for tensor in model.tensors}
+    tensors = _decodable(model)
     tables = {name: _floats(tensors.pop(name)) for name in TABLES if name in tensors}
     try:
         settings = config_of(family, keys, {n: t.shape for n, t in tensors.items()}, tables)
@@ -56,6 +54,33 @@ def gguf_source(model: GgufModel) -> Source:
     tokenizer = partial(gguf_tokenizer, model.metadata, path)
     shares = bool(mtp) or "pooling_type" in keys or "cls.output.weight" in tensors
     return Source(path, config, weights, required, tokenizer, divisors, shares_last_norm=shares)
+
+
+def gguf_encoder_source(model: GgufModel) -> Source:
+    path, tensors = model.path, _decodable(model)
+    try:
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        settings, parts = encoder_of(model.architecture, _own_keys(model), shapes)
+    except SettingError as error:
+        raise CheckpointError(f"{path} {error}") from None
+    config = transformers_config(dict(settings), str(path), is_encoder=True)
+    weights = {p.name: _weight(tensors[n], p, model) for n, p in parts.items() if n in tensors}
+    return Source(path, config, weights, {*tensors}, partial(gguf_tokenizer, model.metadata, path))
+
+
+def _own_keys(model: GgufModel) -> dict[str, Any]:
+    """The architecture's keys, without its prefix."""
+    prefix = f"{model.architecture}."
+    own = (key for key in model.metadata if key.startswith(prefix))
+    return {key.removeprefix(prefix): decoded(model.metadata, key) for key in own}
+
+
+def _decodable(model: GgufModel) -> dict[str, StoredTensor]:
+    for tensor in (tensor for tensor in model.tensors if tensor.type not in DECODABLE):
+        raise CheckpointError(
+            f"{model.path}: nqk cannot decode {tensor.name}, a {tensor.type.name}"
+        )
+    return {tensor.name: tensor for tensor in model.tensors}
 
 
 def _floats(tensor: StoredTensor) -> Floats:

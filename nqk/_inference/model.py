@@ -29,19 +29,15 @@ _OLD_NAMES = {"lm_head.weight": "embed_out.weight"}  # GPT-NeoX checkpoints
 class StreamedModel:
     """Everything runs in float32. At most one block is in memory."""
 
-    def __init__(self, model: Model) -> None:
-        if not isinstance(model, GgufModel | Checkpoint):
-            raise CheckpointError(f"{model.path}: nqk runs only GGUF and safetensors models")
-        if isinstance(model, ConvertedModel):
-            source = converted_source(model)
-        else:
-            source = gguf_source(model) if isinstance(model, GgufModel) else folder_source(model)
+    def __init__(self, model: Model, source: Source | None = None) -> None:
+        """Without a `source`, the model must be a decoder."""
+        source = source or _decoder_source(model)
         self.source, self.network = source, _skeleton(source)
         self.body, self.head = self.network.base_model, self.network.get_output_embeddings()
         self.embedding = self.network.get_input_embeddings()
         self.names = {module: name for name, module in self.network.named_modules()}
         self.blocks = self._find_blocks()
-        self.head_name = f"{self.names[self.head]}.weight"
+        self.head_name = f"{self.names.get(self.head)}.weight"
         self.embedding_name = f"{self.names[self.embedding]}.weight"
         self.weights = self._match_weights()
         self._weights_of: dict[Any, list[str]] = {}
@@ -191,6 +187,14 @@ class StreamedModel:
             yield
 
 
+def _decoder_source(model: Model) -> Source:
+    if not isinstance(model, GgufModel | Checkpoint):
+        raise CheckpointError(f"{model.path}: nqk runs only GGUF and safetensors models")
+    if isinstance(model, ConvertedModel):
+        return converted_source(model)
+    return gguf_source(model) if isinstance(model, GgufModel) else folder_source(model)
+
+
 def rounded(inputs: torch.Tensor, activations: str) -> torch.Tensor:
     """A layer's inputs as a runtime sees them, which rounds them to the type `activations`."""
     if activations == "float32":
@@ -254,7 +258,7 @@ def _skeleton(source: Source) -> Any:
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(without_memory):
         try:
-            build = transformers.AutoModelForCausalLM.from_config
+            build = getattr(transformers, source.auto_class).from_config
             return build(source.config, dtype=torch.float32, trust_remote_code=False).eval()
         except Exception as error:  # Each architecture has checks, and errors, of its own.
             raise CheckpointError(f"transformers cannot build {source.path}: {error}") from None

@@ -47,6 +47,8 @@ class Source:
     """The `KeptAdapter` that lies beside a checkpoint, if any."""
     shares_last_norm: bool = False
     """Whether more than the head reads the last norm's output, as in an embedding model."""
+    auto_class: str = "AutoModelForCausalLM"
+    """The class in transformers that builds it."""
 
 
 def stacked_experts(

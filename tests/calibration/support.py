@@ -7,6 +7,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from devtools import ROOT, SAMPLE_TEXT
 from devtools.gguf_models import describe_llama, save
 from devtools.llama_cpp import perplexity_figures, run
+from nqk._containers.registry import open_model
 from nqk._inference.compare import compare
 from tests.support.tiny_models import save_tiny
 
@@ -42,7 +43,8 @@ def save_variant(path, tensors, architecture, more):
 
 
 def compared(original, quantized):
-    return compare(str(original), [str(quantized)], HELD_OUT, 64, CHUNKS, lambda *_: None)[0]
+    models = [(name, open_model(name, in_float32=True)) for name in map(str, (original, quantized))]
+    return compare(models, HELD_OUT, 64, CHUNKS, lambda *_: None)[0]
 
 
 def judged(original, quantized):

@@ -47,9 +47,11 @@ def test_options_need_calibrate(tmp_path, capsys, option):
 
 
 @pytest.mark.parametrize(
-    "command", ["quantize a b.gguf --format=q4_0 --calibrate", "compare a b --text=c"]
+    "command", ["quantize a b.gguf --format=q4_0 --calibrate", "compare a a --text=c"]
 )
-def test_missing_extra_says_what_to_install(monkeypatch, capsys, command):
+def test_missing_extra_says_what_to_install(monkeypatch, capsys, tmp_path, command):
+    monkeypatch.chdir(tmp_path)
+    save_llama(tmp_path / "a")
     monkeypatch.setattr(settings, "_EXTRA", ("absent_package",))
     message = run_here(capsys, *command.split()).refusal()
     assert 'needs absent_package; in nqk\'s folder, run `pip install ".[calibrate]"`' in message

@@ -1,7 +1,7 @@
 """How a sentence model turns its tokens' vectors into one, and how a reranker scores them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nqk._containers.gguf.families.encoders import POOLINGS
@@ -88,24 +88,33 @@ def reranker_head(tensors: Sequence[StoredTensor], tokens: list[str], place: str
     return Joined("cls.output.weight", (2, width), head.type, head.file, head.offset, rows)
 
 
+def sentence_modules(files: SideFiles) -> Iterator[tuple[str, Any]]:
+    """The name of each module's class, and its entry in modules.json."""
+    for module in files.json(SENTENCE_MODULES, list):
+        kind = module.get("type") if isinstance(module, dict) else module
+        yield str(kind).rpartition(".")[2], module if isinstance(module, dict) else {}
+
+
+def pooling_modes(files: SideFiles, module: Values) -> tuple[str, list[str]]:
+    """The name of a Pooling module's config, and the modes that it sets."""
+    name = f"{module.get('path')}/{CONFIG}"
+    config = files.json(name) if is_within_folder(name) else {}
+    old = [key.removeprefix(_OLD_PREFIX) for key, on in config.items() if _OLD_PREFIX in key and on]
+    modes = config.get("pooling_mode") or old
+    return name, [*map(str, modes if isinstance(modes, list) else [modes])]
+
+
 def _pooling_type(files: SideFiles, *, is_reranker: bool) -> int | None:
     """llama.cpp's number for it, or None if the model is not a sentence model."""
     found = None
-    for module in files.json(SENTENCE_MODULES, list):
-        kind = str(module.get("type") if isinstance(module, dict) else module).rpartition(".")[2]
+    for kind, module in sentence_modules(files):
         if kind not in _HELD and not (is_reranker and kind == "LogitScore"):
             place = files.folder.describe(SENTENCE_MODULES)
             raise CheckpointError(f"{place} has a {kind} module, which GGUF cannot hold")
         if kind == "Pooling":
-            name = f"{module.get('path')}/{CONFIG}"
-            config = files.json(name) if is_within_folder(name) else {}
-            old = [
-                k.removeprefix(_OLD_PREFIX) for k, on in config.items() if _OLD_PREFIX in k and on
-            ]
-            modes = config.get("pooling_mode") or old
-            modes = modes if isinstance(modes, list) else [modes]
-            if len(modes) != 1 or not (found := POOLINGS.get(str(modes[0]))):
-                what = f"pools by {' and '.join(map(str, modes))}" if modes else "names no pooling"
+            name, modes = pooling_modes(files, module)
+            if len(modes) != 1 or not (found := POOLINGS.get(modes[0])):
+                what = f"pools by {' and '.join(modes)}" if modes else "names no pooling"
                 raise CheckpointError(
                     f"{files.folder.describe(name)} {what}, and GGUF holds one of mean, cls and"
                     " lasttoken"
