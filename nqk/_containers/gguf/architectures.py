@@ -44,6 +44,32 @@ CORE_LAYER = re.compile(
 )
 """A block has these whenever the others of its kind do. Sinks, for example, may come and go."""
 
+_BIASED_LAYERS = {
+    "bert jina-bert-v2 jina-bert-v3 nomic-bert nomic-bert-moe": """
+        attn_output_norm layer_output_norm""",
+    "bert bloom jina-bert-v2 jina-bert-v3 nomic-bert nomic-bert-moe rwkv6 rwkv7": "token_embd_norm",
+    "bloom codeshell gptneox jais jais2 starcoder starcoder2": """
+        output_norm attn_norm attn_output ffn_norm ffn_up ffn_down""",
+    "bloom gptneox jais qwen starcoder": "attn_qkv",
+    "falcon nemotron orion phi2 phimoe rwkv6 rwkv7 stablelm": "output_norm attn_norm",
+    "gpt-oss": "attn_output ffn_gate_inp ffn_gate_exps ffn_up_exps ffn_down_exps",
+    "jais": "ffn_gate",
+    "jamba mamba mamba2": "ssm_conv1d",
+    "jina-bert-v2": "attn_output ffn_down",
+    "nemotron orion phimoe": "ffn_norm",
+    "pangu-embedded": "attn_output",
+    "phi2": "output attn_output ffn_up ffn_down",
+    "phimoe": "output attn_output",
+    "rwkv6 rwkv7": "attn_norm_2 time_mix_ln",
+}
+NEEDED_BIASES = frozenset(
+    (architecture, layer)
+    for architectures, layers in _BIASED_LAYERS.items()
+    for architecture in architectures.split()
+    for layer in layers.split()
+)
+"""llama.cpp does not load such a layer without a bias, whatever the model's config says."""
+
 WINDOW_PERIODS = {
     **dict.fromkeys(("gemma2", "gpt-oss"), 2),
     **dict.fromkeys(("afmoe", "cohere2", "exaone-moe", "llama4", "mellum", "muse-glimmer"), 4),

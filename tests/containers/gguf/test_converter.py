@@ -171,6 +171,46 @@ def test_a_refusal_names_its_cause(olmo, checkout, tmp_path, changes, cause):
         nqk.quantize_file(olmo, tmp_path / "out.gguf", "Q8_0", llama_cpp=checkout)
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "removed", "cause"),
+    [
+        ("olmo", {"num_key_value_heads": 4}, "", r"4 for keys.*attn_k.weight has the shape \(128,"),
+        ("phi", {"hidden_size": 512}, "", "a hidden size of 512"),
+        ("gpt_bigcode", {"n_head": 8}, "", "8 heads of 32.*attn_qkv"),
+        ("olmoe", {"num_experts_per_tok": 5}, "", "4 experts, and its config uses 5"),
+        ("mamba", {"state_size": 8}, "", r"A_log of the shape \(512, 16\).*for \(512, 8\)"),
+        ("qwen2_moe", {"moe_intermediate_size": 32}, "", r"experts.0.*of the shape"),
+        ("deepseek_v3", {"first_k_dense_replace": 2}, "", "lacks layers.1.mlp.down_proj.weight"),
+        ("seed_oss", {}, "1.self_attn.q_proj.bias", "lacks layers.1.self_attn.q_proj.bias"),
+        ("qwen3_next", {}, "dt_bias", "lacks layers.0.linear_attn.dt_bias"),
+        ("starcoder2", {"use_bias": False}, "_proj.bias", "ffn_down.bias and 3 more.*as zeros"),
+    ],
+)
+def test_weights_that_contradict_the_config(
+    saved, checkout, tmp_path, name, changes, removed, cause
+):
+    source = shutil.copytree(saved[0] / name, tmp_path / name)
+    change_json(source / "config.json", **changes)
+    tensors = load_file(saved[0] / name / "model.safetensors")
+    kept = {key: t for key, t in tensors.items() if not (removed and key.endswith(removed))}
+    save_file(kept, source / "model.safetensors")
+    with pytest.raises(nqk.CheckpointError, match=f"{name} .*{cause}"):
+        nqk.quantize_file(source, tmp_path / "out.gguf", "Q8_0", llama_cpp=checkout)
+
+
+def test_a_model_that_transformers_lacks_has_its_main_sizes_checked(olmo, checkout, tmp_path):
+    def notes():
+        out = tmp_path / "out.gguf"
+        return str(nqk.quantize_file(olmo, out, "Q8_0", llama_cpp=checkout, dry_run=True).notes)
+
+    assert "cannot build" not in notes()
+    change_json(olmo / "config.json", model_type="own", head_dim=64)
+    assert "transformers cannot build this model" in notes()
+    change_json(olmo / "config.json", num_attention_heads=8)
+    with pytest.raises(nqk.CheckpointError, match=r"8 heads of 64.*attn_q"):
+        notes()
+
+
 def test_a_damaged_template_and_a_missing_head_are_refused(olmo, checkout, tmp_path):
     """The converter writes both. llama.cpp aborts at one, and takes the embedding for the other."""
     (template := olmo / "chat_template.jinja").write_text("{% for message in messages")

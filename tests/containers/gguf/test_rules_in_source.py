@@ -11,6 +11,7 @@ import pytest
 import nqk
 from devtools import gguf_models as models
 from devtools.llama_cpp import in_checkout, library_path, type_name, type_number
+from nqk._containers.gguf.architectures import NEEDED_BIASES
 from nqk._containers.gguf.presets import FILE_TYPES, PRESETS
 from nqk._containers.gguf.roles import AT_8_BITS_IN_ARCHITECTURE, KEPT_IN_ARCHITECTURE
 
@@ -84,6 +85,15 @@ def test_each_name_gets_llama_cpps_type(tmp_path, out, architecture):
         result = nqk.quantize_file(path, out, preset, dry_run=True)
         ours = {tensor.name: tensor.format for tensor in result.tensors if len(tensor.shape) > 1}
         assert ours == types_in_llama_cpp(architecture, preset, list(ours)), preset
+
+
+def test_llama_cpp_needs_each_listed_bias():
+    pairs = re.findall(r'\{ *(LLM_TENSOR_\w+), +"(?:blk\.%d\.)?(\w+)"', source_of("arch"))
+    files = {"gpt-oss": "openai-moe", "pangu-embedded": "pangu-embed"}
+    for architecture, layer in NEEDED_BIASES:
+        file = in_checkout(f"src/models/{files.get(architecture, architecture)}.cpp")
+        needed = re.findall(r'tn\((\w+) *, *"bias".*, 0\);', file.read_text(encoding="utf-8"))
+        assert layer in {name for constant, name in pairs if constant in needed}, architecture
 
 
 def test_a_mix_is_labelled_as_llama_cpp_would_guess():

@@ -122,6 +122,11 @@ def test_a_hub_model_gives_only_what_is_needed_and_then_serves_offline(
     assert hub.asked == {"config.json", "tokenizer.json", USUAL[0], "onnx/model.weights"}
     assert_is_copy_of(out / "onnx/model_quantized.onnx", hub.folder / USUAL[0])
     assert report_from(no_hub).json()["presets"] == []
+    np.savez(
+        inputs := tmp_path / "in.npz", input_ids=IDS, attention_mask=IDS, token_type_ids=IDS * 0
+    )
+    compared = report_from(no_hub, NAME, out, "--inputs", inputs, command="compare", format=None)
+    assert 0 < compared.json()["relative_error"] < 0.05
 
 
 @pytest.mark.torch

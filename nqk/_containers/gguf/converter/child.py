@@ -147,6 +147,11 @@ class _Server:
             )
         raise RuntimeError(self._log.message or "it wrote nothing")
 
+    def misfits(self, *arguments: Any) -> list[str] | None:
+        from nqk._containers.gguf.converter.skeleton import misfits
+
+        return misfits(*arguments)
+
     def read(self, reader: str, key: str, name: str, start: int, count: int) -> bytes:
         """Some bytes of a computed tensor, which stays in memory until the reader is closed."""
         from nqk._containers.gguf.converter.graphs import pieces

@@ -3,16 +3,19 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from nqk._containers.gguf.architectures import NEEDED_BIASES
 from nqk._containers.gguf.converter.job import Entry
 from nqk._containers.gguf.from_checkpoint.chat_templates import template_fault
 from nqk._containers.gguf.from_checkpoint.side_files import SideFiles
 from nqk._containers.gguf.metadata import Metadata, decoded, first_string
 from nqk._containers.safetensors.model import Checkpoint
 from nqk._containers.safetensors.names import SENTENCE_MODULES
+from nqk._errors import some_of
 
 _DENSE = re.compile(r"dense_\d\.weight")
 _DOWN = re.compile(r"blk\.\d+\.ffn_down\.weight")
 _WAY_ROUND = "write safetensors, which keeps it"
+MEND = "use the config.json that was saved with these weights, or mend it"
 
 
 def dense_modules(checkpoint: Checkpoint) -> int:
@@ -47,6 +50,8 @@ def faults(
             " in its embedding"
         )
     yield from _feed_forward_faults(metadata, entries)
+    yield from _size_faults(metadata, entries)
+    yield from _bias_faults(metadata, entries)
     template = first_string(metadata, "tokenizer.chat_template")
     if template and (fault := template_fault(template, is_default=False)):
         yield f"has a chat template that is cut off or damaged: {fault}"
@@ -60,3 +65,49 @@ def _feed_forward_faults(metadata: Metadata, entries: Mapping[str, Entry]) -> It
     is_dense = not any("_exps." in name for name in entries)
     if is_dense and widths and isinstance(size, int) and not widths & {size, size // 2}:
         yield f"has a feed-forward size of {size:,} in its config, but weights of {min(widths):,}"
+
+
+def _size_faults(metadata: Metadata, entries: Mapping[str, Entry]) -> Iterator[str]:
+    """The sizes that mean the same in every architecture. One block that fits is enough."""
+    architecture = first_string(metadata, "general.architecture")
+
+    def size(key: str) -> int:
+        """0 if it is absent, or differs by block."""
+        return value if type(value := decoded(metadata, f"{architecture}.{key}")) is int else 0
+
+    width, heads, experts = map(size, ("embedding_length", "attention.head_count", "expert_count"))
+    is_grouped = f"{architecture}.attention.head_count_kv" in metadata
+    groups = size("attention.head_count_kv") if is_grouped else heads
+    expected = [
+        ("attn_norm", [width], f"a hidden size of {width:,}"),
+        ("ffn_down_exps", [experts], f"{experts:,} experts"),
+    ]
+    # Linear attention gives these names to tensors of other sizes.
+    if heads and groups and not any(".ssm_" in name for name in entries):
+        key, value = (size(f"attention.{n}_length") or width // heads for n in ("key", "value"))
+        what = f"{heads:,} heads of {key:,}, and {groups:,} for keys and values"
+        if any(".attn_k." in name for name in entries):  # A query may come with a gate.
+            expected += [
+                ("attn_k", [groups * key], what),
+                ("attn_q", [heads * key, 2 * heads * key], what),
+            ]
+        else:
+            expected += [("attn_qkv", [(heads + groups) * key + groups * value], what)]
+    for layer, lengths, what in expected:
+        own = [entry for name, entry in entries.items() if name.endswith(f".{layer}.weight")]
+        if own and all(lengths) and not any(entry.shape[0] in lengths for entry in own):
+            name, shape = own[0].name, own[0].shape
+            yield f"has {what} by its config, but {name} has the shape {shape}; {MEND}"
+    if 0 < experts < (used := size("expert_used_count")):
+        yield f"has {experts:,} experts, and its config uses {used:,} for each token; {MEND}"
+
+
+def _bias_faults(metadata: Metadata, entries: Mapping[str, Entry]) -> Iterator[str]:
+    architecture = first_string(metadata, "general.architecture")
+    layers = (name.removesuffix(".weight") for name in entries if name.endswith(".weight"))
+    biases = (f"{n}.bias" for n in layers if (architecture, n.split(".")[-1]) in NEEDED_BIASES)
+    if absent := [name for name in biases if name not in entries]:
+        yield (
+            f"has no weights for {some_of(absent)}, without which llama.cpp loads no"
+            f" {architecture} model; add the biases, as zeros if it was trained with none"
+        )

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from nqk._containers.gguf.converter.faults import dense_modules, faults
+from nqk._containers.gguf.converter.faults import MEND, dense_modules, faults
 from nqk._containers.gguf.converter.job import Entry, Job, NeedsWeights, data_files
 from nqk._containers.gguf.converter.moved import Moved
 from nqk._containers.gguf.converter.process import Computed, Converter, converter_in
@@ -17,6 +17,11 @@ from nqk._containers.safetensors.model import Checkpoint
 from nqk._containers.safetensors.names import is_companion
 from nqk._errors import CheckpointError
 from nqk._model.tensors import StoredTensor
+
+_NOT_IN_TRANSFORMERS = (
+    "transformers cannot build this model, so only the main sizes in its config were checked"
+    " against its weights. Load the file in llama.cpp before you share it."
+)
 
 
 class ConvertedModel(GgufModel):
@@ -34,6 +39,8 @@ class ConvertedModel(GgufModel):
         self.architecture = first_string(self.metadata, "general.architecture") or ""
         for fault in () if "--mmproj" in flags else faults(checkpoint, self.metadata, self.entries):
             raise CheckpointError(f"{self.job.place} {fault}")
+        for fault in (misfits := converter.misfits(self.job, checkpoint.config(), entries)) or ():
+            raise CheckpointError(f"{self.job.place} {fault}; {MEND}")
         self.alignment = first_integer(self.metadata, "general.alignment") or DEFAULT_ALIGNMENT
         stored = {tensor.name: tensor for tensor in self.job.tensors}
         tensors = [self._tensor(entry, stored, converter) for entry in entries]
@@ -41,7 +48,7 @@ class ConvertedModel(GgufModel):
         self.tensors = tensors if self.architecture == "clip" else in_file_order(tensors)
         used = (file for name, file in self.job.files.items() if is_companion(name))
         self.files = [*dict.fromkeys([*self.checkpoint.files, *used])]
-        self.notes = [*self.checkpoint.notes]
+        self.notes = [*self.checkpoint.notes, *[_NOT_IN_TRANSFORMERS] * (misfits is None)]
 
     def _describe(
         self, checkpoint: Checkpoint, converter: Converter, checkout: Path, checks_all: bool

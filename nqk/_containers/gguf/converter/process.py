@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,6 +73,12 @@ class Converter:
                 raise type(error)(str(error).replace(str(folder), job.place)) from None
         self._jobs.add(job.key)
         return description
+
+    def misfits(self, job: Job, config: Any, entries: Iterable[Entry]) -> list[str] | None:
+        """Where the tensors contradict the config, as `skeleton.misfits` finds it."""
+        used = {name for entry in entries for name in entry.sources}
+        found: list[str] | None = self._ask(job, "misfits", config, job.tensors, used)
+        return found
 
     @contextmanager
     def reader(self, job: Job, entry: str, kind: StoredType) -> Iterator[Reader]:
