@@ -29,7 +29,7 @@ SANITIZERS := -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-
 
 .PHONY: demo test test-slow test-hosts lint llama-cpp
 .PHONY: test-sanitized test-oldest test-newest test-wheel test-generic test-avx2 test-bounds test-mutants
-.PHONY: test-arm test-next-numba install-test install-lint install-hosts install-oldest install-newest
+.PHONY: test-web test-arm test-next-numba install-test install-lint install-hosts install-oldest install-newest
 
 demo: $(INSTALLED)
 	@$(RUN) -m benchmarks.demo "$(MODEL)" $(ARGS)
@@ -98,6 +98,13 @@ test-next-numba:
 test-wheel: $(INSTALLED)-test
 	$(RUN) $(PYTEST) tests/install -k wheel $(ARGS)
 
+# ONNX outputs in onnxruntime-web. It needs Node 20 or later.
+test-web: $(INSTALLED)-test build/web/node_modules
+	$(RUN) $(PYTEST) tests/web $(ARGS)
+
+build/web/node_modules:
+	npm install --silent --prefix $(@D) onnxruntime-web
+
 lint: $(INSTALLED)-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
@@ -106,7 +113,7 @@ lint: $(INSTALLED)-lint
 
 BENCH = $(RUN) -m pytest benchmarks/run --quiet --benchmark-quiet --folder=$(BENCH_FOLDER)
 
-.PHONY: bench bench-quick bench-compare bench-shapes bench-publish
+.PHONY: bench bench-onnx bench-quick bench-compare bench-shapes bench-publish
 
 bench: $(INSTALLED)-test $(INSTALLED)-hosts llama-cpp
 	$(BENCH) --save $(ARGS)
@@ -119,6 +126,9 @@ bench-compare: $(INSTALLED)-test $(INSTALLED)-hosts
 
 bench-shapes: $(INSTALLED)-test
 	$(BENCH) --suite=shapes $(ARGS)
+
+bench-onnx: $(INSTALLED)-test $(INSTALLED)-hosts
+	$(RUN) -m benchmarks.onnx_goals $(ARGS)
 
 bench-publish: $(INSTALLED)-test $(INSTALLED)-hosts
 	$(RUN) -m benchmarks.publish $(BENCH_FOLDER)

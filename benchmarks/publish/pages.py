@@ -1,7 +1,7 @@
 """Putting the sections between their marks in the pages."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from benchmarks.publish.figures import Figures
@@ -12,6 +12,11 @@ PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
 PUBLISHED_RUNS, CHART = ROOT / "docs/performance.json", ROOT / "docs/performance.svg"
 
 _SECTION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (heads, *rows)]
+    return "\n".join([lines[0], "|---" * len(heads) + "|", *lines[1:]])
 
 
 def with_sections(page: Path, section: Callable[[str], str]) -> str:

@@ -1,12 +1,12 @@
 """The results, and the manual's tables and chart that are made from them."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.publish.pages import with_sections
+from benchmarks.publish.pages import table, with_sections
 from devtools import ROOT
 
 PAGE, PUBLISHED, CHART = (ROOT / f"docs/calibration.{ending}" for ending in ("md", "json", "svg"))
@@ -49,11 +49,6 @@ class Row:
         return _LABELS.get(self.way) or f"AutoRound, `--iters {self.way.rpartition('-')[2]}`"
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(cells)} |" for cells in (heads, *rows)]
-    return "\n".join([lines[0], "|---" * len(heads) + "|", *lines[1:]])
-
-
 def quality_table(rows: Sequence[Row]) -> str:
     def cells(row: Row) -> list[str]:
         ratios = [row.ours[text] / row.peer[text] for text in rows[0].peer]
@@ -62,7 +57,7 @@ def quality_table(rows: Sequence[Row]) -> str:
         return [row.model, row.preset, baseline, row.label, size, *figures]
 
     heads = "Model", "Baseline", "Its mean KL", "Run", "Size"
-    return _table([*heads, *map(str.capitalize, rows[0].peer), "Worst"], map(cells, rows))
+    return table([*heads, *map(str.capitalize, rows[0].peer), "Worst"], map(cells, rows))
 
 
 def time_table(rows: Sequence[Row]) -> str:
@@ -74,7 +69,7 @@ def time_table(rows: Sequence[Row]) -> str:
 
     heads = "Model", "Tokens", "Preset", "Run", "Seconds", "`llama-imatrix`", "Ratio", "Peak GB"
     settings = "; ".join(dict.fromkeys(row.setting for row in rows))
-    return f"{_table(heads, map(cells, rows))}\n\nOn {settings}."
+    return f"{table(heads, map(cells, rows))}\n\nOn {settings}."
 
 
 TABLES = {"quality": quality_table, "time": time_table}
@@ -82,17 +77,17 @@ TABLES = {"quality": quality_table, "time": time_table}
 
 def published() -> dict[str, list[Row]]:
     found = json.loads(PUBLISHED.read_text(encoding="utf-8"))
-    return {table: [Row(**row) for row in rows] for table, rows in found.items()}
+    return {name: [Row(**row) for row in rows] for name, rows in found.items()}
 
 
 def filled_page(tables: dict[str, list[Row]]) -> str:
     return with_sections(PAGE, lambda name: TABLES[name](tables[name]))
 
 
-def publish(table: str, rows: Sequence[Row]) -> None:
+def publish(name: str, rows: Sequence[Row]) -> None:
     """Adds the rows to one of the manual's tables, in place of any of the same cases."""
     tables = published()
-    tables[table] = list({row.key: row for row in [*tables[table], *rows]}.values())
+    tables[name] = list({row.key: row for row in [*tables[name], *rows]}.values())
     PUBLISHED.write_text(json.dumps(tables, default=asdict, indent=1) + "\n", encoding="utf-8")
     PAGE.write_text(filled_page(tables), encoding="utf-8")
     draw(tables["quality"], CHART)

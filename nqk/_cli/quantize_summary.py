@@ -11,6 +11,7 @@ from nqk._model.publisher import Commands
 from nqk._model.results import FileResult, TensorResult
 
 _WORST = 3
+_MOST_NAMES, _LARGE_BYTES = 16, 50_000
 
 
 def lines(result: FileResult, plan: list[TensorResult] | None) -> Iterator[str]:
@@ -38,7 +39,7 @@ def lines(result: FileResult, plan: list[TensorResult] | None) -> Iterator[str]:
             yield from ("", title)
             for reason, group in _grouped(chosen, lambda tensor: str(tensor.reason)).items():
                 yield f"  {_amount(group)}: {reason}"
-                yield from _names(group)
+                yield from _names(group, of_many=not is_quantized)
     for note in result.notes:
         yield from ("", f"Note: {note}")
     yield ""
@@ -121,10 +122,18 @@ def _grouped(
     return groups
 
 
-def _names(tensors: list[TensorResult]) -> Iterator[str]:
-    """Every name, with those that differ only in their numbers on one line."""
-    for pattern, group in _grouped(tensors, lambda t: re.sub(r"\b\d+\b", "*", t.name)).items():
+def _names(tensors: list[TensorResult], *, of_many: bool = False) -> Iterator[str]:
+    """Every name, with those that differ only in their numbers on one line.
+
+    With `of_many`, a long list names only its large tensors.
+    """
+    groups = _grouped(tensors, lambda t: re.sub(r"\b\d+\b", "*", t.name))
+    if of_many and len(groups) > _MOST_NAMES:
+        groups = {p: own for p, own in groups.items() if max(t.bytes for t in own) >= _LARGE_BYTES}
+    for pattern, group in groups.items():
         yield f"    {pattern} ({len(group):,})" if len(group) > 1 else f"    {group[0].name}"
+    if unnamed := len(tensors) - sum(map(len, groups.values())):
+        yield f"    {unnamed:,} of under {with_prefix(_LARGE_BYTES, 'B')} each"
 
 
 def _amount(tensors: list[TensorResult]) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
+from inspect import get_annotations
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -47,7 +48,7 @@ class Options:
     about: ClassVar[str] = ""
 
     def __post_init__(self) -> None:
-        for name, default, declared in self.declared():
+        for name, default, declared in self.declared(inherited=True):
             if (value := getattr(self, name)) is None:
                 value = default
             elif declared.convert and value is not default:
@@ -55,9 +56,10 @@ class Options:
             object.__setattr__(self, name, value)
 
     @classmethod
-    def declared(cls) -> list[tuple[str, Any, Option]]:
-        """Each option's name, default and declaration."""
-        return [(f.name, f.default, f.metadata["option"]) for f in fields(cls) if f.metadata]
+    def declared(cls, *, inherited: bool = False) -> list[tuple[str, Any, Option]]:
+        """Each option's name, default and declaration. Those of a base class are its own group."""
+        own = (f for f in fields(cls) if inherited or f.name in get_annotations(cls))
+        return [(f.name, f.default, f.metadata["option"]) for f in own if f.metadata]
 
     def given(self) -> Iterator[str]:
         """Yields the names of the options that are set."""
@@ -131,8 +133,7 @@ class GroupOptions(Options):
 
     block: int | str | None = option(
         None,
-        "the group size: how many weights share a scale, or 'row' (default: 32 for int4 and ONNX,"
-        " else row)",
+        "the group size: how many weights share a scale, or 'row' (default: 32 for int4, else row)",
         "N",
         parse=_group_size,
     )

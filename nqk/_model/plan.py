@@ -76,7 +76,7 @@ class Step:
 
 
 def check_some_quantized(steps: Sequence[Step]) -> None:
-    if all(step.reason for step in steps):
+    if all(step.reason and not step.storage for step in steps):
         reasons = Counter(step.reason for step in steps).most_common()
         listed = "; ".join(f"{count} x {reason}" for reason, count in reasons) or "there is none"
         raise CheckpointError(f"no tensor can be quantized ({listed})")

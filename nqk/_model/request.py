@@ -20,9 +20,10 @@ StageProgress = Callable[[str, int, int], None]
 class Budget(Options):
     title = "a chosen size"
     about = (
-        "In place of a format, gives each tensor of a GGUF file its own type, for the least"
-        " predicted KL divergence in all. Calibration predicts best, and then an importance matrix."
-        " With a folder as the destination, a list such as 2GB,3GB gives a file for each."
+        "In place of a format, gives each tensor of a GGUF or ONNX file its own type, for the"
+        " least predicted error in all. For GGUF, calibration predicts best, and then an importance"
+        " matrix; and with a folder as the destination, a list such as 2GB,3GB gives a file for"
+        " each."
     )
 
     size: int | None = option(

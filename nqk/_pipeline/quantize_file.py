@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -42,7 +43,8 @@ def option_groups() -> list[type[Options]]:
 
 def _takes(container: type[Container], group: type[Options]) -> bool:
     is_mixed = issubclass(container, MixedContainer)
-    return group in (Request, Settings, container.options) or (group is Budget and is_mixed)
+    is_own = issubclass(container.options, group)
+    return is_own or group in (Request, Settings) or (group is Budget and is_mixed)
 
 
 class Conversion:
@@ -58,7 +60,11 @@ class Conversion:
         }
         for name in options:
             raise TypeError(f"quantize_file() got an unexpected keyword argument {name!r}")
-        groups: Any = {group: group(**given[group]) for group in given if group is not Request}
+        groups: Any = {
+            group: group(**ChainMap(*(given.get(base, {}) for base in group.__mro__)))
+            for group in given
+            if group is not Request
+        }
         budget, self.settings = groups[Budget], groups[Settings]
         if [format, budget.size, budget.bits].count(None) != 2:
             names = map(keyword, ("format", "size", "bits"))

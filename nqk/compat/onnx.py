@@ -7,18 +7,22 @@ from collections.abc import Iterable as _Iterable
 from dataclasses import replace as _replace
 
 import nqk as _nqk
-from nqk._api.host_layouts import matmul_nbits as _matmul_nbits
+from nqk._containers.onnx.options import OnnxOptions as _OnnxOptions
+from nqk._formats import NBITS_BLOCKS as _BLOCKS
 from nqk._model.options import as_names as _as_names
 from nqk._model.selection import Selection as _Selection
+from nqk._storage import DEFAULT_BLOCK as _DEFAULT_BLOCK
 from nqk.compat import _libraries
 
 _libraries.import_library("onnx", "onnx")
 
 import onnx as _onnx  # noqa: E402
 
+from nqk._containers.onnx import forms as _forms  # noqa: E402
 from nqk._containers.onnx import graph as _onnx_graph  # noqa: E402
-from nqk._containers.onnx import matmuls as _matmuls  # noqa: E402
+from nqk._containers.onnx import operators as _operators  # noqa: E402
 from nqk._containers.onnx import rewrite as _onnx_rewrite  # noqa: E402
+from nqk._containers.onnx import weights as _weights  # noqa: E402
 from nqk.compat._onnx import codes as _onnx_codes  # noqa: E402
 
 __all__ = ["qdq_to_dq", "quantize_matmuls"]
@@ -62,13 +66,15 @@ def quantize_matmuls(
     block: int | None = None,
     symmetric: bool = False,
     search_scales: bool = False,
+    float_activations: bool = False,
     exclude: str | _Iterable[str] = (),
 ) -> _onnx.ModelProto:
-    """Turn each MatMul with a constant weight into ONNX Runtime's MatMulNBits, in place.
+    """Turn each MatMul or Gemm with a constant weight into ONNX Runtime's MatMulNBits, in place.
 
     `format` is int4 or int8, in blocks of 32 unless it or `block` says otherwise. `search_scales`
-    takes longer, for less error. `exclude` holds patterns of weights or nodes to leave alone.
-    Returns the model, which an error leaves as it was.
+    takes longer, for less error. `float_activations` keeps the inputs from being rounded to 8 bits.
+    `exclude` holds patterns of weights or nodes to leave alone. Returns the model, which an
+    error leaves as it was.
 
     >>> model = quantize_matmuls(onnx.load("model.onnx"), "int4:32")
     >>> [node.op_type for node in model.graph.node]
@@ -76,29 +82,48 @@ def quantize_matmuls(
     """
     if not isinstance(model, _onnx.ModelProto):
         raise TypeError(f"model must be an onnx.ModelProto, not {type(model).__name__}")
-    storage = _matmuls.nbits_storage(format, block, symmetric, search_scales)
-    root, size = _onnx_graph.Scope(model.graph), storage.block or 1
-    selection, found = _Selection((), _as_names(exclude, "exclude")), [*_matmuls.find_weights(root)]
+    options = _OnnxOptions(
+        block=block,
+        symmetric=symmetric or None,
+        search_scales=search_scales,
+        float_activations=float_activations,
+    )
+    scheme = _forms.Scheme.parse(str(format), options, _onnx_graph.standard_opset(model))
+    if (bits := scheme.bits or 16) > 8 or (size := scheme.block or _DEFAULT_BLOCK) not in _BLOCKS:
+        raise ValueError(f"MatMulNBits takes int4 or int8, in blocks of one of {_BLOCKS}")
+    scheme = _replace(scheme, block=size)
+    root, selection = _onnx_graph.Scope(model.graph), _Selection((), _as_names(exclude, "exclude"))
+    found = [w for w in _weights.find_weights(root) if any(u.role == "product" for u in w.uses)]
     selection.check([name for weight in found for name in (*weight.node_names, weight.name)])
-    reasons = {weight: weight.reason_to_keep(weight.name, storage, selection) for weight in found}
+    reasons = {weight: _reason_to_keep(weight, selection) for weight in found}
     if not (weights := [weight for weight, reason in reasons.items() if not reason]):
         causes = "; ".join(f"{weight.name}: {reason}" for weight, reason in reasons.items())
         raise ValueError(
             f"no weight can be quantized: {causes or 'no MatMul has a constant one':.300}"
         )
+    targets = [_operators.Target([weight], scheme.form([weight], bits, size)) for weight in weights]
     packed = []
-    for weight in weights:
+    for (weight,), form in targets:
         values = _onnx_graph.array_of(weight.tensor)
         try:
-            q = _replace(storage, scale_dtype=values.dtype.name).quantize(values.T)
+            q = form.storage.quantize(values.T if weight.is_transposed else values)
         except _nqk.QuantizationError as error:
-            raise _nqk.QuantizationError(f"the transpose of {weight.name}: {error}") from None
-        assert isinstance(q, _nqk.AffineTensor)
-        packed.append(_matmul_nbits(q, size, has_zero_points=storage.has_zero_points))
-    for added, arrays in zip(
-        _matmuls.use_nbits(model, root, weights, storage), packed, strict=True
-    ):
-        for tensor, array in zip(added, arrays.values(), strict=True):
+            name = "the transpose of " * weight.is_transposed + weight.name
+            raise _nqk.QuantizationError(f"{name}: {error}") from None
+        packed.append(form.arrays(q))
+    added = _operators.use_quantized(model, root, targets, scheme)
+    for parts, arrays in zip(added, packed, strict=True):
+        for tensor, array in zip(parts, arrays, strict=True):
             model.graph.initializer.append(tensor)
             model.graph.initializer[-1].raw_data = array.tobytes()
     return model
+
+
+def _reason_to_keep(weight: _weights.Weight, selection: _Selection) -> str | None:
+    if reason := selection.reason_to_keep(weight.name, *weight.node_names) or weight.obstacle:
+        return reason
+    if not weight.is_direct or any(use.role != "product" for use in weight.uses):
+        return weight.doubt or "not read by MatMul and Gemm alone"
+    if any(use.type not in (_forms.FLOAT, _forms.FLOAT16) for use in weight.uses):
+        return "neither float32 nor float16, which MatMulNBits needs on a CPU"
+    return "narrower than a block" if weight.shape[1] < _BLOCKS[0] else None

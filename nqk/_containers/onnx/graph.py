@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, checker, helper, numpy_helper
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+CONTRIB = "com.microsoft"  # the domain of ONNX Runtime's own operators
 # Before this version of the format, every initializer is also an input.
 FIRST_IR_WITH_CONSTANTS = 4
 DEEPEST_GRAPH = 30  # protobuf reads 100 levels, and a subgraph takes three.
+MOST_AXES = 32
 MOST_NODES = 2_000_000  # in one graph, with its initializers
 
 
@@ -85,6 +87,33 @@ def check_wiring(scope: Scope) -> None:
         TopologicalSorter(inputs).prepare()
     except CycleError as error:
         raise ValueError(f"its nodes form a cycle through {error.args[1][0]}") from None
+
+
+def without_functions(model: ModelProto) -> ModelProto:
+    """The model with each call of its own functions replaced by the function's nodes."""
+    if not model.functions:
+        return model
+
+    def calls(nodes: Any) -> Iterator[tuple[str, str]]:
+        for node in nodes:
+            yield node.domain, node.op_type
+            yield from (call for attribute in node.attribute for call in calls(attribute.g.node))
+
+    made = {(own.domain, own.name): [*calls(own.node)] for own in model.functions}
+    made["", ""], sizes = [*calls(model.graph.node)], dict[tuple[str, str], int]()
+    try:
+        for name in TopologicalSorter(made).static_order():
+            sizes[name] = 1 + sum(sizes[call] for call in made.get(name, ()))
+    except CycleError as error:
+        raise ValueError(f"the function {error.args[1][0][1]} calls itself") from None
+    if sizes["", ""] > MOST_NODES:
+        raise ValueError(f"with its functions, it has more than {MOST_NODES:,} nodes")
+    from onnx.inliner import inline_local_functions
+
+    try:
+        return inline_local_functions(model)
+    except (RuntimeError, checker.ValidationError) as error:
+        raise ValueError(f"its functions do not fit their calls: {error}") from None
 
 
 def standard_opset(model: ModelProto) -> int:

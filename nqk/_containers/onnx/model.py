@@ -1,19 +1,20 @@
-"""An ONNX model as a list of tensors. Those in external files stay there until they are read."""
+"""An ONNX model as a list of tensors. The large ones stay in their files until they are read."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
-from nqk._containers.onnx.graph import DEEPEST_GRAPH, Scope, check_wiring
-from nqk._containers.onnx.matmuls import OPERATOR, Weight, find_weights
+from nqk._containers.onnx.graph import MOST_AXES, Scope, check_wiring, without_functions
+from nqk._containers.onnx.parsing import is_in_own_file, parse
+from nqk._containers.onnx.weights import Weight, find_weights, gain_before
 from nqk._errors import CheckpointError
 from nqk._model.reading import SourceFile, refuse_lookalike
 from nqk._model.tensors import (
@@ -26,10 +27,9 @@ from nqk._model.tensors import (
     StoredType,
 )
 
-_LARGEST_PROTO = (1 << 31) - 1
-_MOST_AXES = 32
 _LONGEST_AXIS = 1 << 40
 _STRIP_WEIGHTS = 1 << 24
+_OUTLIER_GAIN = 5  # times the gains' root mean square
 _NARROW_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 
 
@@ -51,17 +51,28 @@ class _InlineTensor(StoredTensor):
 
 
 @dataclass(frozen=True)
-class TransposedWeight(StoredTensor):
-    """ONNX stores a column for each output, and blocks run down those."""
+class _Matrix(StoredTensor):
+    """A weight with a row for each output."""
 
     stored: StoredTensor
+
+    def index_of(self, position: int) -> list[int]:
+        return self.stored.index_of(position)
+
+    def reader(self) -> AbstractContextManager[Reader]:  # type: ignore[override]
+        return self.stored.reader()
+
+
+@dataclass(frozen=True)
+class _TransposedMatrix(_Matrix):
+    """MatMul's weight has a column for each output, and groups run down those."""
 
     @property
     def grain(self) -> int:
         return self.shape[1]
 
     def index_of(self, position: int) -> list[int]:
-        return super().index_of(position)[::-1]
+        return StoredTensor.index_of(self, position)[::-1]
 
     @contextmanager
     def reader(self) -> Iterator[Reader]:
@@ -82,6 +93,26 @@ class TransposedWeight(StoredTensor):
 
         with self.stored.reader() as read_stored:
             yield read
+
+
+def equal_matrices(matrices: Iterable[StoredTensor]) -> dict[str, list[str]]:
+    """Groups the matrices that hold the same bytes, under the name of the first.
+
+    Exporters store a tied head apart from its table. Only matrices with equal corners are compared.
+    """
+    firsts: dict[object, StoredTensor] = {}
+    groups: dict[str, list[str]] = {}
+    for matrix in matrices:
+        corners = np.empty((2, matrix.type.block_bytes), np.uint8)
+        with (stored := getattr(matrix, "stored", matrix)).reader() as read:
+            read(0, corners[0])
+            read(matrix.size - 1, corners[1])
+        key = matrix.shape, *sorted(stored.shape), matrix.type, corners.tobytes()
+        first = firsts.setdefault(key, matrix)
+        pairs = zip(*(own.slabs(matrix.columns) for own in (first, matrix)), strict=True)
+        is_twin = first is not matrix and all(np.array_equal(a[1], b[1]) for a, b in pairs)
+        groups.setdefault((first if is_twin else matrix).name, []).append(matrix.name)
+    return groups
 
 
 def _tensors_in(message: Any) -> Iterator[TensorProto]:
@@ -106,8 +137,9 @@ class OnnxModel(Model):
     def __init__(self, path: Path, fetch: Callable[[str], None] | None = None) -> None:
         """`fetch` downloads a file of external data, by its path from the model's folder."""
         self.path, self._source, self._fetch = path, SourceFile.at(path), fetch
-        self.proto = _parsed(self._source)
+        parsed = parse(self._source)
         try:
+            self.proto = without_functions(parsed)
             self.root = Scope(self.proto.graph)
             for scope in self.root.walk():
                 check_wiring(scope)
@@ -117,6 +149,8 @@ class OnnxModel(Model):
         self._data_folders = _data_folders(path)
         self.weights: dict[str, Weight] = {}
         self.external: dict[str, TensorProto] = {}
+        """The tensors in files of external data."""
+        self._unloaded: dict[str, tuple[TensorProto, StoredTensor]] = {}
         self.tensors = []
         weights = {id(weight.tensor): weight for weight in find_weights(self.root)}
         named = {id(t): t for scope in self.root.walk() for t in scope.graph.initializer}
@@ -128,23 +162,43 @@ class OnnxModel(Model):
             name = str((weight.name if weight else proto.name) or "constant")
             uses[name] += 1  # Subgraphs may use the same names.
             tensor = self._tensor(name if uses[name] == 1 else f"{name} ({uses[name]})", proto)
-            if is_external:
+            if is_external and tensor.file is self._source:
+                self._unloaded[tensor.name] = proto, tensor
+            elif is_external:
                 self.external[tensor.name] = proto
             if weight:
                 self.weights[tensor.name] = weight
-            if weight and len(tensor.shape) == 2 and tensor.type.is_float:
+                view = _TransposedMatrix if weight.is_transposed else _Matrix
                 place = tensor.file, tensor.offset
-                tensor = TransposedWeight(
-                    tensor.name, tensor.shape[::-1], tensor.type, *place, tensor
-                )
+                tensor = view(tensor.name, weight.shape, tensor.type, *place, tensor)
             self.tensors.append(tensor)
         self.files = [self._source, *self._data_files.values()]
 
+    def has_outlier_inputs(self, name: str) -> bool:
+        """Whether a norm makes a few of the weight's input channels far larger than the rest."""
+        products = (use for use in self.weights[name].uses if use.role == "product")
+        for proto in filter(None, map(gain_before, products)):
+            if (gain := self._tensor(proto.name, proto)).type.is_float:
+                with np.errstate(all="ignore"):
+                    squares = np.square(gain.read().astype(np.float64))
+                    if squares.max() > _OUTLIER_GAIN**2 * squares.mean():
+                        return True
+        return False
+
+    def load(self, names: Collection[str]) -> None:
+        """Puts the data of these tensors back into the graph, if the model's own file holds it."""
+        for proto, tensor in (pair for name, pair in self._unloaded.items() if name in names):
+            with tensor.reader() as read:
+                read(0, data := np.empty(tensor.nbytes, np.uint8))
+            proto.raw_data = data.tobytes()
+            proto.ClearField("external_data")
+            proto.ClearField("data_location")
+
     def _tensor(self, name: str, proto: TensorProto) -> StoredTensor:
         shape, place = tuple(proto.dims), {entry.key: entry.value for entry in proto.external_data}
-        if len(shape) > _MOST_AXES or max(shape, default=0) > _LONGEST_AXIS:
+        if len(shape) > MOST_AXES or max(shape, default=0) > _LONGEST_AXIS:
             raise CheckpointError(
-                f"{self.path}: {name} has over {_MOST_AXES} axes, or one over 2^40 long"
+                f"{self.path}: {name} has over {MOST_AXES} axes, or one over 2^40 long"
             )
         try:
             kind, offset = _type_of(proto, math.prod(shape)), int(place.get("offset", 0))
@@ -159,7 +213,8 @@ class OnnxModel(Model):
             if not _holds(proto, tensor):
                 raise CheckpointError(f"{self.path}: the data of {name} does not fit its shape")
             return tensor
-        file = self._data_file(name, place.get("location", ""))
+        is_own = is_in_own_file(proto)
+        file = self._source if is_own else self._data_file(name, place.get("location", ""))
         tensor = StoredTensor(name, shape, kind, file, offset)
         if place.get("length", str(tensor.nbytes)) != str(tensor.nbytes):
             raise CheckpointError(f"{self.path}: the length of {name} does not fit its shape")
@@ -189,16 +244,23 @@ class OnnxModel(Model):
         return self._data_files[location]
 
     def quantized_matrices(self) -> list[QuantizedMatrix]:
+        """Those that a MatMulNBits reads, and those that have the names that nqk gives."""
         by_name, found = {tensor.name: tensor for tensor in self.tensors}, {}
-        for node in (n for scope in self.root.walk() for n in scope.nodes if n.op_type == OPERATOR):
-            own = [by_name[name] for name in node.input[1:4] if name in by_name]
-            sizes = {attribute.name: attribute.i for attribute in node.attribute}
-            if own[1:]:
+        for name, codes in by_name.items():
+            if match := re.fullmatch(r"(.*)_Q([48])", name):
+                parts = name, f"{match[1]}_scales", f"{match[1]}_zero_points"
+                format = codes.type.name.removesuffix("8") + match[2]
+                found[name] = format, codes.nbytes * 8 // int(match[2]), parts
+        for node in (node for scope in self.root.walk() for node in scope.nodes):
+            if node.op_type == "MatMulNBits" and node.input[1:]:
+                sizes = {attribute.name: attribute.i for attribute in node.attribute}
                 size = sizes.get("K", 0) * sizes.get("N", 0)
-                found[own[0].name] = QuantizedMatrix(
-                    f"uint{sizes.get('bits', 4)}", size, own, own[1:2]
-                )
-        return list(found.values())
+                found[node.input[1]] = f"uint{sizes.get('bits', 4)}", size, node.input[1:4]
+        return [
+            QuantizedMatrix(format, size, own, own[1:2])
+            for format, size, parts in found.values()
+            if (own := [by_name[name] for name in parts if name in by_name])[1:]
+        ]
 
 
 def _holds(proto: TensorProto, tensor: StoredTensor) -> bool:
@@ -216,23 +278,3 @@ def _data_folders(model: Path) -> set[Path]:
     cached = (p.parent for p in folder.parents if p.name == "snapshots" and "--" in p.parent.name)
     stores = (place / "blobs" for repo in cached for place in (repo, repo.parent))
     return {folder, *stores}
-
-
-def _parsed(source: SourceFile) -> ModelProto:
-    if source.size > _LARGEST_PROTO:
-        raise CheckpointError(
-            f"{source.path} is over 2 GB, which ONNX allows only as external data"
-        )
-    with source.open() as file:
-        content = file.read()
-    try:
-        model: ModelProto = ModelProto.FromString(content)
-        if model.graph.output and model.opset_import:
-            return model
-    except DecodeError:
-        pass
-    refuse_lookalike(source.path, content[:64])
-    raise CheckpointError(
-        f"{source.path} is not an ONNX model, or is truncated or damaged, or has subgraphs nested"
-        f" more than {DEEPEST_GRAPH} deep"
-    )

@@ -32,7 +32,7 @@ def _release(folds: Sequence[Fold]) -> set[Value]:
     return unused
 
 
-def _delete(entries: Any, is_gone: Callable[[Any], bool]) -> None:
+def delete(entries: Any, is_gone: Callable[[Any], bool]) -> None:
     """Deletes entries one by one, because refilling the list would copy every weight."""
     for index in reversed(range(len(entries))):
         if is_gone(entries[index]):
@@ -59,9 +59,9 @@ def _rewrite(scope: Scope, folds: Sequence[Fold], unused: set[str]) -> None:
     graph = scope.graph
     gone = unused | {fold.node.output[0] for fold in folds}
     still_right = {fold.codes.name for fold in folds} - unused
-    _delete(graph.node, lambda node: not gone.isdisjoint(node.output))
-    _delete(graph.initializer, lambda tensor: tensor.name in gone)
-    _delete(graph.value_info, lambda info: info.name in gone and info.name not in still_right)
+    delete(graph.node, lambda node: not gone.isdisjoint(node.output))
+    delete(graph.initializer, lambda tensor: tensor.name in gone)
+    delete(graph.value_info, lambda info: info.name in gone and info.name not in still_right)
     for fold in folds:
         graph.initializer.add().CopyFrom(fold.codes)
 

@@ -65,8 +65,12 @@ class OnnxFolder(Onnx):
         self._parts = dict(zip(stems, parts, strict=True))
         request.selection.check([name for part in parts for name in part.names()])
         for part in parts:
-            own = (p for p in request.exclude if any(matches(name, [p]) for name in part.names()))
-            part.request = replace(request, exclude=tuple(own))
+            names, patterns = part.names(), vars(request.selection).items()
+            own: Any = {
+                option: tuple(p for p in given if any(matches(name, [p]) for name in names))
+                for option, given in patterns
+            }
+            part.request = replace(request, **own)
 
     def _prefix(self, stem: str) -> str:
         """Tells the graphs' tensors apart, since each graph names its own."""

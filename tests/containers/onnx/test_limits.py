@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 import nqk
 from devtools.onnx_models import matmul_model, op_types, restoring_model
 from nqk.compat.onnx import qdq_to_dq, quantize_matmuls
+from tests.containers.onnx.support import every_layer, run
 from tests.containers.onnx.test_quantize import W, external_model, outputs, restored
 from tests.support.limits import capped_refusal, run_capped
 
@@ -82,6 +83,56 @@ def test_absurd_shapes(tmp_path, dims, cause):
     (model := matmul_model(W)).graph.initializer[0].dims[:] = dims
     source = saved(tmp_path, model)
     assert cause in capped_refusal("quantize", source, tmp_path / "out.onnx", "--format=int4")
+
+
+def setting(change):
+    return lambda model: setattr(*change(model))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (setting(lambda m: (m.graph.node[0], "op_type", "MatMol")), "no operator 'MatMol'"),
+        (setting(lambda m: (m.graph.node[0], "domain", "own")), "does not import"),
+        (setting(lambda m: (m.opset_import[0], "version", 6)), "opset 6.*version_converter"),
+        (setting(lambda m: (m, "ir_version", 0)), "IR version is 0"),
+        (setting(lambda m: (m.graph.input[0].type.tensor_type, "elem_type", 7)), "types or shapes"),
+        (lambda m: m.graph.input[0].ClearField("type"), "input 'x' has no type"),
+        (lambda m: m.graph.initializer[0].dims.reverse(), "types or shapes do not fit"),
+        (lambda m: m.graph.node[0].input.append("x"), "a MatMul node is wrong.*input size 3"),
+        (lambda m: m.graph.node[0].attribute.add(name="alpha", type=1), "attribute: alpha"),
+    ],
+)
+def test_graphs_that_no_runtime_loads(tmp_path, damage, cause):
+    damage(model := matmul_model(W))
+    with pytest.raises(nqk.CheckpointError, match=cause):
+        nqk.quantize_file(saved(tmp_path, model), tmp_path / "out.onnx", "int8")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+def test_a_changed_byte_is_refused_or_leaves_a_model_as_sound_as_its_source(tmp_path):
+    (model, feeds), random, refused = every_layer(), np.random.default_rng(0), 0
+    content, source, out = model.SerializeToString(), tmp_path / "in.onnx", tmp_path / "out.onnx"
+    places = np.ones(len(content), bool)
+    for tensor in model.graph.initializer:
+        places[content.index(tensor.raw_data) :][: len(tensor.raw_data)] = False
+    for place in random.choice(np.flatnonzero(places), 150):
+        (damaged := bytearray(content))[place] ^= 1 << random.integers(8)
+        source.write_bytes(damaged)
+        try:
+            nqk.quantize_file(source, out, "int8")
+        except nqk.CheckpointError:
+            assert not out.exists()
+            refused += 1
+            continue
+        try:
+            run(source, feeds)
+        except Exception:  # Only a runtime can tell, as of an input that has a new name.
+            pass
+        else:
+            run(out, feeds)
+        out.unlink()
+    assert refused > 100
 
 
 def test_deep_subgraphs(tmp_path):

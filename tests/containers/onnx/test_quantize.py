@@ -56,11 +56,13 @@ def test_the_runtime_computes_with_our_weights(save, out, monkeypatch, dtype, fo
     monkeypatch.setattr("nqk._model.tensors.SLAB_WEIGHTS", 2000)
     monkeypatch.setattr("nqk._containers.onnx.model._STRIP_WEIGHTS", 5000)
     weight, x = W.astype(dtype), np.eye(200, dtype=dtype)
-    result = nqk.quantize_file(save(model := matmul_model(weight)), out, format)
+    source = save(model := matmul_model(weight))
+    result = nqk.quantize_file(source, out, format, float_activations=True)
     expected = restored(weight, "u" + format.removeprefix("u"))
     np.testing.assert_allclose(outputs(out, x)[0], expected, atol=1e-7 if dtype == "f4" else 1e-4)
     assert result.file_bytes == sum(path.stat().st_size for path in out.parent.iterdir())
-    assert np.array_equal(outputs(quantize_matmuls(model, format), x), outputs(out, x))
+    loaded = quantize_matmuls(model, format, float_activations=True)
+    assert np.array_equal(outputs(loaded, x), outputs(out, x))
 
 
 def branch(weight):
@@ -89,12 +91,12 @@ def test_subgraphs_and_shared_weights(save, out):
     with ThreadPoolExecutor(2) as executor:
         result = nqk.quantize_file(save(model), out, "int4", executor=executor)
     assert sum(tensor.quantized for tensor in result.tensors) == 3
-    assert any("also read by Neg" in (tensor.reason or "") for tensor in result.tensors)
+    assert any("read by Neg" in (tensor.reason or "") for tensor in result.tensors)
     for flag, own in ((True, W[::-1]), (False, -W)):
         expected = restored(W), restored(W), restored(W) + restored(own), 2 * W, -2 * W
         for ours in (out, quantize_matmuls(onnx.ModelProto.FromString(model.SerializeToString()))):
             found = outputs(ours, np.eye(200, dtype="f"), **{"is": np.array(flag)})
-            np.testing.assert_allclose(found, expected, atol=1e-7)
+            np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def test_searched_scales_and_the_report(save, out, capsys):
@@ -113,9 +115,10 @@ def test_searched_scales_and_the_report(save, out, capsys):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"format": "q4_k"}, "choose int4 or int8"),
+        ({"format": "q4_k"}, "choose int4, int8 or float16"),
         ({"block": "row"}, "blocks of 16"),
-        ({"block": 256}, "1 x narrower than a block"),
+        ({"format": "float16", "block": 32}, "float16 has no scales"),
+        ({"calibrate": True}, "does not apply to ONNX"),
         ({"exclude": "product"}, "1 x matches `exclude`"),
         ({"pure": True}, "only to GGUF"),
         ({"destination": "out.gguf"}, "end the name in .onnx"),

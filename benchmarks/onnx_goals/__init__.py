@@ -1,0 +1,1 @@
+"""ONNX outputs beside ONNX Runtime's own quantizer: size, error and time."""
