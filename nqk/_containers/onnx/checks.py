@@ -1,5 +1,7 @@
 """Finds what would keep a runtime from loading a graph: unknown operators, and unfit shapes."""
 
+import re
+
 from onnx import AttributeProto, ModelProto, NodeProto, checker, defs, shape_inference
 
 from nqk._containers.onnx.graph import CONTRIB, Scope, standard_opset
@@ -10,6 +12,9 @@ _RUNTIMES_OWN |= {"Affine", "Crop", "DynamicSlice", "GivenTensorFill", "GRUUnit"
 _RUNTIMES_OWN |= {"ParametricSoftplus", "Scale", "ScaledTanh", "ThresholdedRelu"}
 _RUNTIMES_OWN |= {"MemcpyFromHost", "MemcpyToHost", "DisentangledAttention_TRT"}
 """Operators that ONNX Runtime has in the standard domain, in opsets that do not define them."""
+_PLAIN_OPERATORS = {"MatMul", "Gemm", "Conv", "ConvTranspose", "Gather", "Concat", "Transpose"}
+_PLAIN_OPERATORS |= {"Add", "Sub", "Mul", "Div", "Reshape", "Cast", "Identity"}
+"""For others, such as STFT, ONNX Runtime accepts shapes that onnx does not."""
 _NOT_CHECKED_ALONE = AttributeProto.GRAPH, AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR
 """These attributes may refer to the graph around them, or to external data."""
 
@@ -66,7 +71,8 @@ def _check_shapes(model: ModelProto) -> None:
     try:
         shape_inference.infer_shapes(bare, check_type=True, strict_mode=True)
     except (shape_inference.InferenceError, checker.ValidationError, ValueError) as error:
-        if "external" not in (cause := _first_line(error)):  # Shapes may depend on such data.
+        kinds = re.findall(r"op_type:(\w+)", cause := _first_line(error))
+        if _PLAIN_OPERATORS.issuperset(kinds[-1:]) and "external" not in cause:
             raise ValueError(f"its types or shapes do not fit: {cause}") from None
 
 

@@ -18,7 +18,7 @@ from nqk._storage import DEFAULT_BLOCK, Storage
 FLOAT, FLOAT16, UINT8 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.UINT8
 FIRST_OPSET_WITH_DYNAMIC_QUANTIZE = 11
 
-_INT8_TABLE_BLOCK = 128
+_INT8_BLOCKS = 128, 64  # Smaller groups' scales would add over a tenth.
 _LONGEST_INTEGER_ROW = 1 << 17  # A longer one's sum may not fit an int32.
 _LEAST_INTEGER_WORK = 64
 """Multiplications for each input and output. With fewer, scaling those costs more than it saves."""
@@ -140,22 +140,22 @@ class Scheme:
         shape, uses = weights[0].shape, [use for weight in weights for use in weight.uses]
         roles, types = {use.role for use in uses}, {use.type for use in uses}
         is_direct = all(weight.is_direct for weight in weights) and types <= {FLOAT, FLOAT16}
-        has_kernel = is_direct and not self.options.standard_ops
-        if block is None and bits == 8:
-            is_table = has_kernel and roles == {"table"} and shape[1] % NBITS_BLOCKS[0] == 0
-            block = _INT8_TABLE_BLOCK if is_table else ROW
-        if bits == 8 and self.options.float_activations and "product" in roles and not self.block:
-            has_kernel = False  # MatMulNBits has no fast one for this.
+        has_kernel, has_products = is_direct and not self.options.standard_ops, "product" in roles
+        if bits == 8 and block in (None, ROW):
+            if is_direct and has_products and self._suits_integers(*shape):
+                storage = PairedStorage(FORMATS["int8"], ROW, True, "float32", self._searches)
+                return Form("MatMulInteger", storage, shape)
+            block = block or next((n for n in _INT8_BLOCKS if shape[1] % n == 0), ROW)
+            has_kernel &= not has_products  # With 8 bits, MatMulNBits may be slower than floats.
+        elif bits == 8 and has_products and self.options.float_activations and not self.block:
+            has_kernel = False
         layout: Layout = "plain"
         if block != ROW:
             sizes = [n for n in NBITS_BLOCKS if n <= min(block or DEFAULT_BLOCK, shape[1])]
             whole = [n for n in sizes if shape[1] % n == 0]  # A lookup cannot drop padding.
             block = max(whole if whole and "table" in roles else sizes)
             if has_kernel and (whole or "table" not in roles):
-                layout = "MatMulNBits" if "product" in roles else "GatherBlockQuantized"
-        elif is_direct and "product" in roles and self._suits_integers(*shape):
-            storage = PairedStorage(FORMATS["int8"], ROW, True, "float32", self._searches)
-            return Form("MatMulInteger", storage, shape)
+                layout = "MatMulNBits" if has_products else "GatherBlockQuantized"
         scales = "float16" if layout != "plain" and types == {FLOAT16} else "float32"
         format = FORMATS[f"uint{bits}"]
         return Form(

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 import nqk
 from devtools.onnx_models import matmul_model, op_types, restoring_model
@@ -108,6 +108,16 @@ def test_graphs_that_no_runtime_loads(tmp_path, damage, cause):
     with pytest.raises(nqk.CheckpointError, match=cause):
         nqk.quantize_file(saved(tmp_path, model), tmp_path / "out.onnx", "int8")
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+def test_what_only_onnx_refuses_is_converted(tmp_path):
+    """Kokoro gives STFT a signal of two axes, and exporters leave shapes that no longer hold."""
+    sizes = [numpy_helper.from_array(np.int64(16), "length")]
+    transform = helper.make_node("STFT", ["y", "length", "", "length"], ["spectrum"])
+    model = matmul_model(W, transform, initializers=sizes)
+    model.graph.value_info.append(helper.make_tensor_value_info("y", TensorProto.FLOAT, [1, 2]))
+    nqk.quantize_file(saved(tmp_path, model), out := tmp_path / "out.onnx", "int4")
+    assert "STFT" in op_types(onnx.load(out).graph)
 
 
 def test_a_changed_byte_is_refused_or_leaves_a_model_as_sound_as_its_source(tmp_path):

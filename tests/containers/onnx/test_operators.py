@@ -65,7 +65,7 @@ def test_every_layer(tmp_path, opset, dtype, format, standard):
     ],
 )
 def test_the_runtime_takes_its_fast_kernels(tmp_path, format, options, product, lookup):
-    path, _ = converted(tmp_path, every_layer()[0], format, **options)
+    path, _ = converted(tmp_path, every_layer(width=192)[0], format, **options)
     session = onnxruntime.SessionOptions()
     session.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     session.optimized_model_filepath = str(loaded := tmp_path / "loaded.onnx")
