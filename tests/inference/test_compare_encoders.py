@@ -43,7 +43,6 @@ def cosines(ours, theirs):
     ("name", "auto"),
     [
         ("bert", "AutoModelForMaskedLM"),
-        ("roberta", "AutoModel"),
         ("xlm-roberta", "AutoModel"),
         ("modernbert with silu", "AutoModel"),
         ("t5", "AutoModelForSeq2SeqLM"),

@@ -44,6 +44,7 @@ def test_which_files_are_read(tmp_path, names, pattern, chosen):
         (["a.onnx", "b.onnx"], "out.onnx", {}, r"models \(a.onnx, b.onnx\).*onnx_file='a.onnx'"),
         (["a/model.onnx", "b/model.onnx"], "out", {}, "several ONNX models"),
         (PARTS, "out.onnx", {}, "only into a folder.*onnx_file='onnx/decoder"),
+        (PARTS, "out", {"shard_by_shard": True}, "applies only to a hub name"),
         (PARTS, "out", {"exclude": "typo"}, "'typo' matches no tensor"),
         (PARTS, "out", {"exclude": "*"}, "no tensor can be quantized"),
         (["a.onnx"], "out", {"onnx_file": "b"}, "'b' matches none of .*: a.onnx"),
@@ -66,6 +67,8 @@ def test_beside_a_checkpoint_onnx_is_read_when_it_is_asked_for(tmp_path, out):
     assert_is_copy_of(file, source / "onnx/model.onnx")
     nqk.quantize_file(source, folder := out.with_name("folder"), "int4", onnx_file="model")
     assert contents(folder).keys() == {"config.json", "tokenizer.json", "onnx/model_q4.onnx"}
+    nqk.quantize_file(source, folder, "float16", standard_ops=True, force=True)
+    assert (folder / "onnx/model_fp16.onnx").exists()
 
 
 @pytest.mark.parametrize("named", ["", "onnx/model.onnx"])
@@ -118,7 +121,8 @@ def test_a_hub_model_gives_only_what_is_needed_and_then_serves_offline(
 ):
     hub.folder = save_export(tmp_path / "export", *USUAL[:2], external=True)
     add_files(hub.folder, "tokenizer.json", "train.jsonl")
-    report_from(hub.socket, NAME, out, command="quantize", format="int8").json()
+    # From a checkpoint, a size and a folder would ask for a GGUF release.
+    report_from(hub.socket, NAME, out, "--size=1MB", command="quantize", format=None).json()
     assert hub.asked == {"config.json", "tokenizer.json", USUAL[0], "onnx/model.weights"}
     assert_is_copy_of(out / "onnx/model_quantized.onnx", hub.folder / USUAL[0])
     assert report_from(no_hub).json()["presets"] == []
