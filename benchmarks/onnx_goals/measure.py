@@ -23,7 +23,7 @@ from onnxruntime.quantization import quantize_dynamic
 quantize_dynamic(*sys.argv[1:3], per_channel=sys.argv[3] == "per_channel")
 """
 _OURS, _THEIRS = ("int8", "int4"), ("dynamic", "per_channel")
-_FRAME, _HOP = 1024, 256
+_FRAME, _HOP, _BANDS, _HIGHEST_HERTZ = 1024, 128, 40, 12_000
 
 
 def _write(way: str, source: Path, destination: Path) -> None:
@@ -49,11 +49,14 @@ def _without_saturation(path: Path) -> bytes:
 
 def _spectrogram(samples: np.ndarray) -> np.ndarray:
     frames = np.lib.stride_tricks.sliding_window_view(samples.ravel(), _FRAME)[::_HOP]
-    return np.abs(np.fft.rfft(frames * np.hanning(_FRAME)))
+    power = np.square(np.abs(np.fft.rfft(frames * np.hanning(_FRAME))))
+    mels = np.log1p(np.linspace(0, _HIGHEST_HERTZ, power.shape[1]) / 700)
+    distances = mels[:, None] * (_BANDS + 1) / mels[-1] - np.arange(1, _BANDS + 1)
+    return np.sqrt(power @ np.maximum(1 - np.abs(distances), 0))
 
 
 def speech_distance(expected: np.ndarray, found: np.ndarray) -> tuple[float, float]:
-    """The squared error of the spectrogram after dynamic time warping, and its squared norm.
+    """The squared error of the mel spectrogram after dynamic time warping, and its squared norm.
 
     Samples cannot be compared, since any error shifts phases and the phonemes' lengths.
     """

@@ -129,13 +129,22 @@ def _resnet(path: Path) -> list[Feeds]:
 
 
 def _kokoro(path: Path) -> list[Feeds]:
-    """A voice is a style vector. This one is drawn at random."""
+    """The voice has a style for each length of input. A copy in the folder saves its download."""
     name = "onnx-community/Kokoro-82M-v1.0-ONNX"
     shutil.copyfile(_download(name, "onnx/model.onnx"), path)
     ids = json.loads(_download(name, "tokenizer.json").read_bytes())["model"]["vocab"]
-    style = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32)
-    voice = {"style": style, "speed": np.ones(1, np.float32)}
-    return [{"input_ids": np.array([[0, *map(ids.get, text), 0]])} | voice for text in _PHONEMES]
+    voice = path.with_name("af_heart.bin")
+    styles = np.fromfile(
+        voice if voice.exists() else _download(name, f"voices/{voice.name}"), "<f4"
+    )
+    return [
+        {
+            "input_ids": np.array([[0, *map(ids.get, text), 0]]),
+            "style": styles.reshape(-1, 1, 256)[len(text)],
+            "speed": np.ones(1, np.float32),
+        }
+        for text in _PHONEMES
+    ]
 
 
 CASES = {

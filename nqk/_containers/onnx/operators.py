@@ -141,7 +141,8 @@ class _Builder:
         if form.bits == 4:
             high = self._add("Floor", self._add("Mul", x, self._constant(1 / 16)))
             low = self._add("Sub", x, self._add("Mul", high, self._constant(16)))
-            x = self._add("Concat", low, high, axis=-1)
+            # Below opset 11, a negative axis keeps the runtime from computing this as it loads.
+            x = self._add("Concat", low, high, axis=2 if self._nodes is self.at_load else -1)
         if zero:
             x = self._add("Sub", x, self._add("Cast", zero, to=FLOAT))
         elif form.layout == "plain":

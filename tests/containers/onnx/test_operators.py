@@ -62,10 +62,15 @@ def test_every_layer(tmp_path, opset, dtype, format, standard):
         ("int8", {"standard_ops": True}, {"MatMulIntegerToFloat", "DynamicQuantizeMatMul"}, False),
         ("int8", {"float_activations": True}, set(), True),
         ("int4", {}, {"MatMulNBits"}, True),
+        ("int4", {"standard_ops": True}, set(), False),
+        ("float16", {}, set(), False),
     ],
 )
-def test_the_runtime_takes_its_fast_kernels(tmp_path, format, options, product, lookup):
-    path, _ = converted(tmp_path, every_layer(width=192)[0], format, **options)
+@pytest.mark.parametrize("opset", [9, 17])
+def test_the_runtime_takes_its_fast_kernels(tmp_path, opset, format, options, product, lookup):
+    path, _ = converted(tmp_path, every_layer(opset, width=192)[0], format, **options)
+    if opset < 11 and format == "int8" and product:
+        product = set() if options else {"DynamicQuantizeMatMul"}
     session = onnxruntime.SessionOptions()
     session.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     session.optimized_model_filepath = str(loaded := tmp_path / "loaded.onnx")

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -172,14 +173,24 @@ def test_data_outside_the_folder_is_not_read(tmp_path, out):
         nqk.quantize_file(external_model(tmp_path, (32, 8), "../weights"), out, "int4")
 
 
+def test_the_weights_of_one_file_are_not_held(tmp_path, out):
+    onnx.save(matmul_model(np.ones((2048, 4096), "f")), source := tmp_path / "model.onnx")
+    tracemalloc.start()
+    nqk.quantize_file(source, out, "int8", dry_run=True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < source.stat().st_size / 4
+
+
 @pytest.mark.slow
-def test_over_2_gb_in_bounded_memory(tmp_path, out):
+@pytest.mark.parametrize("format", ["int4", "int8"])
+def test_over_2_gb_in_bounded_memory(tmp_path, out, format):
     source = external_model(tmp_path, (4096, 140_000))
     with (tmp_path / "weights").open("wb") as file:
         file.seek(4 * 4096 * 140_000 - 4)
         file.write(np.float32(2).tobytes())
     code = "import sys, devtools.memory as m; print(m.peak_bytes(*sys.argv[1:]))"
-    command = [sys.executable, "-c", code, source, out, "--format=int4"]
+    command = [sys.executable, "-c", code, source, out, f"--format={format}"]
     assert int(subprocess.check_output(command, cwd=ROOT)) < 500e6
     assert outputs(out, np.ones((1, 4096), np.float32))[0][0, -2:].tolist() == [0, pytest.approx(2)]
 
