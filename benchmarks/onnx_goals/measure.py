@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import median
 from time import perf_counter
 
 import numpy as np
@@ -23,6 +22,7 @@ from onnxruntime.quantization import quantize_dynamic
 quantize_dynamic(*sys.argv[1:3], per_channel=sys.argv[3] == "per_channel")
 """
 _OURS, _THEIRS = ("int8", "int4"), ("dynamic", "per_channel")
+_RUN_SECONDS = 8  # for all of a model's timed runs, unless that gives too few rounds
 _FRAME, _HOP, _BANDS, _HIGHEST_HERTZ = 1024, 128, 40, 12_000
 
 
@@ -78,13 +78,13 @@ def _outputs(session: onnxruntime.InferenceSession, feeds: list[Feeds]) -> list[
 
 
 def _seconds(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Medians. The calls take turns, so that a slow moment of the machine falls on them all."""
+    """The least times. The calls take turns, so that the machine's slow moments fall on all."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for name, call in [*calls.items()] * rounds:
         began = perf_counter()
         call()
         times[name].append(perf_counter() - began)
-    return {name: median(own) for name, own in times.items()}
+    return {name: min(own) for name, own in times.items()}
 
 
 def measure(name: str, folder: Path, rounds: int) -> Row:
@@ -102,7 +102,7 @@ def measure(name: str, folder: Path, rounds: int) -> Row:
         error, norm = np.sum([*map(distance, expected, _outputs(session, feeds))], axis=0)
         errors[way] = float(np.sqrt(error / norm))
     runs = {way: partial(session.run, None, feeds[0]) for way, session in sessions.items()}
-    first = sum(_seconds(runs, 1).values())
+    run_rounds = max(rounds, int(_RUN_SECONDS / sum(_seconds(runs, 1).values())))
     return Row(
         model=name,
         kind=kind,
@@ -110,6 +110,6 @@ def measure(name: str, folder: Path, rounds: int) -> Row:
         has_vnni="vnni" in Path("/proc/cpuinfo").read_text(),
         bytes={way: path.stat().st_size for way, path in timed.items()},
         errors=errors,
-        run_seconds=_seconds(runs, max(rounds, int(rounds / first))),
+        run_seconds=_seconds(runs, run_rounds),
         quantize_seconds=_seconds({way: writers[way] for way in ("int8", "dynamic")}, rounds),
     )
