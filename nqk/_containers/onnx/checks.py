@@ -1,80 +1,91 @@
-"""Finds what would keep a runtime from loading a graph: unknown operators, and unfit shapes."""
+"""Finds what would keep a runtime from loading a graph, by onnx's checker and shape inference.
+
+ONNX Runtime forgives much that those refuse, so they are given a copy without it.
+"""
 
 import re
 
-from onnx import AttributeProto, ModelProto, NodeProto, checker, defs, shape_inference
+import onnx
+from onnx import GraphProto, ModelProto, TensorProto, checker, defs, helper, shape_inference
 
-from nqk._containers.onnx.graph import CONTRIB, Scope, standard_opset
+from nqk._containers.onnx.graph import CONTRIB, STANDARD_DOMAINS, standard_opset
+from nqk._containers.onnx.rewrite import delete
 
-_OLDEST_OPSET = 7
+_OLDEST_OPSET, _OLDEST_IR = 7, 3
 _RUNTIMES_OWN = {"LayerNormalization", "SimplifiedLayerNormalization", "MeanVarianceNormalization"}
 _RUNTIMES_OWN |= {"Affine", "Crop", "DynamicSlice", "GivenTensorFill", "GRUUnit", "ImageScaler"}
 _RUNTIMES_OWN |= {"ParametricSoftplus", "Scale", "ScaledTanh", "ThresholdedRelu"}
 _RUNTIMES_OWN |= {"MemcpyFromHost", "MemcpyToHost", "DisentangledAttention_TRT"}
 """Operators that ONNX Runtime has in the standard domain, in opsets that do not define them."""
 _PLAIN_OPERATORS = {"MatMul", "Gemm", "Conv", "ConvTranspose", "Gather", "Concat", "Transpose"}
-_PLAIN_OPERATORS |= {"Add", "Sub", "Mul", "Div", "Reshape", "Cast", "Identity"}
+_PLAIN_OPERATORS |= {"Add", "Sub", "Mul", "Div", "Reshape", "Cast", "Identity", "If", "Loop"}
 """For others, such as STFT, ONNX Runtime accepts shapes that onnx does not."""
-_NOT_CHECKED_ALONE = AttributeProto.GRAPH, AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR
-"""These attributes may refer to the graph around them, or to external data."""
+_ERRORS = checker.ValidationError, shape_inference.InferenceError, RuntimeError, ValueError
 
 
-def check_operators(model: ModelProto, root: Scope) -> None:
+def check_operators(model: ModelProto) -> None:
     """Raises `ValueError` with the cause."""
     if (opset := standard_opset(model)) < _OLDEST_OPSET:
         raise ValueError(
             f"it has opset {opset}, and ONNX Runtime needs {_OLDEST_OPSET} or later; convert it"
             " with onnx.version_converter"
         )
-    if not 3 <= model.ir_version < 100:
+    if model.ir_version < _OLDEST_IR:
         raise ValueError(f"its IR version is {model.ir_version}")
-    imported = {"", "ai.onnx", *(entry.domain for entry in model.opset_import)}
-    nodes = [node for scope in root.walk() for node in scope.nodes]
-    for node in (node for node in nodes if node.domain not in imported | {CONTRIB}):
-        raise ValueError(f"a {node.op_type} node has a domain that the model does not import")
-    for given in (given for given in model.graph.input if not given.type.WhichOneof("value")):
-        raise ValueError(f"the input {given.name!r} has no type")
     if opset > defs.onnx_opset_version():
         return  # The installed onnx does not know its operators.
-    context = checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = model.ir_version, {"": opset, "ai.onnx": opset}
-    for node in nodes:
-        if node.domain == "" and node.op_type not in _RUNTIMES_OWN:
-            _check_node(node, opset, context)
-    _check_shapes(model)
-
-
-def _check_node(node: NodeProto, opset: int, context: object) -> None:
+    bare = ModelProto(ir_version=onnx.IR_VERSION, graph=model.graph)
+    versions = {CONTRIB: 1} | {own.domain: own.version for own in model.opset_import} | {"": opset}
+    bare.opset_import.extend(helper.make_opsetid(*pair) for pair in versions.items())
+    bare.graph.name = "graph"
+    given = [*bare.graph.input, *bare.graph.output]
+    unshaped = [*_bared(bare.graph, opset), *bare.graph.output]
+    unshaped += (own for own in given if not own.type.tensor_type.HasField("shape"))
+    for own in (own for own in given if own.type.HasField("tensor_type")):
+        own.type.tensor_type.shape.SetInParent()
+    delete(bare.graph.output, lambda own: not own.HasField("type"))
     try:
-        schema = defs.get_schema(node.op_type, opset)
-    except defs.SchemaError:
-        raise ValueError(f"opset {opset} has no operator {node.op_type!r}") from None
-    if not any(attribute.type in _NOT_CHECKED_ALONE for attribute in node.attribute):
-        try:
-            checker.check_node(node, context)  # type: ignore[arg-type]
-        except (checker.ValidationError, UnicodeDecodeError) as error:
-            raise ValueError(f"a {schema.name} node is wrong: {_first_line(error)}") from None
-    elif not schema.min_input <= len(node.input) <= schema.max_input:
-        raise ValueError(f"a {schema.name} node has {len(node.input)} inputs")
-
-
-def _check_shapes(model: ModelProto) -> None:
-    """Only the shapes of the inputs and constants count, since runtimes forgive stale others."""
-    (bare := ModelProto()).CopyFrom(model)
-    for graph in (graphs := [bare.graph]):
-        graph.ClearField("value_info")
-        for given in (*graph.output, *(() if graph is graphs[0] else graph.input)):
-            if given.type.HasField("tensor_type"):
-                given.type.tensor_type.ClearField("shape")
-        nested = (node for node in graph.node if node.op_type in ("If", "Loop", "Scan"))
-        graphs += [a.g for node in nested for a in node.attribute if a.HasField("g")]
+        checker.check_model(bare)
+    except _ERRORS as error:
+        if "topologically sorted" in str(error):  # Undefined names were refused before.
+            return
+        raise ValueError(_summary(error)) from None
+    for own in (own for own in unshaped if own.type.HasField("tensor_type")):
+        own.type.tensor_type.ClearField("shape")
     try:
         shape_inference.infer_shapes(bare, check_type=True, strict_mode=True)
-    except (shape_inference.InferenceError, checker.ValidationError, ValueError) as error:
-        kinds = re.findall(r"op_type:(\w+)", cause := _first_line(error))
-        if _PLAIN_OPERATORS.issuperset(kinds[-1:]) and "external" not in cause:
+    except _ERRORS as error:
+        cause = _summary(error).partition(" | ")[0]
+        is_sure = _PLAIN_OPERATORS.issuperset(re.findall(r"op_type:(\w+)", cause)[-1:])
+        if is_sure and "external" not in cause:  # A shape may depend on data that was not read.
             raise ValueError(f"its types or shapes do not fit: {cause}") from None
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:400]
+def _bared(main: GraphProto, opset: int) -> list[onnx.ValueInfoProto]:
+    """Hides what only the runtime knows. Returns the subgraphs' inputs and outputs."""
+    for graph in (graphs := [main]):
+        graph.ClearField("value_info")  # It is often stale.
+        tensors = [*graph.initializer]
+        for node in graph.node:
+            if node.domain in STANDARD_DOMAINS:
+                is_own = node.op_type in _RUNTIMES_OWN and not _is_defined(node.op_type, opset)
+                node.domain = CONTRIB if is_own else ""
+            graphs += [own.g for own in node.attribute if own.HasField("g")]
+            tensors += [own.t for own in node.attribute if own.HasField("t")]
+        for tensor in (t for t in tensors if t.data_location == TensorProto.EXTERNAL):
+            tensor.ClearField("external_data")
+            tensor.external_data.add(key="location", value="#")  # onnx looks for no such file.
+    return [own for graph in graphs[1:] for own in (*graph.input, *graph.output)]
+
+
+def _is_defined(kind: str, opset: int) -> bool:
+    try:
+        return not defs.get_schema(kind, opset).deprecated
+    except defs.SchemaError:
+        return False
+
+
+def _summary(error: Exception) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return "a name is not UTF-8"
+    return " | ".join(filter(None, map(str.strip, str(error).splitlines())))[:400]

@@ -64,7 +64,7 @@ class Onnx(MixedContainer):
         except ValueError as error:
             raise OptionError(str(error)) from None
         try:
-            check_operators(model.proto, model.root)
+            check_operators(model.proto)
         except ValueError as error:
             raise CheckpointError(f"{model.path} cannot be run: {error}") from None
         self._forms: dict[tuple[str, Storage | None], Form] = {}

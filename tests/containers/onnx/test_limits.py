@@ -92,14 +92,14 @@ def setting(change):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (setting(lambda m: (m.graph.node[0], "op_type", "MatMol")), "no operator 'MatMol'"),
-        (setting(lambda m: (m.graph.node[0], "domain", "own")), "does not import"),
+        (setting(lambda m: (m.graph.node[0], "op_type", "MatMol")), "No Op registered for MatMol"),
+        (setting(lambda m: (m.graph.node[0], "domain", "own")), "No opset import for domain"),
         (setting(lambda m: (m.opset_import[0], "version", 6)), "opset 6.*version_converter"),
         (setting(lambda m: (m, "ir_version", 0)), "IR version is 0"),
         (setting(lambda m: (m.graph.input[0].type.tensor_type, "elem_type", 7)), "types or shapes"),
-        (lambda m: m.graph.input[0].ClearField("type"), "input 'x' has no type"),
+        (lambda m: m.graph.input[0].ClearField("type"), "'type' of 'value_info' is required"),
         (lambda m: m.graph.initializer[0].dims.reverse(), "types or shapes do not fit"),
-        (lambda m: m.graph.node[0].input.append("x"), "a MatMul node is wrong.*input size 3"),
+        (lambda m: m.graph.node[0].input.append("x"), "MatMul.*input size 3"),
         (lambda m: m.graph.node[0].attribute.add(name="alpha", type=1), "attribute: alpha"),
     ],
 )
@@ -110,12 +110,18 @@ def test_graphs_that_no_runtime_loads(tmp_path, damage, cause):
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
 
 
-def test_what_only_onnx_refuses_is_converted(tmp_path):
+@pytest.mark.parametrize("is_unsorted", [False, True])
+def test_what_only_onnx_refuses_is_converted(tmp_path, is_unsorted):
     """Kokoro gives STFT a signal of two axes, and exporters leave shapes that no longer hold."""
     sizes = [numpy_helper.from_array(np.int64(16), "length")]
     transform = helper.make_node("STFT", ["y", "length", "", "length"], ["spectrum"])
     model = matmul_model(W, transform, initializers=sizes)
     model.graph.value_info.append(helper.make_tensor_value_info("y", TensorProto.FLOAT, [1, 2]))
+    model.graph.output[0].ClearField("type")
+    model.graph.node.add(op_type="SimplifiedLayerNormalization", input=["y", "y"], output=["n"])
+    model.graph.name = ""
+    if is_unsorted:
+        model.graph.node.reverse()
     nqk.quantize_file(saved(tmp_path, model), out := tmp_path / "out.onnx", "int4")
     assert "STFT" in op_types(onnx.load(out).graph)
 
