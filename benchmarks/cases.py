@@ -9,7 +9,7 @@ from benchmarks.work import drop_ins, ecosystems, files, hessian, onnx_folding, 
 from benchmarks.work.affine import dequantize, quantize, search
 from benchmarks.work.blocks import decode, encode, encode_float8
 from benchmarks.work.drop_ins import compute_qparams, gptq_quantize_matrix
-from benchmarks.work.elementwise import cast, minifloat_cast, rounding
+from benchmarks.work.elementwise import allocating_cast, cast, minifloat_cast, rounding
 from benchmarks.work.gguf_package import gguf_drop_in, gguf_quantize
 from benchmarks.work.gptq import gptq
 from benchmarks.work.linear import dequantize_linear, quantize_linear
@@ -41,13 +41,14 @@ _TIMES_GGUF = {
 _NEAR_COPY = {"copy": 1.5}
 _COREML = {"int8 row": (8, "LINEAR_SYMMETRIC", [1, 0]), "int4 32": (4, "LINEAR", [1, 32])}
 _KERAS = {"faster": {"keras": 20.0}, "error_within": 1.005, "side": 1024}
-_TORCH_FUNCTIONS = ("cast", "round", "quantize", "dequantize", "round_weights")
+_TORCH_FUNCTIONS = ("cast", "round", "quantize", "dequantize", "fake_quantize", "round_weights")
 _unpublished = partial(Case, is_published=False)
 _SIDES = (2**5, 2**8, 2**11, 2**14)
 
 CASES = [
     Case("cast bfloat16", cast("bfloat16"), _NO_SLOWER),
     Case("cast float16", cast("float16"), _NO_SLOWER),
+    _unpublished("cast 1024 values", allocating_cast("float16"), {"numpy": 1.0}, side=32),
     Case("quantize_linear int8 tensor", quantize_linear(per_row=False), _NO_SLOWER),
     Case("quantize_linear int8 row", quantize_linear(per_row=True), _NO_SLOWER),
     Case("dequantize_linear int8 row", dequantize_linear(per_row=True)),
@@ -131,7 +132,10 @@ CASES = [
         )
     ),
     _unpublished("onnx quantize_matmuls", ecosystems.quantize_matmuls()),
-    *(_unpublished(f"{f} a result", ecosystems.handing_over(f)) for f in ("pack", "save", "load")),
+    *(
+        _unpublished(f"{f} a result", ecosystems.handing_over(f))
+        for f in ("pack", "save", "load", "concatenate")
+    ),
     *(_unpublished(f"torch {f}", ecosystems.in_torch(f)) for f in _TORCH_FUNCTIONS),
     Case("tinytorch quantize_int8", tinytorch.quantize_int8()),
     Case("tinytorch dequantize_int8", tinytorch.dequantize_int8()),

@@ -15,7 +15,7 @@ GUARDS = {
     "nqk.dequantize": ["dequantize uint4 32", "decode q4_k"],
     "nqk.dequantize_linear": ["dequantize_linear int8 row"],
     "nqk.gptq": ["gptq 2048"],
-    **{f"nqk.{name}": [f"{name} a result"] for name in ("load", "pack", "save")},
+    **{f"nqk.{name}": [f"{name} a result"] for name in ("concatenate", "load", "pack", "save")},
     "nqk.pack_bits": ["pack_bits 4"],
     "nqk.quantize": ["quantize uint4 32", "encode q4_k"],
     "nqk.quantize_file": ["quantize_file GGUF Q4_K_M", "quantize_file safetensors int4"],
@@ -36,7 +36,7 @@ GUARDS = {
     "nqk.compat.onnx.quantize_matmuls": ["onnx quantize_matmuls"],
     **{
         f"nqk.compat.torch.{name}": [f"torch {name}"]
-        for name in ("cast", "dequantize", "quantize", "round", "round_weights")
+        for name in ("cast", "dequantize", "fake_quantize", "quantize", "round", "round_weights")
     },
     "nqk.compat.tinytorch.dequantize_int8": ["tinytorch dequantize_int8"],
     "nqk.compat.tinytorch.quantize_int8": ["tinytorch quantize_int8"],

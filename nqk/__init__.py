@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 if _TYPE_CHECKING:
     from nqk._api.cast import cast as cast
+    from nqk._api.concatenate import concatenate as concatenate
     from nqk._api.gptq import gptq as gptq
     from nqk._api.hessian import Hessian as Hessian
     from nqk._api.host_layouts import pack as pack
@@ -52,6 +53,7 @@ _HOMES = {
     "QuantizationWarning": "_errors",
     "TensorResult": "_model.results",
     "cast": "_api.cast",
+    "concatenate": "_api.concatenate",
     "dequantize": "_api.quantize",
     "dequantize_linear": "_api.linear",
     "get_num_threads": "_runtime.parallel",

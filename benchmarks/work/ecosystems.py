@@ -101,13 +101,14 @@ def quantize_matmuls() -> Work:
 
 
 def handing_over(function: str) -> Work:
-    """`nqk.pack`, `nqk.save` or `nqk.load`."""
+    """`nqk.pack`, `nqk.save`, `nqk.load` or `nqk.concatenate`."""
 
     def in_nqk(side: int) -> Call:
         atexit.register((folder := TemporaryDirectory(prefix="nqk-bench-")).cleanup)
         q, path = nqk.quantize(weights(side), "uint4", block=_BLOCK), Path(folder.name, "saved")
         nqk.save(path, {"q": q})
         arguments = {"pack": (q, "compressed-tensors"), "save": (path, {"q": q}), "load": (path,)}
+        arguments["concatenate"] = ([q[: side // 2], q[side // 2 :]],)
         return partial(getattr(nqk, function), *arguments[function])
 
     return Work({"nqk": in_nqk, "copy": copy_of()})
@@ -125,6 +126,7 @@ def in_torch(function: str) -> Work:
             "round": (x,),
             "quantize": (x, "uint4:32"),
             "dequantize": (nqk.quantize(x, "uint4:32"),),
+            "fake_quantize": (x, "uint4:32"),
             "round_weights": (layer, "uint4:32"),
         }
         return partial(getattr(ours, function), *arguments[function])

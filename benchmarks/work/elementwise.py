@@ -45,6 +45,16 @@ def cast(dtype: str) -> Work:
     return Work({"nqk": in_nqk, "copy": copy_of(), **peers})
 
 
+def allocating_cast(dtype: str) -> Work:
+    """Without a buffer, as a small array is cast."""
+    return Work(
+        {
+            "nqk": lambda side: partial(nqk.cast, weights(side), dtype),
+            "numpy": lambda side: partial(weights(side).astype, nqk.FORMATS[dtype].dtype),
+        }
+    )
+
+
 def minifloat_cast(source: str, target: str) -> Work:
     """Either way, the yardstick is the copy of the float32 tensor."""
 

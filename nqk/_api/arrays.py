@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
+from nqk._api.dlpack import from_dlpack
 from nqk._api.reorder import copy_bits
 from nqk._formats import E8M0, FORMATS, MinifloatFormat
 
@@ -20,8 +21,8 @@ FLOATS = (FLOAT32, BFLOAT16, FLOAT16, FLOAT64)
 MINIFLOATS = {row.dtype: row for row in FORMATS.values() if isinstance(row, MinifloatFormat)}
 
 # How the kernels see the types that Numba lacks.
-_STAND_INS: dict[np.dtype[Any], type] = {BFLOAT16: np.uint16, FLOAT16: np.int16}
-_STAND_INS |= dict.fromkeys((*MINIFLOATS, E8M0), np.uint8)
+_STAND_INS: dict[Any, np.dtype[Any]] = {BFLOAT16: np.dtype(np.uint16), FLOAT16: np.dtype(np.int16)}
+_STAND_INS |= dict.fromkeys((*MINIFLOATS, E8M0), np.dtype(np.uint8))
 _NARROW_INTEGERS: dict[np.dtype[Any], type] = {
     np.dtype(getattr(ml_dtypes, f"{sign}int{bits}")): np.uint8 if sign else np.int8
     for sign in ("", "u")
@@ -50,6 +51,8 @@ def as_array(value: object) -> Array:
         return _from_torch(value, torch)
     if isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise TypeError("a masked array's hidden values would count as data; use .filled()")
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | np.generic):
+        return from_dlpack(value)
     return np.asarray(value)
 
 
@@ -85,6 +88,13 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def is_plain_python(value: object) -> bool:
     """Whether `value` is a Python number or sequence, with no dtype of its own."""
     return type(value) in (int, float, list, tuple, range)
+
+
+def as_array_once(value: Any) -> Any:
+    """Spares each later check a conversion. Python's numbers stay, having no type of their own."""
+    if type(value) is np.ndarray or value is None or is_plain_python(value):
+        return value
+    return as_array(value)
 
 
 def floats_in_any_order(value: object, name: str) -> Array:
@@ -137,7 +147,7 @@ def working_type(floats: Array) -> np.dtype[Any]:
 def target(array: Array) -> Array:
     """A clean array as a kernel's output."""
     stand_in = _STAND_INS.get(array.dtype)
-    return array.reshape(-1) if stand_in is None else array.reshape(-1).view(stand_in)
+    return array.ravel() if stand_in is None else array.ravel().view(stand_in)
 
 
 def source(array: Array) -> Array:

@@ -1,15 +1,19 @@
 """`nqk.cast`."""
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nqk._api.arrays import (
     FLOAT32,
+    FLOATS,
     MINIFLOATS,
     Array,
     as_array,
+    as_array_once,
     as_floats,
     clean,
     floats_in_any_order,
@@ -30,6 +34,27 @@ from nqk._runtime.vector import LANES
 
 _ROUNDINGS = ("half_even", "toward_zero", "stochastic")
 _FAMILIES: tuple[type[FloatFormat | ExponentFormat], ...] = (FloatFormat, ExponentFormat)
+_SPELLINGS: Any = str, type, np.dtype
+_SMALL = 1 << 16  # elements, which stay on the calling thread
+
+
+@functools.lru_cache(maxsize=64)
+def _plain_result(given: np.dtype[Any], dtype: Any) -> np.dtype[Any] | None:
+    """The result's type, if it and the input's are both floats of 16 bits or more."""
+    result = find_format(dtype, _FAMILIES, "dtype").dtype
+    return result if given in FLOATS and result in FLOATS else None
+
+
+def _small_cast(x: object, dtype: Any, saturate: bool) -> Array | None:
+    """The usual call, if this is one, without the steps that would take longer than its kernel."""
+    if type(x) is not np.ndarray or x.size > _SMALL or not isinstance(dtype, _SPELLINGS):
+        return None
+    wanted, flags = _plain_result(x.dtype, dtype), x.flags
+    if wanted is None or not (flags.c_contiguous and flags.aligned and x.dtype.metadata is None):
+        return None
+    result = np.empty(x.shape, wanted)
+    cast_nearest(source(x), None, target(result), None, saturate, 0, x.size)
+    return result
 
 
 def _widened_exponents(codes: Array) -> Array:
@@ -66,14 +91,17 @@ def cast(
     >>> nqk.cast(np.float32([1.004, 1e6]), "fp16", saturate=True).tolist()
     [1.00390625, 65504.0]
     """
+    x, is_usual = as_array_once(x), rounding == "half_even" and seed is None and out is None
+    if is_usual and (result := _small_cast(x, dtype, bool(saturate))) is not None:
+        return result
     row = find_format(dtype, _FAMILIES, "dtype")
-    if hasattr(x, "dtype") and as_array(x).dtype == E8M0:
-        x = _widened_exponents(clean(as_array(x)))
+    if isinstance(x, np.ndarray) and x.dtype == E8M0:
+        x = _widened_exponents(clean(x))
     if isinstance(row, ExponentFormat):
         mode, _ = mode_and_seed(rounding, seed, _ROUNDINGS[:2])
         return _as_exponents(x, mode == HALF_EVEN, bool(saturate), out)
     mode, word = mode_and_seed(rounding, seed, _ROUNDINGS)
-    given = MINIFLOATS.get(as_array(x).dtype) if hasattr(x, "dtype") else None
+    given = MINIFLOATS.get(x.dtype) if isinstance(x, np.ndarray) else None
     values = floats_in_any_order(x, "x") if given is None else as_array(x)
     output = Output(out, values.shape, row.dtype, x)
     if not holds_nan(row) and (given or largest_magnitude(values := clean(values)) == math.inf):

@@ -31,7 +31,7 @@ def encoding_of(row: FloatFormat) -> Encoding | None:
     return _encoding(row) if isinstance(row, MinifloatFormat) else None
 
 
-def holds_nan(row: FloatFormat | IntegerFormat) -> bool:
+def holds_nan(row: FloatFormat | CodeFormat) -> bool:
     if isinstance(row, MinifloatFormat):
         return row.specials != "none"
     return isinstance(row, FloatFormat)

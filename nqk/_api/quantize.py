@@ -14,7 +14,7 @@ from nqk._api.microscaling import checked_global_scale, microscale
 from nqk._api.names import AffineName, BlockName
 from nqk._api.output import Output
 from nqk._api.parameters import checked_importance, refuse_fixed_options, scale_type
-from nqk._api.results import AffineTensor, BlockTensor, with_arrays
+from nqk._api.results import AffineTensor, BlockTensor, checked_result
 from nqk._errors import QuantizationError
 from nqk._formats import (
     MICROSCALED,
@@ -105,18 +105,15 @@ def dequantize(
     [0.0, 1.0, 15.0]
     """
     result = find_format(dtype, FloatFormat, "dtype", _RESTORED_AS).dtype
-    q = with_arrays(q)
+    q = checked_result(q, "q")
     if isinstance(q, BlockTensor):
         q = BlockTensor(q.data, q.format)  # its array may have been reshaped in place
         output = Output(out, q.shape, result, others=[q.data])
         is_lost = dequantize_blocks(q, output.buffer)
-    elif isinstance(q, AffineTensor):
+    else:
         others = q.scale, q.zero_point, q.group_index
         output = Output(out, q.shape, result, q.codes, others, can_fail=True)
         is_lost = dequantize_affine(q, output.buffer)
-    else:
-        hint = "; pass its .tensor" if hasattr(q, "dead_columns") else ""
-        raise TypeError(f"q must be what nqk.quantize returns, not {type(q).__name__}{hint}")
     if is_lost:
         raise QuantizationError(f"the values are too large for {result}; use a wider dtype")
     return output.deliver()

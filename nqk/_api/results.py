@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Generic, Self, SupportsIndex, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nqk._api.arrays import MINIFLOATS, Array, as_array, as_bytes, as_floats, as_integers, clean
 from nqk._api.blocks import Shape, block_shape, grid_shape
@@ -14,8 +15,12 @@ from nqk._api.microscaling import checked_global_scale
 from nqk._api.parameters import check_range, scale_type
 from nqk._formats import MICROSCALED, BlockFormat, IntegerFormat, NormalFormat, find_format
 
+Rows = SupportsIndex | slice | ArrayLike
+
 
 class _Tensor:
+    __iter__ = None  # or `__getitem__` would make a result pass for a list of results
+
     @classmethod
     def _unchecked(cls, *fields: object) -> Self:
         """From nqk's own arrays, without the checks that would double a small call's time."""
@@ -85,8 +90,59 @@ class AffineTensor(_Tensor):
         scale_bytes = self.scale.nbytes + (0 if self.global_scale is None else 4)
         return -(-counted * row.bits // 8) + scale_bytes + index_bytes
 
+    def __getitem__(self, rows: Rows) -> AffineTensor:
+        """Some rows, with the same values. Blocks that this cuts become shorter ones."""
+        check_fields_fit(self)
+        key, height = _checked_rows(rows, self), self.block[0]
+        if isinstance(key, int):
+            at = key % len(self.codes) // height
+            arrays = self.codes[key], self.scale[at], self.zero_point[at]
+            rest = self.format, self.block[1:], self.group_index, self.global_scale
+            return self._unchecked(*arrays, *rest)
+        if height == 1:
+            arrays = self.codes[key], self.scale[key], self.zero_point[key]
+            rest = self.format, self.block, self.group_index, self.global_scale
+            return self._unchecked(*map(clean, arrays), *rest)
+        blocks = np.arange(len(self.codes))[key] // height
+        starts = np.flatnonzero(np.diff(blocks, prepend=-1))
+        kept = blocks[starts]
+        return with_rows(self, self.codes[key], self.scale[kept], self.zero_point[kept], starts)
+
     def __repr__(self) -> str:
         return f"AffineTensor({self.format}, shape={self.shape}, block={self.block})"
+
+
+def with_rows(
+    q: AffineTensor, codes: Array, scale: Array, zero_point: Array, starts: Array
+) -> AffineTensor:
+    """`q` with other rows, whose blocks begin at the rows `starts` and may differ in height."""
+    height = int(np.gcd.reduce(starts)) or max(len(codes), 1)
+    blocks = np.searchsorted(starts, np.arange(0, len(codes), height), "right") - 1
+    block = height, *q.block[1:]
+    return replace(q, codes=codes, scale=scale[blocks], zero_point=zero_point[blocks], block=block)
+
+
+def row_count(q: Quantized) -> int:
+    if len(q.shape) < 2:
+        raise ValueError(f"a result of shape {q.shape} has no rows; it needs two axes or more")
+    return q.shape[0]
+
+
+def _checked_rows(rows: object, q: Quantized) -> int | slice | Array:
+    count = row_count(q)
+    if isinstance(rows, slice):
+        return rows
+    index = as_array(None if isinstance(rows, tuple) else rows)
+    if index.shape == (0,):
+        return slice(0)
+    if index.ndim > 1 or index.dtype.kind not in ("iub" if index.ndim else "iu"):
+        raise TypeError(
+            "a result is indexed by rows alone: with a number, a slice, or a flat array of "
+            "numbers or booleans"
+        )
+    if not index.ndim and not -count <= int(index) < count:
+        raise IndexError(f"there is no row {index} among {count}")
+    return index if index.ndim else int(index)
 
 
 def _as_codes(value: object, name: str) -> Array:
@@ -159,6 +215,10 @@ class BlockTensor(_Tensor):
     def nbytes(self) -> int:
         return self.data.nbytes
 
+    def __getitem__(self, rows: Rows) -> BlockTensor:
+        """Some rows, with the same bytes."""
+        return BlockTensor(self.data[_checked_rows(rows, self)], self.format)
+
     def __repr__(self) -> str:
         return f"BlockTensor({self.format}, shape={self.shape})"
 
@@ -169,6 +229,14 @@ Quantized = AffineTensor | BlockTensor
 def with_arrays(result: Any) -> Any:
     """The same result, if it is one of `nqk.compat.torch`'s. Anything else stays as it is."""
     return result.numpy() if type(result).__module__ == "nqk.compat.torch" else result
+
+
+def checked_result(given: object, name: str) -> Quantized:
+    q = with_arrays(given)
+    if not isinstance(q, Quantized):
+        hint = "; pass its .tensor" if isinstance(q, GptqResult) else ""
+        raise TypeError(f"{name} must be what nqk.quantize returns, not {type(q).__name__}{hint}")
+    return q
 
 
 if TYPE_CHECKING:  # Python has defaults for these from 3.13.

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 import nqk
 from nqk._api import arrays as _arrays
 from nqk._api.blocks import Block
 from nqk._api.names import AffineName, BlockName
 from nqk._api.quantize import Options
+from nqk._api.results import Rows
 from nqk._api.results import with_arrays as _with_arrays
-from nqk._formats import Format as _Format
-from nqk._formats import find_format as _find_format
 from nqk._storage import Storage as _Storage
 from nqk.compat._libraries import import_library as _import_library
 
 _torch: Any = _import_library("torch", "torch")
+
+from nqk.compat import _torch_operators as _operators  # noqa: E402  It needs torch.
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +29,7 @@ __all__ = [
     "BlockTensor",
     "cast",
     "dequantize",
+    "fake_quantize",
     "quantize",
     "round",
     "round_weights",
@@ -38,14 +40,35 @@ def _tensor(array: Any) -> Any:
     return None if array is None else _arrays.as_tensor(array, _torch)
 
 
+def _graphs() -> Any:
+    """Loaded late, since it imports torch's compiler."""
+    from nqk.compat import _torch_graphs
+
+    return _torch_graphs
+
+
+def _outside_graphs(function: Any) -> Any:
+    """torch.compile must not trace into Numba."""
+    return _torch.compiler.disable(function) if _torch.compiler.is_compiling() else function
+
+
+def _with_tensors(q: nqk.AffineTensor | nqk.BlockTensor) -> Any:
+    if isinstance(q, nqk.BlockTensor):
+        return BlockTensor(_tensor(q.data), q.format)
+    codes, scale, zeros, index = map(_tensor, (q.codes, q.scale, q.zero_point, q.group_index))
+    return AffineTensor(codes, scale, zeros, q.format, q.block, index, q.global_scale)
+
+
 class _Result:
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(_with_arrays(self).shape)
+    __iter__ = None
 
     @property
     def nbytes(self) -> int:
-        return int(_with_arrays(self).nbytes)
+        return int(_outside_graphs(lambda: _with_arrays(self).nbytes)())
+
+    def __getitem__(self, rows: Rows) -> Self:
+        some: Self = _outside_graphs(lambda: _with_tensors(_with_arrays(self)[rows]))()
+        return some
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +85,12 @@ class AffineTensor(_Result):
     format: str
     block: tuple[int, ...]
     group_index: Tensor | None = None
-    global_scale: float | None = None
+    global_scale: float | Tensor | None = None
+    """A tensor, if it was computed under torch.compile."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.codes.shape)
 
     def numpy(self) -> nqk.AffineTensor:
         """The same memory, as arrays.
@@ -70,11 +98,10 @@ class AffineTensor(_Result):
         >>> quantize(torch.ones(2, 4), "int4:row").numpy()
         AffineTensor(int4, shape=(2, 4), block=(1, 4))
         """
-        codes, scale, zeros = map(_arrays.as_array, (self.codes, self.scale, self.zero_point))
-        if self.format.startswith(("float4", "float6")):
-            codes, zeros = codes.view(self.format), zeros.view(self.format)
+        arrays = self.codes, self.scale, self.zero_point
         rest = self.format, self.block, self.group_index, self.global_scale
-        return nqk.AffineTensor(codes, scale, zeros, *rest)
+        q: nqk.AffineTensor = _outside_graphs(_operators.affine_result)(*arrays, *rest)
+        return q
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,13 +115,20 @@ class BlockTensor(_Result):
     data: Tensor
     format: str
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if _torch.compiler.is_compiling():
+            return tuple(_graphs().restored_shape(self.data, self.format))
+        return self.numpy().shape
+
     def numpy(self) -> nqk.BlockTensor:
         """The same memory, as an array.
 
         >>> quantize(torch.ones(2, 32), "q8_0").numpy()
         BlockTensor(q8_0, shape=(2, 32))
         """
-        return nqk.BlockTensor(self.data, self.format)
+        q: nqk.BlockTensor = _outside_graphs(nqk.BlockTensor)(self.data, self.format)
+        return q
 
 
 def cast(
@@ -111,8 +145,9 @@ def cast(
     >>> cast(torch.tensor([1.0, 1000.0]), "fp8", saturate=True).float()
     tensor([  1., 448.])
     """
-    known = [name for name in nqk.FORMATS if "float" in name and hasattr(_torch, name)]
-    name = _find_format(dtype, _Format, "dtype", known).name
+    if _torch.compiler.is_compiling():
+        return _graphs().cast(x, dtype, rounding, saturate, seed, out)
+    name = _operators.float_name(dtype)
     return _tensor(nqk.cast(x, name, rounding=rounding, saturate=saturate, seed=seed, out=out))
 
 
@@ -124,6 +159,8 @@ def round(
     >>> round(torch.tensor([0.5, -2.5], dtype=torch.bfloat16), "half_away")
     tensor([ 1., -3.], dtype=torch.bfloat16)
     """
+    if _torch.compiler.is_compiling():
+        return _graphs().round(x, mode, seed, out)
     return _tensor(nqk.round(x, mode, seed=seed, out=out))
 
 
@@ -147,11 +184,13 @@ def quantize(
     >>> quantize(torch.tensor([0.0, 1.0, 15.0]), "uint4").codes
     tensor([ 0,  1, 15], dtype=torch.uint8)
     """
-    q = nqk.quantize(x, format, block=block, **options)
-    if isinstance(q, nqk.BlockTensor):
-        return BlockTensor(_tensor(q.data), q.format)
-    codes, scale, zeros = map(_tensor, (q.codes, q.scale, q.zero_point))
-    return AffineTensor(codes, scale, zeros, q.format, q.block, None, q.global_scale)
+    if _torch.compiler.is_compiling():
+        fields = _graphs().quantize(x, format, block=block, **options)
+        return BlockTensor(*fields) if len(fields) == 2 else AffineTensor(*fields)
+    if isinstance(given := options.get("global_scale"), _torch.Tensor):
+        options["global_scale"] = float(given)
+    q: AffineTensor | BlockTensor = _with_tensors(nqk.quantize(x, format, block=block, **options))
+    return q
 
 
 def dequantize(
@@ -165,7 +204,27 @@ def dequantize(
     >>> dequantize(quantize(torch.tensor([0.0, 1.0, 15.0]), "uint4"), dtype=torch.bfloat16)
     tensor([ 0.,  1., 15.], dtype=torch.bfloat16)
     """
-    return _tensor(nqk.dequantize(_with_arrays(q), dtype=dtype, out=out))
+    if _torch.compiler.is_compiling():
+        return _graphs().dequantize(q, dtype, out)
+    return _tensor(nqk.dequantize(q, dtype=dtype, out=out))  # type: ignore[arg-type]
+
+
+def fake_quantize(
+    tensor: Tensor, format: str, *, block: Block = None, **options: Unpack[Options]
+) -> Tensor:
+    """The values that `tensor` has in `format`, in its own dtype, for quantization-aware training.
+
+    The options are those of `quantize`. A float format of 16 bits or more is a cast and back. The
+    gradient passes unchanged, as in the straight-through estimator.
+
+    >>> x = torch.tensor([0.0, 1.2, 15.0], requires_grad=True)
+    >>> y = fake_quantize(x, "uint4")
+    >>> y.tolist(), torch.autograd.grad(y.sum(), x)
+    ([0.0, 1.0, 15.0], (tensor([1., 1., 1.]),))
+    """
+    if not isinstance(tensor, _torch.Tensor):
+        raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
+    return _graphs().fake_quantize(tensor, format, block=block, **options)
 
 
 def round_weights(
@@ -188,6 +247,9 @@ def round_weights(
     >>> round_weights(layer, "int4:32", [torch.randn(100, 64)])
     {'weight': AffineTensor(int4, shape=(8, 64), block=(1, 32))}
     """
+    if _torch.compiler.is_compiling():
+        arguments = module, format, samples
+        return dict(_outside_graphs(round_weights)(*arguments, block=block, exclude=exclude))
     from nqk.compat._torch_layers import round_layers
 
     if not isinstance(module, _torch.nn.Module):

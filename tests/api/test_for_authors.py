@@ -76,7 +76,7 @@ def test_a_spelling_that_conflicts(format, options, cause):
         (lambda name: nqk.quantize(X[:0], "int4", scale_dtype=name), "float8"),
         (lambda name: nqk.quantize(X[:0], "fp4", scale_dtype=name), "float64"),
         (lambda name: nqk.dequantize(nqk.quantize(X[:0], "int4"), dtype=name), "float8_e5"),
-        (lambda name: nqk.quantize_linear(X[:0], 1.0, format=name), "nf4"),
+        (lambda name: nqk.quantize_linear(X[:0], 1.0, format=name), "q4_0"),
     ],
 )
 def test_an_error_suggests_only_what_works(call, wrong):

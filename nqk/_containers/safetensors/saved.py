@@ -1,4 +1,4 @@
-"""`nqk.save` and `nqk.load`: results in a safetensors file, with their codes packed."""
+"""`nqk.save` and `nqk.load`: results and arrays in a safetensors file, with codes packed."""
 
 import json
 import math
@@ -9,34 +9,59 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 import nqk
+from nqk._api.arrays import as_array, clean
 from nqk._api.results import with_arrays
 from nqk._containers.safetensors.header import BYTES, TYPE_OF_DTYPE, Entry, read_shard
 from nqk._containers.safetensors.writer import make_header
 from nqk._errors import CheckpointError
 from nqk._model.output import atomic_output
 from nqk._model.reading import SourceFile
-from nqk._model.tensors import StoredTensor
+from nqk._model.tensors import StoredTensor, StoredType
 
-_VERSION = 1
+_VERSIONS = _ONLY_RESULTS, _WITH_ARRAYS = "1", "2"
 _VERSION_KEY, _RESULTS_KEY, _CHECKSUM_KEY = "nqk.version", "nqk.results", "nqk.crc32"
 
 Result = nqk.AffineTensor | nqk.BlockTensor | nqk.GptqResult
 Arrays = dict[str, NDArray[Any]]
 
+_NUMBERS = {"bool": "BOOL"} | {
+    f"{sign}int{bits}": f"{sign.upper() or 'I'}{bits}"
+    for sign in ("", "u")
+    for bits in (8, 16, 32, 64)
+}
+_TYPES = {
+    # safetensors has no type for these with a byte for each element.
+    **dict.fromkeys(("int2", "uint2", "int4", "uint4"), BYTES),
+    **dict.fromkeys(("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"), BYTES),
+    **{name: StoredType(own, 1, np.dtype(name).itemsize) for name, own in _NUMBERS.items()},
+    **TYPE_OF_DTYPE,
+}
 
-def _taken_apart(result: object) -> tuple[dict[str, Any], Arrays]:
+
+def _plain(value: object, name: str) -> NDArray[Any]:
+    if not (hasattr(value, "__array__") or hasattr(value, "__dlpack__")):
+        kind = type(value).__name__
+        raise TypeError(f"{name!r} must be an array, or a result of quantize or gptq, not {kind}")
+    array = as_array(value)
+    if array.dtype.name not in _TYPES:
+        raise TypeError(f"{name!r} is an array of {array.dtype}, which safetensors cannot hold")
+    return clean(array)
+
+
+def _taken_apart(result: object, name: str) -> tuple[dict[str, Any], Arrays]:
     if isinstance(result, nqk.GptqResult):
-        facts, arrays = _taken_apart(result.tensor)
+        facts, arrays = _taken_apart(result.tensor, name)
         solving = float(result.loss).hex(), float(result.damp).hex(), int(result.dead_columns)
         return facts | {"gptq": solving}, arrays
     if isinstance(result, nqk.BlockTensor):
         return {"format": result.format}, {"data": result.data}
     if not isinstance(result, nqk.AffineTensor):
-        raise TypeError(f"only results of quantize and gptq are saved, not {type(result).__name__}")
-    facts = {name: getattr(result, name) for name in ("format", "shape", "block", "global_scale")}
+        array = _plain(result, name)
+        return {"dtype": array.dtype.name}, {"values": array}
+    facts = {key: getattr(result, key) for key in ("format", "shape", "block", "global_scale")}
     bits, zeros = int(nqk.FORMATS[result.format].bits), result.zero_point
     is_constant = zeros.tobytes() == zeros.flat[:1].tobytes() * zeros.size
     arrays = {
@@ -61,8 +86,8 @@ def _bytes_of(array: NDArray[Any]) -> memoryview:
     return np.ravel(array).view(np.uint8).data
 
 
-def save(path: str | os.PathLike[str], results: Mapping[str, Result]) -> None:
-    """Store results of `quantize` and `gptq` by name, in a safetensors file for `load`.
+def save(path: str | os.PathLike[str], results: Mapping[str, Result | ArrayLike]) -> None:
+    """Store arrays and results of `quantize` and `gptq` by name, in a safetensors file.
 
     The file appears whole or not at all, and replaces any that is there.
 
@@ -73,26 +98,27 @@ def save(path: str | os.PathLike[str], results: Mapping[str, Result]) -> None:
     facts = {}
     arrays: Arrays = {}
     for name, result in results.items():
-        facts[name], own = _taken_apart(with_arrays(result))
+        facts[name], own = _taken_apart(with_arrays(result), name)
         arrays |= {f"{name}.{part}": array for part, array in own.items()}
     text = json.dumps(facts, ensure_ascii=False)
     metadata = {
-        _VERSION_KEY: str(_VERSION),
+        # The oldest version that holds it, so that earlier releases open what they can.
+        _VERSION_KEY: _WITH_ARRAYS if any("dtype" in f for f in facts.values()) else _ONLY_RESULTS,
         _RESULTS_KEY: text,
         _CHECKSUM_KEY: _checksum(text, arrays),
     }
-    entries = [Entry(n, TYPE_OF_DTYPE.get(a.dtype.name, BYTES), a.shape) for n, a in arrays.items()]
+    entries = [Entry(n, _TYPES[a.dtype.name], a.shape) for n, a in arrays.items()]
     head, ranges = make_header(entries, metadata)
     with atomic_output(Path(path), [], force=True) as partial, partial.open("wb") as file:
         file.write(head)
         file.writelines(_bytes_of(arrays[name]) for name in ranges)
 
 
-def _read(tensor: StoredTensor) -> NDArray[Any]:
+def _read(tensor: StoredTensor, dtype: str | None) -> NDArray[Any]:
     data = np.empty(tensor.nbytes, np.uint8)
     with tensor.reader() as read:
         read(0, data)
-    return data.view(tensor.type.dtype or np.uint8).reshape(tensor.shape)
+    return data.view(dtype or tensor.type.dtype or np.uint8).reshape(tensor.shape)
 
 
 def _put_together(facts: dict[str, Any], arrays: Arrays, prefix: str) -> Iterator[Any]:
@@ -117,8 +143,8 @@ def _put_together(facts: dict[str, Any], arrays: Arrays, prefix: str) -> Iterato
         yield from (float.fromhex(loss), float.fromhex(damp), dead_columns)
 
 
-def load(path: str | os.PathLike[str]) -> dict[str, Result]:
-    """The results that `save` stored. A damaged or newer file raises `CheckpointError`.
+def load(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The results and arrays that `save` stored. A damaged or newer file raises `CheckpointError`.
 
     >>> nqk.save("layers.safetensors", {"up": nqk.quantize(np.ones((2, 64), "f"), "q8_0")})
     >>> nqk.load("layers.safetensors")
@@ -128,14 +154,21 @@ def load(path: str | os.PathLike[str]) -> dict[str, Result]:
     if not any(key.startswith("nqk.") for key in shard.metadata):
         raise CheckpointError(f"{path} was not written by nqk.save")
     version, text = (shard.metadata.get(key, "") for key in (_VERSION_KEY, _RESULTS_KEY))
-    if version.isdecimal() and float(version) > _VERSION:
+    if version.isdecimal() and float(version) > int(_VERSIONS[-1]):
         raise CheckpointError(f"{path} is of version {version}, which needs a newer nqk")
     try:
-        arrays = {tensor.name: _read(tensor) for tensor in shard.tensors}
-        if (version, shard.metadata[_CHECKSUM_KEY]) != (str(_VERSION), _checksum(text, arrays)):
+        every = json.loads(text)
+        dtypes = {f"{name}.values": facts.get("dtype") for name, facts in every.items()}
+        if unknown := set(dtypes.values()) - {None, *_TYPES}:
+            raise ValueError(f"it names the dtype {unknown.pop()!r}")
+        arrays = {tensor.name: _read(tensor, dtypes.get(tensor.name)) for tensor in shard.tensors}
+        if version not in _VERSIONS or shard.metadata[_CHECKSUM_KEY] != _checksum(text, arrays):
             raise ValueError("its checksum is wrong")
-        results: dict[str, Result] = {}
-        for name, facts in json.loads(text).items():
+        results: dict[str, Any] = {}
+        for name, facts in every.items():
+            if "dtype" in facts:
+                results[name] = arrays[f"{name}.values"]
+                continue
             if facts["format"] not in nqk.FORMATS:
                 raise CheckpointError(f"{path} holds {facts['format']}, which needs a newer nqk")
             tensor, *solving = _put_together(facts, arrays, f"{name}.")

@@ -9,9 +9,11 @@ from safetensors import safe_open
 import nqk
 from tests.support.block_cases import heavy_tailed
 from tests.support.compare import assert_same
+from tests.support.dlpack import Exported
 
 # In hex, since it is no model but has a model's suffix.
 VERSION_1 = Path(__file__).with_name("saved-1.hex")
+VERSION_2 = Path(__file__).with_name("saved-2.hex")
 
 
 def results():
@@ -20,6 +22,14 @@ def results():
     solved = nqk.gptq(x, np.diag(np.arange(32.0)), "uint4:8", act_order=True)
     odd = {"": nqk.quantize(1.5, "int8"), "é.\n": nqk.quantize(x[:0], "int4"), "solved": solved}
     return {format: nqk.quantize(x, format) for format in formats} | odd
+
+
+def results_and_arrays():
+    numbers = np.arange(6).reshape(2, 3)
+    names = "bool int8 uint16 int32 uint64 float16 bfloat16 float64 int4 float8_e5m2 float4_e2m1fn"
+    arrays = {name: numbers.astype(np.float32).astype(name) for name in names.split()}
+    odd = {"up.scale": np.array(0.5, np.float32), "empty": np.empty((0, 3), np.int16)}
+    return {"up": nqk.quantize(heavy_tailed((2, 8)), "int4:4")} | arrays | odd
 
 
 def assert_equal_results(loaded, expected):
@@ -36,13 +46,33 @@ def test_every_kind_comes_back(tmp_path):
         assert (file.metadata()["nqk.version"], file.get_tensor("int3:8.codes").size) == ("1", 24)
 
 
-def test_version_1_opens(tmp_path):
-    (path := tmp_path / "saved").write_bytes(bytes.fromhex(VERSION_1.read_text()))
-    assert_equal_results(nqk.load(path), results())
+def test_arrays_come_back_beside_results(tmp_path):
+    nqk.save(path := tmp_path / "saved.safetensors", results_and_arrays())
+    assert_equal_results(nqk.load(path), results_and_arrays())
+    with safe_open(path, "numpy") as file:
+        assert file.metadata()["nqk.version"] == "2"
+        for name in "bool", "int8", "uint16", "uint64":
+            assert_same(file.get_tensor(f"{name}.values"), results_and_arrays()[name])
 
 
-def test_no_changed_bit_goes_unnoticed(tmp_path):
-    expected = {"a": nqk.quantize(heavy_tailed((2, 8)), "int4:4")}
+def test_arrays_in_any_memory_order(tmp_path):
+    x = heavy_tailed((3, 5))
+    nqk.save(path := tmp_path / "saved", {"a": x.T, "b": x.astype(">f4"), "c": Exported(x)})
+    assert_equal_results(nqk.load(path), {"a": x.T.copy(), "b": x, "c": x})
+
+
+@pytest.mark.parametrize(
+    ("sample", "expected"), [(VERSION_1, results), (VERSION_2, results_and_arrays)]
+)
+def test_every_version_opens(sample, expected, tmp_path):
+    (path := tmp_path / "saved").write_bytes(bytes.fromhex(sample.read_text()))
+    assert_equal_results(nqk.load(path), expected())
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_no_changed_bit_goes_unnoticed(is_plain, tmp_path):
+    x = heavy_tailed((2, 8))
+    expected = {"a": x.astype(np.int16) if is_plain else nqk.quantize(x, "int4:4")}
     nqk.save(path := tmp_path / "saved", expected)
     whole = path.read_bytes()
     for place in range(len(whole)):
@@ -57,9 +87,10 @@ def test_no_changed_bit_goes_unnoticed(tmp_path):
 
 def test_a_newer_file_and_a_failed_save(tmp_path):
     nqk.save(path := tmp_path / "saved", {})
-    with pytest.raises(TypeError, match="not ndarray"):
-        nqk.save(path, {"a": np.ones(2)})
+    for value, cause in ({}, "'a' must be an array.*not dict"), (np.array(["b"]), "'a' is .* <U1"):
+        with pytest.raises(TypeError, match=cause):
+            nqk.save(path, {"a": value})
     assert nqk.load(path) == {}
-    path.write_bytes(path.read_bytes().replace(b'version":"1', b'version":"2'))
-    with pytest.raises(nqk.CheckpointError, match="version 2, which needs a newer nqk"):
+    path.write_bytes(path.read_bytes().replace(b'version":"1', b'version":"3'))
+    with pytest.raises(nqk.CheckpointError, match="version 3, which needs a newer nqk"):
         nqk.load(path)
