@@ -66,7 +66,7 @@ CASES = [
     Case("quantize int8 tensor", quantize("int8", None), {"copy": 2.5}),
     Case("quantize int8 column", quantize("int8", (-1, 1)), {"copy": 2.5}),
     Case("quantize uint4 32 down", quantize("uint4", (32, 1)), {"copy": 2.5}),
-    Case("pack_bits 4", packing.pack_nibbles()),
+    Case("pack_bits 4", packing.pack_nibbles(), _NEAR_COPY),
     Case("unpack_bits 4", packing.unpack_nibbles()),
     Case("search uint4 32", search("uint4", 32)),
     Case("search int8 tensor", search("int8", None), side=2048),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 __version__ = "0.1.0"
 
 if _TYPE_CHECKING:
+    from nqk import scalar as scalar
     from nqk._api.cast import cast as cast
     from nqk._api.concatenate import concatenate as concatenate
     from nqk._api.gptq import gptq as gptq
@@ -75,6 +76,8 @@ if not _TYPE_CHECKING:
     __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> object:
+        if name == "scalar":
+            return _import_module("nqk.scalar")
         if name not in _HOMES:
             raise AttributeError(f"module 'nqk' has no attribute {name!r}")
         import inspect

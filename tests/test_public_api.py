@@ -53,7 +53,7 @@ def value_lines(name, value):
 def python_lines(*, with_torch):
     """The modules that import torch are checked among the hosts' tests."""
     drop_ins = [m.name for m in pkgutil.iter_modules(nqk.compat.__path__) if m.name[0] != "_"]
-    names = ["nqk", *(f"nqk.compat.{name}" for name in drop_ins)]
+    names = ["nqk", "nqk.scalar", *(f"nqk.compat.{name}" for name in drop_ins)]
     for module in (import_module(n) for n in names if n.startswith(NEED_TORCH) == with_torch):
         for name in module.__all__:
             # The installed gguf decides which of these there are; tests/compat/ checks them.

@@ -134,6 +134,7 @@ def test_every_public_function_is_guarded_in_the_quick_comparison():
     pinned = (ROOT / "tests/public_api.txt").read_text(encoding="utf-8")
     functions = set(re.findall(r"^(nqk[\w.]*\.[a-z]\w*)\(", pinned, re.MULTILINE))
     functions -= {name for name in functions if name.endswith("Tensor.numpy")}  # only views
+    functions -= {name for name in functions if ".scalar." in name}  # steps of guarded kernels
     assert set(GUARDS) == functions - DO_NO_WORK | {"nqk.Hessian.matrix"}
     quick = {case.name for case in QUICK if case.is_compared}
     assert {name for names in GUARDS.values() for name in names} <= quick

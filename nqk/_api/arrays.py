@@ -153,7 +153,7 @@ def target(array: Array) -> Array:
 def source(array: Array) -> Array:
     """A clean array as a kernel's input. It is always read-only, so one kernel serves both."""
     flat = target(array)
-    flat.setflags(write=False)
+    flat.setflags(False)  # type: ignore[call-arg]  # `write`, which is slower by name
     return flat
 
 

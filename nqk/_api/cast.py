@@ -22,7 +22,7 @@ from nqk._api.arrays import (
 )
 from nqk._api.encodings import encoding_of, holds_nan
 from nqk._api.output import Output
-from nqk._api.rounding import mode_and_seed
+from nqk._api.rounding import CAST_MODES, mode_and_seed
 from nqk._api.values import largest_magnitude, refuse_first
 from nqk._formats import E8M0, ExponentFormat, FloatFormat, find_format
 from nqk._kernels.cast import cast_directed, cast_nearest
@@ -32,7 +32,6 @@ from nqk._runtime.float_mode import in_standard_float_mode
 from nqk._runtime.parallel import parallel_for
 from nqk._runtime.vector import LANES
 
-_ROUNDINGS = ("half_even", "toward_zero", "stochastic")
 _FAMILIES: tuple[type[FloatFormat | ExponentFormat], ...] = (FloatFormat, ExponentFormat)
 _SPELLINGS: Any = str, type, np.dtype
 _SMALL = 1 << 16  # elements, which stay on the calling thread
@@ -91,16 +90,16 @@ def cast(
     >>> nqk.cast(np.float32([1.004, 1e6]), "fp16", saturate=True).tolist()
     [1.00390625, 65504.0]
     """
-    x, is_usual = as_array_once(x), rounding == "half_even" and seed is None and out is None
+    is_usual = rounding == "half_even" and seed is None and out is None
     if is_usual and (result := _small_cast(x, dtype, bool(saturate))) is not None:
         return result
-    row = find_format(dtype, _FAMILIES, "dtype")
+    row, x = find_format(dtype, _FAMILIES, "dtype"), as_array_once(x)
     if isinstance(x, np.ndarray) and x.dtype == E8M0:
         x = _widened_exponents(clean(x))
     if isinstance(row, ExponentFormat):
-        mode, _ = mode_and_seed(rounding, seed, _ROUNDINGS[:2])
+        mode, _ = mode_and_seed(rounding, seed, CAST_MODES[:2])
         return _as_exponents(x, mode == HALF_EVEN, bool(saturate), out)
-    mode, word = mode_and_seed(rounding, seed, _ROUNDINGS)
+    mode, word = mode_and_seed(rounding, seed, CAST_MODES)
     given = MINIFLOATS.get(x.dtype) if isinstance(x, np.ndarray) else None
     values = floats_in_any_order(x, "x") if given is None else as_array(x)
     output = Output(out, values.shape, row.dtype, x)

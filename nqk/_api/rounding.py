@@ -14,6 +14,8 @@ from nqk._runtime.float_mode import in_standard_float_mode
 from nqk._runtime.parallel import parallel_for
 from nqk._runtime.vector import LANES
 
+CAST_MODES = ("half_even", "toward_zero", "stochastic")
+
 
 def mode_and_seed(mode: str, seed: int | None, allowed: Sequence[str]) -> tuple[int, int]:
     """A rounding mode's number, and a seed as the signed word that kernels take."""

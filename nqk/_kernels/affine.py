@@ -18,7 +18,7 @@ from nqk._kernels.floats import (
     to_working,
     working_type,
 )
-from nqk._kernels.grids import Grid, code_for, least_steps, level_of
+from nqk._kernels.grids import Grid, code_for, least_steps, restored
 from nqk._kernels.layout import COMMON_RUN, Pattern, locate, locate_tile, run_length
 from nqk._runtime.arithmetic import absolute, convert, select, splat
 from nqk._runtime.jit import by_type, inline, kernel, subroutine
@@ -190,8 +190,8 @@ def _decode_vector(
     """True if a value was too far outside the output's range to be clamped."""
     scale, zero_point = parameters
     fetch_stream(codes, at, LANES)
-    steps = level_of(load(codes, at, count), grid, scale) - zero_point
-    values, is_lost = steps * scale, False
+    steps, values = restored(load(codes, at, count), scale, zero_point, grid)
+    is_lost = False
     if clamp and any_lane(absolute(values) > largest_of(out)):
         nearest = least_steps(steps, grid) * absolute(scale)
         is_lost = any_lane((nearest > largest_of(out)) & first_lanes(count))

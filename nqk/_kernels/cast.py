@@ -28,15 +28,13 @@ from nqk._runtime.vector import WIDE, Vector
 
 
 @by_type
-def _load_exactly(x: Any, source: Any, at: Any, count: Any) -> Any:
-    """A NaN keeps every bit, where the CPU's own float16 conversion would quiet it."""
+def exactly(stored: Any, source: Any) -> Any:
+    """Working floats. A NaN keeps every bit, where the CPU's float16 conversion would quiet it."""
     if source != types.none:
-        return lambda x, source, at, count: from_minifloat(load_lanes(WIDE, x, at, count), source)
-    if x.dtype != types.int16:
-        return lambda x, source, at, count: to_working(load_lanes(WIDE, x, at, count))
-    return lambda x, source, at, count: widen(
-        convert(bitcast(load_lanes(WIDE, x, at, count), np.uint16), np.uint32), FLOAT16
-    )
+        return lambda stored, source: from_minifloat(stored, source)
+    if stored.element != types.int16:
+        return lambda stored, source: to_working(stored)
+    return lambda stored, source: widen(convert(bitcast(stored, np.uint16), np.uint32), FLOAT16)
 
 
 def _nearest_standard(values: Vector, out: Array, target: None, saturate: bool) -> Vector:
@@ -49,7 +47,8 @@ def _nearest_float64(values: Vector, out: Array, target: None, saturate: bool) -
 
 
 @by_type
-def _nearest(values: Any, out: Any, target: Any, saturate: Any) -> Any:
+def nearest(values: Any, out: Any, target: Any, saturate: Any) -> Any:
+    """Rounded to nearest even, as elements of `out`."""
     if target != types.none:
         return lambda values, out, target, saturate: to_minifloat(values, target, saturate)
     return _nearest_float64 if out.dtype == types.float64 else _nearest_standard
@@ -68,8 +67,8 @@ def cast_nearest(
     """Round to nearest even, or widen."""
     for at in range(start, stop, WIDE):
         fetch_stream(x, at, WIDE)
-        values = _load_exactly(x, source, at, stop - at)
-        stream(out, at, _nearest(values, out, target, saturate), stop - at)
+        values = exactly(load_lanes(WIDE, x, at, stop - at), source)
+        stream(out, at, nearest(values, out, target, saturate), stop - at)
 
 
 @inline
@@ -102,6 +101,24 @@ def _encoding(out: Any, target: Any) -> Any:
     return lambda out, target: target
 
 
+@inline
+def directed(
+    values: Vector,
+    out: Array,
+    target: Encoding | None,
+    saturate: bool,
+    mode: int,
+    seed: int,
+    at: int,
+) -> Vector:
+    """Rounded toward zero or stochastically, as elements of `out`."""
+    encoding = _encoding(out, target)
+    magnitude = _directed_codes(values, encoding, mode, seed, at)
+    if saturate:
+        magnitude = minimum(magnitude, encoding.largest)
+    return _as_stored(finish(magnitude, values, encoding), out)
+
+
 @kernel
 def cast_directed(
     x: Array,
@@ -115,11 +132,7 @@ def cast_directed(
     stop: int,
 ) -> None:
     """Round toward zero or stochastically, to a format narrower than the working type."""
-    encoding = _encoding(out, target)
     for at in range(start, stop, WIDE):
         fetch_stream(x, at, WIDE)
-        values = _load_exactly(x, source, at, stop - at)
-        magnitude = _directed_codes(values, encoding, mode, seed, at)
-        if saturate:
-            magnitude = minimum(magnitude, encoding.largest)
-        stream(out, at, _as_stored(finish(magnitude, values, encoding), out), stop - at)
+        values = exactly(load_lanes(WIDE, x, at, stop - at), source)
+        stream(out, at, directed(values, out, target, saturate, mode, seed, at), stop - at)

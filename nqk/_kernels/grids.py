@@ -11,7 +11,8 @@ from nqk._kernels.floats import Encoding
 from nqk._kernels.minifloats import from_minifloat, to_minifloat
 from nqk._kernels.normal_floats import nf4_code, nf4_level
 from nqk._runtime.arithmetic import absolute, clip, convert, round_half_even, select
-from nqk._runtime.jit import by_type
+from nqk._runtime.jit import by_type, inline
+from nqk._runtime.vector import Vector
 
 
 class IntegerGrid(NamedTuple):
@@ -84,6 +85,13 @@ def level_of(codes: Any, grid: Any, like: Any) -> Any:
     if grid.instance_class is NormalGrid:
         return lambda codes, grid, like: convert(nf4_level(convert(codes, np.int32)), like)
     return lambda codes, grid, like: convert(from_minifloat(codes, grid.encoding), like)
+
+
+@inline
+def restored(codes: Vector, scale: Vector, zero_point: Vector, grid: Grid) -> tuple[Vector, Vector]:
+    """The codes' steps from zero, and their values."""
+    steps = level_of(codes, grid, scale) - zero_point
+    return steps, steps * scale
 
 
 @by_type

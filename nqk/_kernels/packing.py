@@ -1,12 +1,13 @@
 """Packing codes of up to 8 bits, low bits first. A 64-bit lane holds eight codes."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
-from nqk._runtime.arithmetic import bitcast
+from nqk._runtime.arithmetic import bitcast, splat
 from nqk._runtime.jit import specialized
-from nqk._runtime.lanes import shuffler
+from nqk._runtime.lanes import greatest_lane, shuffler
 from nqk._runtime.memory import Array, load_lanes, store
 
 CODES_IN_A_STEP = 64
@@ -18,18 +19,27 @@ def _in_each_field(bits: int, field: int) -> np.uint64:
 
 
 @specialized
-def packer(bits: int) -> Callable[..., None]:
+def packer(bits: int) -> Callable[..., tuple[int, int]]:
     ones, twos, fours = (_in_each_field(bits * n, 16 * n) for n in (1, 2, 4))
-    close_gaps = shuffler(8 * word + byte for word in range(8) for byte in range(bits))
+    run = 8 // math.gcd(bits, 8)  # the fewest codes that fill whole bytes
+    firsts, half = range(0, CODES_IN_A_STEP, run), 1 << bits - 1
+    close_gaps = shuffler(first + byte for first in firsts for byte in range(run * bits // 8))
 
-    def pack(codes: Array, data: Array, start: int, stop: int) -> None:
+    def pack(codes: Array, data: Array, start: int, stop: int) -> tuple[int, int]:
+        """Returns bytes whose top bit is the highest of any code, and of any code plus `half`."""
+        plain = raised = splat(0, load_lanes(CODES_IN_A_STEP, codes, start, 0))
         for at in range(start, stop, CODES_IN_A_STEP):
-            words = bitcast(load_lanes(CODES_IN_A_STEP, codes, at, stop - at), np.uint64)
-            words = (words & ones) | ((words >> 8) & ones) << bits
-            words = (words & twos) | ((words >> 16) & twos) << 2 * bits
-            words = (words & fours) | ((words >> 32) & fours) << 4 * bits
+            given = load_lanes(CODES_IN_A_STEP, codes, at, stop - at)
+            plain, raised, words = plain | given, raised | (given + half), bitcast(given, np.uint64)
+            if run > 1:
+                words = (words & ones) | ((words >> 8) & ones) << bits
+            if run > 2:
+                words = (words & twos) | ((words >> 16) & twos) << 2 * bits
+            if run > 4:
+                words = (words & fours) | ((words >> 32) & fours) << 4 * bits
             first = (at >> 3) * bits
             store(data, first, close_gaps(bitcast(words, np.uint8)), len(data) - first)
+        return greatest_lane(plain), greatest_lane(raised)
 
     return pack
 

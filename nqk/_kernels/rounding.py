@@ -27,7 +27,7 @@ HALF_EVEN, HALF_AWAY, HALF_UP, TOWARD_ZERO, FLOOR, CEIL, STOCHASTIC = range(len(
 
 
 @inline
-def _rounded(values: Vector, mode: int, seed: int, at: int) -> Vector:
+def _whole(values: Vector, mode: int, seed: int, at: int) -> Vector:
     if mode == HALF_EVEN:
         return round_half_even(values)
     if mode == TOWARD_ZERO:
@@ -50,11 +50,16 @@ def _rounded(values: Vector, mode: int, seed: int, at: int) -> Vector:
     return copysign(select(away, whole + 1, whole), values)
 
 
+@inline
+def rounded(values: Vector, mode: int, seed: int, at: int) -> Vector:
+    """`at` is the first lane's index."""
+    quieted = bitcast(bits_of(values) | encoding_of(values).nan, values)
+    return select(values != values, quieted, _whole(values, mode, seed, at))
+
+
 @kernel
 def round_range(x: Array, out: Array, mode: int, seed: int, start: int, stop: int) -> None:
     for at in range(start, stop, WIDE):
         fetch_stream(x, at, WIDE)
         values = to_working(load_lanes(WIDE, x, at, stop - at))
-        quieted = bitcast(bits_of(values) | encoding_of(values).nan, values)
-        result = select(values != values, quieted, _rounded(values, mode, seed, at))
-        stream_floats(out, at, result, stop - at)
+        stream_floats(out, at, rounded(values, mode, seed, at), stop - at)

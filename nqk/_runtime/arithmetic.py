@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 
 from nqk._runtime.instruction import Emitted, call, instruction, mangled
-from nqk._runtime.vector import VectorType, as_vector, common_type, compare, lanewise
+from nqk._runtime.vector import VectorType, as_vector, common_type, compare, lanes_of, lanewise
 
 
 def _llvm_function(name: str) -> Callable[..., Any]:
@@ -139,8 +139,8 @@ def hardware_from_float16(bits: Any) -> Emitted:
     """16-bit patterns to float32. Only for a target that converts float16."""
 
     def generate(_: Any, builder: Any, value: Any) -> Any:
-        halves = builder.bitcast(value, ir.VectorType(ir.HalfType(), bits.lanes))
-        return builder.fpext(halves, ir.VectorType(ir.FloatType(), bits.lanes))
+        halves = builder.bitcast(value, lanes_of(ir.HalfType(), bits.lanes))
+        return builder.fpext(halves, lanes_of(ir.FloatType(), bits.lanes))
 
     return VectorType(types.float32, bits.lanes), generate
 
@@ -150,7 +150,7 @@ def hardware_to_float16(values: Any) -> Emitted:
     """float32 to 16-bit patterns, to nearest even. Only for a target that converts float16."""
 
     def generate(_: Any, builder: Any, value: Any) -> Any:
-        halves = builder.fptrunc(value, ir.VectorType(ir.HalfType(), values.lanes))
-        return builder.bitcast(halves, ir.VectorType(ir.IntType(16), values.lanes))
+        halves = builder.fptrunc(value, lanes_of(ir.HalfType(), values.lanes))
+        return builder.bitcast(halves, lanes_of(ir.IntType(16), values.lanes))
 
     return VectorType(types.uint16, values.lanes), generate

@@ -40,7 +40,8 @@ def _roots() -> list[Path]:
 
 
 @cache
-def _key() -> str:
+def key() -> str:
+    """A digest of all that a kernel is compiled from."""
     tools = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
     machine = target.TRIPLE, target.CPU_NAME, target.FEATURES
     options = settings.checks_bounds(), settings.optimization()
@@ -53,10 +54,10 @@ def _key() -> str:
 def _folders() -> list[Path]:
     """None once the sources change: this process would file its old code under their new key."""
     try:
-        key = _key()
+        name = f"kernels-{key()}"
     except OSError:
         return []
-    return [root / f"kernels-{key}" for root in _roots()] if sources.are_as_imported() else []
+    return [root / name for root in _roots()] if sources.are_as_imported() else []
 
 
 def _paths(name: str, signature: object) -> list[Path]:

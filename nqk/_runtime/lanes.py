@@ -24,7 +24,20 @@ _ROUNDS = _LANE_PAIRS, _PAIR_PAIRS, _QUAD_PAIRS, _HALF_PAIRS
 def lane_numbers(like: Any) -> Emitted:
     """0, 1, 2 and so on, in a vector like `like`, or of elements like its own."""
     vector = like if isinstance(like, VectorType) else VectorType(element_of(like))
-    return vector, lambda context, *_: context.get_value_type(vector)(list(range(vector.lanes)))
+    numbers = 0 if vector.lanes == 1 else list(range(vector.lanes))
+    return vector, lambda context, *_: context.get_value_type(vector)(numbers)
+
+
+@instruction
+def one_lane(number: Any) -> Emitted:
+    """A number as a vector, which the functions that work on each lane by itself can take."""
+    return VectorType(number, 1), lambda _, __, value: value
+
+
+@instruction
+def only_lane(vector: Any) -> Emitted | None:
+    """The number in a vector of one lane."""
+    return (vector.element, lambda _, __, value: value) if vector.lanes == 1 else None
 
 
 @instruction

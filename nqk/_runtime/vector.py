@@ -40,11 +40,16 @@ class VectorType(types.Type):  # type: ignore[misc]
         return bool(getattr(self.element, "signed", False))
 
 
+def lanes_of(element: Any, lanes: int) -> Any:
+    """LLVM's type. One lane is a plain number, since LLVM vectorizes only loops over those."""
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
 @extending.register_model(VectorType)
 class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, vector: VectorType) -> None:
         element = manager.lookup(vector.element).get_value_type()
-        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+        super().__init__(manager, vector, lanes_of(element, vector.lanes))
 
 
 def common_type(*operands: Any) -> VectorType | None:
@@ -61,9 +66,8 @@ def common_type(*operands: Any) -> VectorType | None:
 def as_vector(context: Any, builder: Any, value: Any, given: Any, vector: VectorType) -> Any:
     if isinstance(given, VectorType):
         return value
-    return repeated(
-        builder, converted(context, builder, value, given, vector.element), vector.lanes
-    )
+    number = converted(context, builder, value, given, vector.element)
+    return number if vector.lanes == 1 else repeated(builder, number, vector.lanes)
 
 
 def lanewise(operation: Callable[..., Any], *operands: Any, result: Any = None) -> Emitted | None:

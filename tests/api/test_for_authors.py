@@ -16,7 +16,7 @@ X = weights((4, 256), "float32")
 DROP_INS = "nqk.compat.gguf", "nqk.compat.onnx", "nqk.compat.tinytorch"
 
 
-@pytest.mark.parametrize(("value", "module"), list(public_objects("nqk", *DROP_INS)))
+@pytest.mark.parametrize(("value", "module"), list(public_objects("nqk", "nqk.scalar", *DROP_INS)))
 def test_every_docstring_has_an_example_that_runs(value, module, tmp_path, monkeypatch):
     assert_example_runs(value, module, tmp_path, monkeypatch)
 
