@@ -99,6 +99,7 @@ class Onnx(MixedContainer):
         if weight is None:
             return selection.reason_to_keep(tensor.name) or "not a matrix of floats"
         doubt = "small" if tensor.size < least else weight.doubt
+        doubt = doubt or ("a mask" if self.model.is_mask(tensor) else None)
         if reason := selection.reason_to_keep(tensor.name, *weight.node_names, by_default=doubt):
             return reason
         if self._scheme.bits == 16:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
+from nqk._containers.onnx.graph import attributes_of
 from nqk._containers.onnx.options import OnnxOptions
 from nqk._containers.onnx.pairs import PairedStorage
 from nqk._containers.onnx.weights import Weight
@@ -156,7 +157,10 @@ class Scheme:
             block = max(whole if whole and "table" in roles else sizes)
             if has_kernel and (whole or "table" not in roles):
                 layout = "MatMulNBits" if has_products else "GatherBlockQuantized"
-        scales = "float16" if layout != "plain" and types == {FLOAT16} else "float32"
+        # Before Gemm's alpha scales it, a product may not fit float16.
+        has_alpha = any(attributes_of(use.node).get("alpha", 1) != 1 for use in uses)
+        is_half = layout != "plain" and types == {FLOAT16} and not has_alpha
+        scales = "float16" if is_half else "float32"
         format = FORMATS[f"uint{bits}"]
         return Form(
             layout, Storage(format, block, bool(self.symmetric), scales, self._searches), shape

@@ -1,14 +1,14 @@
 """An ONNX graph with its subgraphs: which value a name means, who uses it, and if it is fixed."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, checker, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 CONTRIB = "com.microsoft"  # the domain of ONNX Runtime's own operators
@@ -89,36 +89,25 @@ def check_wiring(scope: Scope) -> None:
         raise ValueError(f"its nodes form a cycle through {error.args[1][0]}") from None
 
 
-def without_functions(model: ModelProto) -> ModelProto:
-    """The model with each call of its own functions replaced by the function's nodes."""
-    if not model.functions:
-        return model
+def nodes_within(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """The nodes, and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from nodes_within(attribute.g.node)
 
-    def calls(nodes: Any) -> Iterator[tuple[str, str]]:
-        for node in nodes:
-            yield node.domain, node.op_type
-            yield from (call for attribute in node.attribute for call in calls(attribute.g.node))
 
-    made = {(own.domain, own.name): [*calls(own.node)] for own in model.functions}
-    made["", ""], sizes = [*calls(model.graph.node)], dict[tuple[str, str], int]()
-    try:
-        for name in TopologicalSorter(made).static_order():
-            sizes[name] = 1 + sum(sizes[call] for call in made.get(name, ()))
-    except CycleError as error:
-        raise ValueError(f"the function {error.args[1][0][1]} calls itself") from None
-    if sizes["", ""] > MOST_NODES:
-        raise ValueError(f"with its functions, it has more than {MOST_NODES:,} nodes")
-    from onnx.inliner import inline_local_functions
-
-    try:
-        return inline_local_functions(model)
-    except (RuntimeError, checker.ValidationError) as error:
-        raise ValueError(f"its functions do not fit their calls: {error}") from None
+def opsets_of(model: ModelProto) -> dict[str, int]:
+    """Each domain's version. Of two entries, ONNX Runtime takes the last."""
+    versions: dict[str, int] = {}
+    for entry in model.opset_import:
+        domains = STANDARD_DOMAINS if entry.domain in STANDARD_DOMAINS else [entry.domain]
+        versions |= dict.fromkeys(domains, entry.version)
+    return versions
 
 
 def standard_opset(model: ModelProto) -> int:
-    imports = model.opset_import
-    return max((entry.version for entry in imports if entry.domain in STANDARD_DOMAINS), default=0)
+    return opsets_of(model).get("", 0)
 
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:

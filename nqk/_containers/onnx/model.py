@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from nqk._containers.onnx.graph import MOST_AXES, Scope, check_wiring, without_functions
+from nqk._containers.onnx.functions import without_functions
+from nqk._containers.onnx.graph import MOST_AXES, Scope, check_wiring
 from nqk._containers.onnx.parsing import is_in_own_file, parse
 from nqk._containers.onnx.weights import Weight, find_weights, gain_before
 from nqk._errors import CheckpointError
@@ -30,6 +31,7 @@ from nqk._model.tensors import (
 _LONGEST_AXIS = 1 << 40
 _STRIP_WEIGHTS = 1 << 24
 _OUTLIER_GAIN = 5  # times the gains' root mean square
+_MASKED = -1e4  # The mildest value that masks use.
 _NARROW_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 
 
@@ -184,6 +186,14 @@ class OnnxModel(Model):
                     if squares.max() > _OUTLIER_GAIN**2 * squares.mean():
                         return True
         return False
+
+    def is_mask(self, tensor: StoredTensor) -> bool:
+        """Whether it is a causal mask whose rows are looked up, by its top right corner."""
+        if {use.role for use in self.weights[tensor.name].uses} != {"table"}:
+            return False
+        with (stored := getattr(tensor, "stored", tensor)).reader() as read:
+            read(stored.shape[1] - 1, corner := np.empty(stored.type.block_bytes, np.uint8))
+        return float(stored.type.decode(corner)[0]) <= _MASKED
 
     def load(self, names: Collection[str]) -> None:
         """Puts the data of these tensors back into the graph, if the model's own file holds it."""

@@ -26,7 +26,7 @@ from nqk._containers.onnx.weights import Use, Weight
 _CONTRIB_OPERATORS = "MatMulNBits", "GatherBlockQuantized", "DynamicQuantizeMatMul"
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level
 _LEAST_PEAK = 1e-30  # A token of zeros is divided by this.
-_FIRST_OPSET_WITH_INPUTS = {"Slice": 10, "ReduceMax": 18}
+_FIRST_OPSET_WITH_INPUTS = {"Slice": 10, "ReduceMax": 18, "ReduceMin": 18}
 """Before it, the operator's axes and bounds are attributes."""
 
 
@@ -94,6 +94,7 @@ class _Builder:
     def __init__(self, model: ModelProto, root: Scope, scheme: Scheme) -> None:
         self._graph, self._scheme = model.graph, scheme
         self._taken = {name for scope in root.walk() for name in scope.values}
+        self._taken |= {own.name for scope in root.walk() for own in scope.graph.value_info}
         self._numbers: dict[str, Iterator[int]] = defaultdict(count)
         self._made: dict[object, Any] = {}
         self.at_load: list[NodeProto] = []
@@ -216,18 +217,27 @@ class _Builder:
         dtype = helper.tensor_dtype_to_np_dtype(kind)
         return x if factor == 1 else self._add("Mul", x, self._constant(factor, dtype))
 
+    def _quantized(self, x: str, ends: str) -> list[str]:
+        """Codes, scale and zero point. `ends` has each token's range, of which NaN is left out."""
+        ends = self._add("Where", self._add("IsNaN", ends), self._constant(0), ends)
+        self._add("DynamicQuantizeLinear", ends)
+        grid = [*map(self.fresh, ("nqk_scale", "nqk_zero_point"))]
+        self._nodes[-1].output.extend(grid)
+        return [self._add("QuantizeLinear", x, *grid), *grid]
+
     def _integer_product(self, use: Use, x: str, codes: str, scale: str) -> str:
         """Each token is divided by its largest magnitude, so that it gets a scale of its own."""
         is_standard = self._scheme.opset >= FIRST_OPSET_WITH_DYNAMIC_QUANTIZE
         if (key := (use.scope, x)) not in self._made:  # Products of one input share this.
             x = self._cast(x, use.type, FLOAT)
-            peak = self._add("ReduceMax", self._add("Abs", x), axes=[-1])
-            peak = self._add("Add", peak, self._constant(_LEAST_PEAK))
-            inputs = [self._add("Div", x, peak)]
+            ends = x
             if is_standard:
-                self._add("DynamicQuantizeLinear", *inputs)
-                self._nodes[-1].output.extend(map(self.fresh, ("nqk_scale", "nqk_zero_point")))
-                inputs = list(self._nodes[-1].output)
+                pair = (self._add(kind, x, axes=[-1]) for kind in ("ReduceMin", "ReduceMax"))
+                ends = self._add("Concat", *pair, axis=-1)
+            peak = self._add("ReduceMax", self._add("Abs", ends), axes=[-1])
+            peak = self._add("Add", peak, self._constant(_LEAST_PEAK))
+            x = self._add("Div", x, peak)
+            inputs = self._quantized(x, self._add("Div", ends, peak)) if is_standard else [x]
             self._made[key] = peak, inputs
         (peak, inputs), columns = self._made[key], self._once("Transpose", codes)
         if is_standard:  # ONNX Runtime fuses these into one kernel.

@@ -19,11 +19,12 @@ from nqk._containers.onnx.graph import (
 from nqk._storage import DEFAULT_BLOCK
 
 FLOAT_TYPES = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE
+RECURRENT = "LSTM", "GRU", "RNN"
 
 _WEIGHT_INPUTS: dict[str, dict[str, tuple[int, ...]]] = {
     "": dict.fromkeys(("MatMul", "Gemm", "Einsum"), (0, 1))
     | dict.fromkeys(("Conv", "ConvTranspose", "DeformConv"), (1,))
-    | dict.fromkeys(("LSTM", "GRU", "RNN"), (1, 2)),
+    | dict.fromkeys(RECURRENT, (1, 2)),
     CONTRIB: dict.fromkeys(("FusedMatMul", "FusedGemm", "FusedConv", "Attention"), (1,))
     | {"EmbedLayerNormalization": (2, 3), "MoE": (2, 4, 6)},
 }
@@ -131,7 +132,10 @@ class Weight:
             return path._replace(is_flipped=path.is_flipped == stays)
         else:
             self.is_direct = False
-            if set(places) <= set(_WEIGHT_INPUTS.get(domain, {}).get(node.op_type, ())):
+            weight_inputs = _WEIGHT_INPUTS.get(domain, {}).get(node.op_type, ())
+            if is_matrix and kind == "Gather" and scope.find(node.input[-1]) not in sizes:
+                weight_inputs = (0,)  # A table with a column for each entry.
+            if set(places) <= set(weight_inputs):
                 self.uses.append(Use(scope, node, "other", False, path.type))
             elif (kind in _REARRANGING - {"Cast"} and places == [0]) or (
                 kind in _COMBINING and self._leads(scope, node, sizes)

@@ -6,9 +6,9 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import nqk
-from devtools.onnx_models import matmul_model, op_types, restoring_model
+from devtools.onnx_models import graph_of, info, matmul_model, op_types, restoring_model
 from nqk.compat.onnx import qdq_to_dq, quantize_matmuls
-from tests.containers.onnx.support import every_layer, run
+from tests.containers.onnx.support import every_layer, node, run
 from tests.containers.onnx.test_quantize import W, external_model, outputs, restored
 from tests.support.limits import capped_refusal, run_capped
 
@@ -85,6 +85,22 @@ def test_absurd_shapes(tmp_path, dims, cause):
     assert cause in capped_refusal("quantize", source, tmp_path / "out.onnx", "--format=int4")
 
 
+def unsorted(model):
+    model.graph.node.extend([node("Relu", "a", "b"), node("Relo", "y", "a")])
+
+
+def mistyped(model):
+    model.graph.node.append(node("Relu", "y", "a"))
+    model.graph.value_info.append(info("a", [1], "int64"))
+
+
+def cyclic(model):
+    branch = graph_of([node("Not", "c", "a")], [], [info("a", [], "bool")])
+    choice = node("If", "f", "b", then_branch=branch, else_branch=branch)
+    model.graph.node.extend([choice, node("Not", "b", "c")])
+    model.graph.input.append(info("f", [], "bool"))
+
+
 def setting(change):
     return lambda model: setattr(*change(model))
 
@@ -96,6 +112,15 @@ def setting(change):
         (setting(lambda m: (m.graph.node[0], "domain", "own")), "No opset import for domain"),
         (setting(lambda m: (m.opset_import[0], "version", 6)), "opset 6.*version_converter"),
         (setting(lambda m: (m, "ir_version", 0)), "IR version is 0"),
+        (setting(lambda m: (m, "ir_version", 99)), "IR version 99.*newer onnx"),
+        (setting(lambda m: (m.opset_import[0], "version", 99)), "opset 99.*newer onnx"),
+        (setting(lambda m: (m.graph.output[0].type.tensor_type, "elem_type", 99)), "unknown type"),
+        (lambda m: m.graph.node.add(op_type="GRU", input="xww", output="h"), "no hidden_size"),
+        (lambda m: m.graph.node.add(op_type="Not", input="y", output="n"), "unsupported type"),
+        (lambda m: m.graph.node.append(node("Softmax", "y", "s", axis=5)), "'axis' must be"),
+        (unsorted, "No Op registered for Relo"),
+        (mistyped, "elem type differs"),
+        (cyclic, "a cycle through"),
         (setting(lambda m: (m.graph.input[0].type.tensor_type, "elem_type", 7)), "types or shapes"),
         (lambda m: m.graph.input[0].ClearField("type"), "'type' of 'value_info' is required"),
         (lambda m: m.graph.initializer[0].dims.reverse(), "types or shapes do not fit"),

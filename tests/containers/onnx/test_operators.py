@@ -12,6 +12,7 @@ import nqk
 from devtools.onnx_models import graph_of, info, initializers, matmul_model, normal, op_types
 from tests.cli.support import run_here
 from tests.containers.onnx.support import (
+    TOLERANCES,
     assert_close,
     converted,
     errors,
@@ -58,8 +59,8 @@ def test_every_layer(tmp_path, opset, dtype, format, standard):
 @pytest.mark.parametrize(
     ("format", "options", "product", "lookup"),
     [
-        ("int8", {}, {"MatMulIntegerToFloat", "DynamicQuantizeMatMul"}, True),
-        ("int8", {"standard_ops": True}, {"MatMulIntegerToFloat", "DynamicQuantizeMatMul"}, False),
+        ("int8", {}, {"MatMulIntegerToFloat"}, True),
+        ("int8", {"standard_ops": True}, {"MatMulIntegerToFloat"}, False),
         ("int8", {"float_activations": True}, set(), True),
         ("int4", {}, {"MatMulNBits"}, True),
         ("int4", {"standard_ops": True}, set(), False),
@@ -162,6 +163,46 @@ def test_each_token_has_its_own_scale(tmp_path, opset):
     assert run(path, {"x": x[:0]})[0].shape == (0, 160)
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_a_token_that_is_not_finite_spoils_no_other(tmp_path, format, value):
+    """A batch's last row may be all padding, which a softmax turns into NaN."""
+    path, _ = converted(tmp_path, matmul_model(W), format)
+    (x := X["x"].copy())[-1] = value
+    [y] = run(path, {"x": x})
+    np.testing.assert_allclose(y[:-1], run(path, {"x": x[:-1]})[0], atol=1e-4)
+    assert not np.isfinite(y[-1]).any()
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_a_product_that_fits_float16_only_after_alpha(tmp_path, format):
+    gemm, feeds = node("Gemm", ["x", "w"], ["y"], alpha=1e-3), {"x": (100 * X["x"]).astype("f2")}
+    model = model_with([gemm], feeds, {"y": 2}, dtype="f2", w=(100 * W).astype("f2"))
+    assert_close(converted(tmp_path, model, format)[0], model, feeds, format)
+
+
+def test_the_last_of_two_opsets_counts_and_stale_names_are_avoided(tmp_path):
+    model = model_with([node("MatMul", ["x", "w"], ["y"])], X, {"y": 2}, 18, w=W)
+    model.opset_import.append(helper.make_opsetid("", 13))
+    model.graph.value_info.append(info("nqk_Abs", [3], "int64"))
+    assert_close(converted(tmp_path, model, "int8")[0], model, X, "int8")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("masked", [-np.inf, np.finfo("f").min])
+def test_a_table_of_columns_shrinks_and_a_mask_that_is_looked_up_stays(tmp_path, masked, format):
+    nodes = [
+        node("Gather", ["table", "ids"], ["y"], axis=1),
+        node("Gather", ["mask", "ids"], ["rows"]),
+    ]
+    feeds, mask = {"ids": ints(3, -1)}, np.triu(np.full((160, 160), masked, "f"), 1)
+    model = model_with(nodes, feeds, {"y": 2, "rows": 2}, table=W, mask=mask)
+    path, result = converted(tmp_path, model, format)
+    y, rows = run(path, feeds)
+    assert 0 < errors([y], [W[:, [3, -1]]])[0] < TOLERANCES[format]
+    assert np.array_equal(rows, mask[[3, -1]]) and "a mask" in reasons(result)["mask"]
+
+
 def test_float_activations_are_not_rounded(tmp_path):
     (x := X["x"].copy())[:, 0] = 1000  # It meets only zeros, but sets each token's scale.
     (weight := W.copy())[0] = 0
@@ -260,6 +301,29 @@ def test_a_weight_that_a_function_reads(tmp_path):
     model.functions[0].node[0].CopyFrom(node("Linear", ["a", "b"], ["c"], domain="own"))
     with pytest.raises(nqk.CheckpointError, match="Linear calls itself"):
         converted(tmp_path, model, "int8")
+
+
+@pytest.mark.parametrize(("given", "factor"), [({}, 3), ({"outer": 5.0}, 5)])
+def test_functions_keep_their_defaults_and_may_have_another_opset(tmp_path, given, factor):
+    def function(name, opset, call, taken, passed, **more):
+        call.attribute.add(name=passed, ref_attr_name=taken, type=onnx.AttributeProto.FLOAT)
+        opsets = [helper.make_opsetid("", opset), helper.make_opsetid("own", 1)]
+        return helper.make_function("own", name, ["a", "b"], ["c"], [call], opsets, **more)
+
+    model = model_with([node("Outer", ["x", "w"], ["y"], domain="own", **given)], X, {"y": 2}, w=W)
+    gemm, inner = node("Gemm", ["a", "b"], ["c"]), node("Inner", ["a", "b"], ["c"], domain="own")
+    model.functions.extend(
+        [
+            function(
+                "Inner", 17, gemm, "k", "alpha", attribute_protos=[helper.make_attribute("k", 3.0)]
+            ),
+            function("Outer", 14, inner, "outer", "k", attributes=["outer"]),
+        ]
+    )
+    model.opset_import.append(helper.make_opsetid("own", 1))
+    path, _ = converted(tmp_path, model, "int8")
+    assert_close(path, model, X, "int8")
+    assert errors(run(path, X), [factor * X["x"] @ W])[0] < TOLERANCES["int8"]
 
 
 @pytest.mark.parametrize("version", [3, 7])
