@@ -69,7 +69,6 @@ class Conversion:
         if [format, budget.size, budget.bits].count(None) != 2:
             names = map(keyword, ("format", "size", "bits"))
             raise OptionError("pass one of {}, {} and {}".format(*names))
-        self.settings.check(has_executor=given[Request].get("executor") is not None)
         self._kind, is_folder = self._judge(source, destination, given[Request].get("onnx_file"))
         for group, values in groups.items():
             for name in () if _takes(self._kind, group) else values.given():
@@ -95,6 +94,7 @@ class Conversion:
         )
         self._outputs = [budget.measurements] if budget.measurements else []
         self._kind.check_request(request)
+        self.settings.check(has_executor=request.executor is not None)
         self._downloads = Downloads(request)
         with self._downloads.planning():
             self._make_plan(self._kind.view(registry.open_source(request), request))

@@ -10,7 +10,7 @@ from tokenizers import models, normalizers, pre_tokenizers
 from nqk._containers.gguf.from_checkpoint.side_files import SideFiles
 from nqk._containers.gguf.from_checkpoint.token_lists import SPACE
 from nqk._containers.gguf.metadata import Metadata, decoded
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, MissingExtraError
 from nqk._inference.gguf_tokenizer import gguf_tokenizer
 
 TOKENIZER = "tokenizer.json"
@@ -33,6 +33,8 @@ Encode = Callable[..., Encoded]
 
 
 def read_tokenizer(files: SideFiles, inner: str = "") -> Any:
+    if not hasattr(tokenizers.Tokenizer, "encode"):
+        raise MissingExtraError('nqk needs an older tokenizers; run `pip install "tokenizers<1"`')
     content = files.text(inner + TOKENIZER)
     try:
         return tokenizers.Tokenizer.from_str(content)
