@@ -1,13 +1,13 @@
 """The `nqk` command: runs one subcommand, and turns whatever ends it into an exit status."""
 
 import errno
-import gc
 import io
 import os
 import sys
 from collections.abc import Sequence
 
 from nqk._cli.interrupts import prompt_interrupts
+from nqk._cli.lifetime import run_briefly
 from nqk._errors import SPELLING, HubUnreachableError, MissingExtraError, OptionError, printable
 
 _FAILED, _NO_NETWORK, _INTERRUPTED, _CLOSED_PIPE = 1, 3, 130, 141
@@ -15,9 +15,7 @@ _FAILED, _NO_NETWORK, _INTERRUPTED, _CLOSED_PIPE = 1, 3, 130, 141
 
 def process_main() -> int:
     """`main`, for a process that ends when it returns."""
-    status = main()
-    gc.freeze()  # Python would otherwise search all of Numba's objects for cycles as it exits.
-    return status
+    return run_briefly(main)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

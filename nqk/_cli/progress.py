@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from time import monotonic
 
+from nqk._cli.lifetime import start_work
 from nqk._errors import printable
 from nqk._runtime import permission
 
@@ -26,6 +27,7 @@ def quieten_hub() -> None:
 
 
 def say_compiling(why_not_cached: OSError | None) -> None:
+    start_work()
     how_often = f"on every run, since {why_not_cached}" if why_not_cached else "once"
     with suppress(OSError):
         line = f"nqk: compiling kernels for this CPU, which happens {how_often}"
@@ -56,6 +58,7 @@ def progress_bar(activity: str, done_before: int = 0) -> Iterator[Callable[[int,
 
     While a kernel compiles the bar says so, and that time counts in no estimate.
     """
+    start_work()
     if not sys.stderr.isatty():
         yield lambda done, total: None
         return

@@ -137,11 +137,28 @@ def test_closed_stream(model, closing):
     assert (outcome.status, outcome.err) == (0, "")
 
 
-@pytest.mark.parametrize(("entry", "is_frozen"), [("main", False), ("process_main", True)])
-def test_only_the_process_entry_freezes_the_collector(entry, is_frozen):
-    script = (
-        "import gc, nqk._cli; before = gc.get_freeze_count();"
-        f"print(nqk._cli.{entry}(), gc.get_freeze_count() > before)"
-    )
-    outcome = run_process("-c", script, "report", "absent.gguf", command=[sys.executable])
-    assert outcome.out == f"1 {is_frozen}\n"
+LIFETIME = """
+import atexit, gc, os, nqk._cli
+atexit._clear()
+{before}
+usual, main, leave = gc.get_threshold(), nqk._cli.main, os._exit
+os._exit = lambda status: [print("at once", flush=True), leave(status)]
+nqk._cli.main = lambda: [main(), atexit.register(lambda: print(gc.get_threshold() == usual))][0]
+raise SystemExit(nqk._cli.{entry}())
+"""
+
+
+@pytest.mark.parametrize(
+    ("entry", "before", "ending"),
+    [
+        ("main", "", ""),
+        ("process_main", "", "at once\n"),
+        ("process_main", "atexit.register(print, 'earlier')", "earlier\n"),
+    ],
+)
+def test_only_the_process_entry_skips_the_teardown(model, entry, before, ending):
+    """Every exit handler runs, and garbage is collected as usual once the work has begun."""
+    words = "quantize", model, model.with_name("out.safetensors"), "--format=bf16"
+    script = LIFETIME.format(entry=entry, before=before)
+    outcome = run_process("-c", script, *words, command=[sys.executable])
+    assert outcome.status == 0 and outcome.out.endswith(f"\nTrue\n{ending}")
