@@ -169,3 +169,10 @@ def test_what_cannot_be_compared_on_a_text(tmp_path, capsys):
     ):
         assert cause in run_here(capsys, "compare", *models, "--text", text).refusal()
     assert "or --inputs" in run_here(capsys, "compare", source, quantized).refusal(2)
+
+
+def test_tokenizers_1_is_named_as_the_cause(tmp_path, capsys, monkeypatch):
+    source, quantized, text = save_models(tmp_path)
+    monkeypatch.setattr(tokenizers, "Tokenizer", object)  # That release's has no `encode`.
+    outcome = run_here(capsys, "compare", source, quantized, "--text", text)
+    assert outcome.status == 1 and 'pip install "tokenizers<1"' in outcome.err
