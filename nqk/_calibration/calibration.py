@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -17,12 +17,13 @@ from nqk._calibration.corpus import HELD_OUT_SHARE, Corpus, gather
 from nqk._calibration.evaluation import better_of, divergences, with_tensors
 from nqk._calibration.fisher import BackwardPass
 from nqk._calibration.gptq import Gptq, can_solve, rounded_to_nearest
+from nqk._calibration.row_feedback import RowFeedback
 from nqk._calibration.settings import Settings
-from nqk._calibration.store import Store, Work, finish_block, resume
+from nqk._calibration.store import Arrays, Store, Work, finish_block, resume
 from nqk._calibration.walk import Walk
 from nqk._calibration.wiring import check_calibratable, find_wiring
 from nqk._errors import OptionError, keyword, some_of
-from nqk._formats import ACTIVATION_BLOCKS, SOLVABLE
+from nqk._formats import SOLVABLE
 from nqk._inference.chats import prepared
 from nqk._inference.layers import Experts, Layer, layers_of
 from nqk._inference.model import StreamedModel, borrowed_torch, check_runnable
@@ -35,11 +36,10 @@ from nqk._storage import Storage
 
 _TABLE_ROWS_AT_ONCE = 4096
 _TOKENS_FOR_A_COLUMN = 2
-_SMOOTHING_SEQUENCES = 3
 _PLANS_AT_ONCE = 3  # Each adds half again to the memory of the activations.
 _RESCALED = (
-    "Outliers were moved from activations into weights, so an adapter or an importance matrix of"
-    " the original does not fit this file. Quantize with the adapter as the source instead."
+    "Input channels were rescaled for less error, so an adapter or an importance matrix of the"
+    " original does not fit this file. Quantize with the adapter as the source instead."
 )
 
 
@@ -63,6 +63,7 @@ class Calibration:
         self._offered = offered = {
             own[0].tensor.name: [step.storage for step in own] for own in candidates
         }
+        self._typical_types = smoothing.typical_types(offered)
         with borrowed_torch():
             self._model = model = StreamedModel(source)
             check_calibratable(model)
@@ -118,27 +119,25 @@ class Calibration:
         arguments = self._given, self._settings, self.store, self._request.report_stage, room
         return gather(self._model, self._tokenizer, *arguments)
 
+    def _measured(self, name: str) -> Arrays:
+        """One result of the backward pass, which is run if the store lacks that."""
+        if (arrays := self.store.load(name)) is None:
+            self.backward_pass(has_layers=False)
+        return arrays or self.store.load(name) or {}
+
     @cached_property
     def _scales(self) -> smoothing.Scales:
-        """Those that move outliers out of the activations that the runtime will round."""
-        selection, tensors = self._request.selection, {t.name: t for t in self._source.tensors}
-        types = {n: {s.format.activations for s in own if s} for n, own in self._offered.items()}
-        rounding = {name for name, own in types.items() if own & ACTIVATION_BLOCKS.keys()}
+        return self._measured("scales") if self._typical_types else {}
 
-        def may_change(producers: Sequence[str], readers: Sequence[str]) -> bool:
-            names = *producers, *readers
-            is_exact = all(name in tensors and tensors[name].type.is_float for name in names)
-            return is_exact and not (
-                selection.reason_to_keep(*names) or rounding.isdisjoint(readers)
-            )
-
-        if not rounding:
-            return {}
-        if (scales := self.store.load("scales")) is None:
-            tokens = self._corpus.spread(_SMOOTHING_SEQUENCES)
-            scales = smoothing.find_scales(self._model, self._wiring, tokens, may_change)
-            self.store.save("scales", scales)
-        return scales
+    def _may_rescale(self, names: Sequence[str]) -> bool:
+        """Types that GPTQ does not serve, such as float8, have too narrow a range for that."""
+        floats = {tensor.name for tensor in self._source.tensors if tensor.type.is_float}
+        types = (how for name in names for how in self._offered.get(name, ()) if how)
+        return (
+            floats.issuperset(names)
+            and all(how.is_wide_cast or can_solve(how) for how in types)
+            and not self._request.selection.reason_to_keep(*names)
+        )
 
     def rescaled(self, tensor: StoredTensor) -> StoredTensor:
         """The tensor that takes this one's place. That may be a norm, or any other float tensor."""
@@ -147,16 +146,31 @@ class Calibration:
 
     @cached_property
     def _smoothed(self) -> StreamedModel:
-        return with_tensors(self._source, map(self.rescaled, self._source.tensors))
+        tensors = (smoothing.rescaled(t, self._scales, is_exact=True) for t in self._source.tensors)
+        return with_tensors(self._source, tensors)
 
     def backward_pass(self, *, has_layers: bool = True) -> BackwardPass:
-        """Measures how much the errors of the embedding and the head, or of all layers, cost."""
+        """Measures what errors cost, and chooses scales. A size needs that for all the layers."""
         tokens, steps, total = self._corpus.for_backward_pass, count(1), 2 * len(self._layers)
-        report = self._request.report_stage
-        with borrowed_torch(), self._smoothed.loaded(self._around_blocks):
-            found = BackwardPass(self._smoothed, self._wiring, self.store, has_layers=has_layers)
-            found.run(*tokens(), lambda: report("Measuring sensitivity", next(steps), total))
+        model, report = self._model, self._request.report_stage
+        solvable = {n for n, own in self._offered.items() if any(s and can_solve(s) for s in own)}
+        has_feedback = self._settings.damp is None and len(self._corpus.held_out)
+        with borrowed_torch():
+            rescaling = smoothing.Smoothing(
+                model, self._wiring, self._typical_types, self._may_rescale
+            )
+            found = BackwardPass(
+                *(model, self._wiring, self.store, rescaling),
+                with_feedback=solvable if has_feedback else (),
+                has_layers=has_layers,
+            )
+            with model.loaded(self._around_blocks):
+                found.run(*tokens(), lambda: report("Measuring sensitivity", next(steps), total))
+        model.release_buffers()
         self.store.save("tables", {name: rows.numpy() for name, rows in found.tables.items()})
+        self.store.save("first tokens", found.first_token_weights)
+        self.store.save("feedback", {"names": found.saved_feedback})
+        self.store.save("scales", rescaling.scales)
         return found
 
     def applied(self, *plans: Plan) -> list[Plan]:
@@ -212,10 +226,21 @@ class Calibration:
         work, at_once = sum(self._block_operations()), min(plans, _PLANS_AT_ONCE)
         return estimate.forecast(self._layers, work, self._tokens, table, plans, at_once)
 
+    def _methods(self, works: Sequence[Work]) -> list[Gptq]:
+        feedback, first_tokens = partial(RowFeedback.load, self.store), {}
+        if self._settings.damp is None:
+            if not all(map(feedback, self._measured("feedback")["names"].tolist())):
+                self.backward_pass(has_layers=False)
+            first_tokens = {name: float(x) for name, x in self._measured("first tokens").items()}
+        loras = self._smoothed.loras
+        return [Gptq(work, self._settings, loras, first_tokens, feedback) for work in works]
+
     def _fit(self, works: Sequence[Work]) -> None:
         """Fits a quantized model for each work, in one walk beside the original."""
-        corpus, model, (resumed, streams) = self._corpus, self._smoothed, resume(works)
-        methods = [Gptq(work.targets, self._settings.damp, model.loras, work) for work in works]
+        methods = self._methods(works)
+        # Blocks that were fitted under other scales do not serve.
+        digest = hashlib.sha256(b"".join(map(bytes, self._scales.values()))).hexdigest()
+        corpus, model, (resumed, streams) = self._corpus, self._smoothed, resume(works, digest)
         # These come first, since a tied head is also the input that the blocks are fitted to.
         for work, method in () if resumed else zip(works, methods, strict=True):
             for name in sorted(self._tables.keys() & self._solvable(work.targets)):
@@ -239,12 +264,14 @@ class Calibration:
         ):
             for number, block in enumerate(model.blocks[resumed:], resumed + 1):
                 with model.loaded(model.weights_of(block), is_block=True):
-                    finish_block(works, number, [s.numpy() for s in walk.run_block(advance)])
+                    outputs = [stream.numpy() for stream in walk.run_block(advance)]
+                    finish_block(works, digest, number, outputs)
+                    del outputs
         model.release_buffers()
 
     def _fit_table(self, name: str, method: Gptq) -> None:
         model, is_held_out = self._smoothed, self._corpus.for_backward_pass()[1]
-        rows = (self.store.load("tables") or self.backward_pass(has_layers=False).tables)[name]
+        rows = self._measured("tables")[name]
         with model.loaded([self._tables[name]]):
             table = model.network.get_parameter(self._tables[name])
             method.fit_table(name, table, torch.as_tensor(rows), is_held_out)

@@ -38,10 +38,6 @@ class Corpus:
         )
         return seen + held, [False] * len(seen) + [True] * len(held)
 
-    def spread(self, count: int) -> torch.Tensor:
-        """A few sequences from all over, with a held-out one if there is any."""
-        return torch.cat([_spread(self.seen, count - 1), _spread(self.held_out, 1)])
-
     def for_backward_pass(self) -> tuple[torch.Tensor, torch.Tensor]:
         """A few sequences from all over, and whether each token is held out."""
         count = max(BACKWARD_TOKENS // self.seen.shape[1], 2)

@@ -1,10 +1,10 @@
 """The method: each layer is refitted to the original model's outputs, then quantized by GPTQ."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,17 +13,13 @@ from numpy.typing import ArrayLike
 import nqk
 from nqk._api.block_gptq import columns_chosen_together
 from nqk._api.factor import Factoring
-from nqk._calibration.hessians import (
-    USUAL_DAMP,
-    LayerInput,
-    Moments,
-    outlier_token_weights,
-    some_rows,
-)
+from nqk._calibration.hessians import USUAL_DAMP, LayerInput, Moments, some_rows
+from nqk._calibration.row_feedback import RowFeedback
+from nqk._calibration.settings import Settings
 from nqk._calibration.store import Work
 from nqk._formats import SOLVABLE, IntegerFormat
 from nqk._inference.adapters import Lora
-from nqk._inference.layers import Experts, Linear, Matrix, product
+from nqk._inference.layers import Experts, Layer, Linear, Matrix, product
 from nqk._inference.model import rounded
 from nqk._model.plan import Fit
 from nqk._storage import Quantized, Storage
@@ -40,13 +36,16 @@ class Gptq:
 
     def __init__(
         self,
-        targets: Mapping[str, Storage],
-        damp: float | None,
-        loras: Mapping[str, Lora],
         work: Work,
+        settings: Settings,
+        loras: Mapping[str, Lora],
+        first_token_weights: Mapping[str, float],
+        feedback_of: Callable[[str], RowFeedback | None],
     ) -> None:
-        """With no `damp`, held-out tokens choose one for each layer."""
-        self._targets, self._damp, self._loras, self._work = targets, damp, loras, work
+        """With no `damp` in the settings, held-out tokens choose one for each layer."""
+        self._work, self._targets, self._loras = work, work.targets, loras
+        self._damp, self._context = settings.damp, settings.shape[1]
+        self._first_token_weights, self._feedback_of = first_token_weights, feedback_of
         self._moments: Moments | None = None
         self._is_residual = False
         self._parts: dict[str, list[Fitted | None]] = {}
@@ -57,23 +56,33 @@ class Gptq:
     def observe(
         self, inputs: torch.Tensor, other: torch.Tensor, *, is_residual: bool, is_held_out: bool
     ) -> None:
-        if self._damp is None:
-            weights = outlier_token_weights(inputs, other)
-            inputs, other = inputs * weights, other.mul_(weights)
         self._is_residual = is_residual
         self._moments = self._moments or Moments(inputs.shape[1], other.shape[1])
+        if self._damp is None:
+            weights = self._moments.set_first_aside(inputs, other, self._are_first(len(inputs)))
+            inputs, other = inputs * weights, other.mul_(weights)
         self._moments.add(inputs, other, is_held_out=is_held_out)
 
-    def _observed(self, role: str) -> LayerInput:
+    def _are_first(self, tokens: int) -> torch.Tensor:
+        return torch.arange(tokens) % self._context == 0
+
+    def _observed(self, role: str, layers: Sequence[Layer]) -> LayerInput:
         """The search for a damping starts from the one that this role had last."""
         assert self._moments is not None
-        moments, self._moments, first = self._moments, None, self._work.damps.get(role, USUAL_DAMP)
-        inputs = LayerInput(moments, self._damp, is_residual=self._is_residual, first_damp=first)
+        moments, self._moments = self._moments, None
+        weights = (self._first_token_weights.get(layer.stored[0].name, 1) for layer in layers)
+        inputs = LayerInput(
+            moments,
+            self._damp,
+            is_residual=self._is_residual,
+            first_damp=self._work.damps.get(role, USUAL_DAMP),
+            first_token_weight=max(weights),
+        )
         self._work.damps[role] = inputs.damp
         return inputs
 
     def fit(self, layers: Sequence[Linear]) -> list[torch.Tensor]:
-        inputs = self._observed(layers[0].role)
+        inputs = self._observed(layers[0].role, layers)
         values = [self._fit(layer.matrix, inputs) for layer in layers]
         self._save_parts()
         return values
@@ -95,9 +104,10 @@ class Gptq:
                 self._work.rare_experts.append(f"expert {expert} of {layer.stored[-1].name}")
             chosen = factors.nonzero()[:, 0]
             pair = inputs[:, chosen]
+            is_first = self._are_first(tokens) & routed.any(0)
+            weighting = factors[chosen], is_held_out[chosen], is_first[chosen]
             for stage, matrices in enumerate(layer.matrices(expert)):
-                role, weighting = f"{layer.role} {stage}", (factors[chosen], is_held_out[chosen])
-                pair = self._fit_expert(role, matrices, pair, *weighting)
+                pair = self._fit_expert(layer, stage, matrices, pair, *weighting)
                 pair = pair if stage else layer.gated(pair)
             outputs.index_add_(1, chosen, pair * routed[:, chosen, None])
         self._save_parts()
@@ -105,21 +115,24 @@ class Gptq:
 
     def _fit_expert(
         self,
-        role: str,
+        layer: Experts,
+        stage: int,
         matrices: list[Matrix],
         pair: torch.Tensor,
         factors: torch.Tensor,
         is_held_out: torch.Tensor,
+        is_first: torch.Tensor,
     ) -> torch.Tensor:
         """Fits matrices that read one input, and returns their outputs in both models."""
         seen = rounded(pair[1], max(self.activations(matrix.name) for matrix in matrices))
         other, factors = pair[0] - seen, factors[:, None]
-        factors = factors * outlier_token_weights(seen, other) if self._damp is None else factors
         self._moments, self._is_residual = Moments(seen.shape[1], seen.shape[1]), False
+        if self._damp is None:
+            factors = self._moments.set_first_aside(seen, other, is_first, factors)
         for rows, is_held in ((~is_held_out, False), (is_held_out, True)):
             weighted = (values[rows].mul_(factors[rows]) for values in (seen, other))
             self._moments.add(*weighted, is_held_out=is_held)
-        inputs = self._observed(role)
+        inputs = self._observed(f"{layer.role} {stage}", [layer])
         old = torch.cat([matrix.values for matrix in matrices])
         new = torch.cat([self._fit(matrix, inputs) for matrix in matrices])
         return torch.stack([product(pair[0], old), product(seen, new)])
@@ -139,8 +152,9 @@ class Gptq:
     def _fit(self, matrix: Matrix, inputs: LayerInput) -> torch.Tensor:
         if (target := self._targets.get(matrix.name)) is None:
             return matrix.values
+        lora, feedback = self._loras.get(matrix.name), self._feedback_of(matrix.name)
         try:
-            values, fitted = _fit_matrix(matrix, target, inputs, self._loras.get(matrix.name))
+            values, fitted = _fit_matrix(matrix, target, inputs, lora, feedback)
         except nqk.QuantizationError as error:
             raise nqk.QuantizationError(f"tensor {matrix.name}: {error}") from None
         self._parts.setdefault(matrix.name, []).append(fitted)
@@ -172,7 +186,11 @@ def restored(tensor: Quantized) -> torch.Tensor:
 
 
 def _fit_matrix(
-    matrix: Matrix, target: Storage, inputs: LayerInput, lora: Lora | None = None
+    matrix: Matrix,
+    target: Storage,
+    inputs: LayerInput,
+    lora: Lora | None,
+    feedback: RowFeedback | None,
 ) -> tuple[torch.Tensor, Fitted | None]:
     """The values that it has from now on, and what to store unless it is only rounded.
 
@@ -200,25 +218,37 @@ def _fit_matrix(
     factoring = (
         inputs.factoring if columns is None else Factoring.of(inputs.damped[there][:, there])
     )
-    # Raised damping is reported with the layer.
-    with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
-        result = nqk.gptq(
-            wanted[:, there],
-            cast(ArrayLike, factoring),  # gptq also takes this private type
-            target.format.name,
-            **target.options(transposed=matrix.is_transposed),
-            damp=0,
-            act_order=True,
-            search_scales=True,
-        )
-    solved = restored(result.tensor)[:, back]
+    results: list[nqk.GptqResult] = []
+
+    def solve(rows: torch.Tensor) -> torch.Tensor:
+        # Raised damping is reported with the layer.
+        with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
+            result = nqk.gptq(
+                rows[:, there],
+                cast(ArrayLike, factoring),  # gptq also takes this private type
+                target.format.name,
+                **target.options(transposed=matrix.is_transposed),
+                damp=0,
+                act_order=True,
+                search_scales=True,
+            )
+        results.append(result)
+        return restored(result.tensor)[:, back]
+
+    if feedback is None:
+        solved, tensor = solve(wanted), results[0].tensor
+    else:
+        places = feedback.solve(wanted, solve)
+        tensor = _rows_of([result.tensor for result in results], places.numpy())
+        solved = restored(tensor)[:, back]
+    raised = results[0].damp
     rows = some_rows(values)
     nearest = (
         some_rows(rounded_to_nearest(values.T, target).T) if matrix.is_transposed else plain(rows)
     )
     errors = inputs.output_errors(rows, some_rows(wanted) - some_rows(solved), rows - nearest)
-    fit = Fit(errors[0], errors[1], inputs.damp + result.damp, result.damp > 0, share)
-    return as_run(solved), (_as_in_file(result.tensor, matrix), fit)
+    fit = Fit(errors[0], errors[1], inputs.damp + raised, raised > 0, share)
+    return as_run(solved), (_as_in_file(tensor, matrix), fit)
 
 
 def _as_in_file(tensor: Quantized, matrix: Matrix) -> Quantized:
@@ -231,12 +261,17 @@ def _as_in_file(tensor: Quantized, matrix: Matrix) -> Quantized:
     return nqk.AffineTensor(*fields, tensor.format, tensor.block[::-1])
 
 
-def _joined(parts: Sequence[Fitted]) -> Fitted:
-    """One tensor from runs of its rows, such as its experts. The figures are their means."""
-    tensors, fits = zip(*parts, strict=True)
+def _rows_of(tensors: Sequence[Quantized], rows: Any = slice(None)) -> Quantized:
+    """These rows of the tensors, once they are joined."""
     names = (
         ["data"] if isinstance(tensors[0], nqk.BlockTensor) else ["codes", "scale", "zero_point"]
     )
-    arrays = {name: np.concatenate([getattr(t, name) for t in tensors]) for name in names}
+    arrays = {name: np.concatenate([getattr(t, name) for t in tensors])[rows] for name in names}
+    return replace(tensors[0], **arrays)
+
+
+def _joined(parts: Sequence[Fitted]) -> Fitted:
+    """One tensor from runs of its rows, such as its experts. The figures are their means."""
+    tensors, fits = zip(*parts, strict=True)
     error, plain_error, damp, raised, share = map(fmean, zip(*fits, strict=True))
-    return replace(tensors[0], **arrays), Fit(error, plain_error, damp, raised > 0, share)
+    return _rows_of(tensors), Fit(error, plain_error, damp, raised > 0, share)

@@ -158,23 +158,23 @@ class Work:
         self.damps, self.rare_experts = damps, rare
 
 
-def _state_of(works: Sequence[Work]) -> str:
-    return f"state {[work._digest for work in works]}"
+def _state_of(works: Sequence[Work], scales_digest: str) -> str:
+    return f"state {[work._digest for work in works]} with scales {scales_digest}"
 
 
 def finish_block(
-    works: Sequence[Work], number: int, streams: Sequence[NDArray[np.float32]]
+    works: Sequence[Work], scales_digest: str, number: int, streams: Sequence[NDArray[np.float32]]
 ) -> None:
     """Saves all that another run needs to go on after this block."""
     facts = json.dumps([number, *(work._facts() for work in works)])
     arrays = {f"stream{index}": stream for index, stream in enumerate(streams)}
-    works[0]._store.save(_state_of(works), {"facts": facts, **arrays})
+    works[0]._store.save(_state_of(works, scales_digest), {"facts": facts, **arrays})
 
 
-def resume(works: Sequence[Work]) -> tuple[int, list[NDArray[np.float32]]]:
+def resume(works: Sequence[Work], scales_digest: str) -> tuple[int, list[NDArray[np.float32]]]:
     """Takes up an earlier run's blocks, if they are whole: their number, and the last outputs."""
     store = works[0]._store
-    if "facts" not in (state := store.load(_state_of(works)) or {}):
+    if "facts" not in (state := store.load(_state_of(works, scales_digest)) or {}):
         return 0, []
     number, *facts = json.loads(str(state.pop("facts")))
     pairs = list(zip(works, facts, strict=True))

@@ -71,6 +71,7 @@ def _remote_sizes(files: Iterable[SourceFile]) -> list[int]:
 def _calibration_bytes(plan: Plan, settings: Settings, outputs: Sequence[int]) -> int:
     """About the most by which the store adds to the room that the outputs will take."""
     from nqk._calibration.corpus import BACKWARD_TOKENS, HELD_OUT_SHARE  # It imports torch.
+    from nqk._calibration.row_feedback import FEEDBACK_ROWS
 
     matrices = [step.tensor for step in plan.steps if step.tensor.shape[1:]]
     # Most matrices read the residual stream.
@@ -81,9 +82,10 @@ def _calibration_bytes(plan: Plan, settings: Settings, outputs: Sequence[int]) -
     streams = 4 * tokens * width * (len(outputs) + 1)
     integers = sum(map(_unpacked_bytes, plan.steps))
     walk = (integers or sum(outputs)) + streams
-    backward = 0 if integers else 4 * min(tokens, BACKWARD_TOKENS) * width * blocks
+    backward = 4 * min(tokens, BACKWARD_TOKENS) * width * blocks
+    feedback = sum(4 * min(t.shape[0], FEEDBACK_ROWS) ** 2 for t in matrices if not t.shape[2:])
     # The backward pass's inputs, and the streams that are being replaced, go before any output.
-    return max(walk, max(walk + streams, backward) - sum(outputs))
+    return feedback + max(walk, max(walk + streams, backward) - sum(outputs))
 
 
 def _unpacked_bytes(step: Step) -> int:

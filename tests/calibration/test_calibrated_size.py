@@ -38,7 +38,8 @@ def test_bits_go_where_they_matter(source, tmp_path):
     result = nqk.quantize_file(source, ours := tmp_path / "ours.gguf", **SIZED)
     formats = {t.name: t.format for t in result.tensors if t.quantized}
     assert {formats[f"blk.1.ffn_{way}.weight"] for way in ("up", "gate", "down")} == {"q2_k"}
-    assert formats["blk.0.ffn_down.weight"] == "q6_k"
+    in_first_block = {format for name, format in formats.items() if name.startswith("blk.0.")}
+    assert in_first_block == {"q4_k", "q6_k"}
     nqk.quantize_file(source, preset := tmp_path / "preset.gguf", "Q4_K_S", calibrate=TEXT, **SMALL)
     assert ours.stat().st_size < preset.stat().st_size
     assert judged(source, ours)["kl_divergence"] < 0.6 * judged(source, preset)["kl_divergence"]
@@ -54,7 +55,7 @@ def test_bits_go_where_they_matter(source, tmp_path):
     ],
 )
 def test_sensitivity_predicts_the_divergence(tmp_path, monkeypatch, sizes, name):
-    monkeypatch.setattr("nqk._calibration.fisher.surviving_shares", lambda *_: 1)
+    monkeypatch.setattr("nqk._calibration.fisher.surviving_shares", lambda *_: torch.ones(2, 1))
     source, shapes = save_llama(tmp_path / "model.gguf", np.float32, **sizes), llama_shapes(**sizes)
     model, settings = GgufModel(source), Settings(calibrate=TEXT, damp=0.1, **SMALL)
     candidates = [[Step(tensor, Storage(nqk.FORMATS["q4_0"]))] for tensor in model.tensors]

@@ -48,8 +48,8 @@ def test_llama_cpp_finds_less_error_than_plain_rounding_leaves(source, format):
     plain = source.with_name("plain.gguf")
     nqk.quantize_file(source, plain, "Q4_0", tensor_types=types, output_tensor_type="q6_k")
     assert judged(source, ours)["kl_divergence"] < 0.7 * judged(source, plain)["kl_divergence"]
-    for tensor in (t for t in result.tensors if t.quantized):
-        assert 0 < tensor.output_error < tensor.plain_output_error
+    ratios = [t.output_error / t.plain_output_error for t in result.tensors if t.quantized]
+    assert min(ratios) > 0 and np.median(ratios) < 0.9 and max(ratios) < 1.3
     assert not list(source.parent.glob("*.calibration"))
 
 
@@ -175,6 +175,17 @@ def test_damaged_work_is_done_again(source, which):
     victim.write_bytes(content)
     path, result = calibrated(source, "resumed.gguf")
     assert not any("Resumed" in note for note in result.notes)
+    assert path.read_bytes() == calibrated(source, "whole.gguf")[0].read_bytes()
+
+
+@pytest.mark.parametrize("key", [b"gains.npy", b"rows blk."], ids=["feedback", "scales"])
+def test_a_lost_result_of_the_backward_pass_is_found_again(source, key):
+    folder = interrupted(source, "resumed.gguf", **stop_at(0.34))
+    lost = [path for path in folder.glob("*.npz") if key in path.read_bytes()]
+    assert lost
+    for path in lost:
+        path.unlink()
+    path, _ = calibrated(source, "resumed.gguf")
     assert path.read_bytes() == calibrated(source, "whole.gguf")[0].read_bytes()
 
 

@@ -40,8 +40,8 @@ def floats(path, name):
 def test_an_outlier_is_moved_into_the_weights(tmp_path, monkeypatch, norm, readers):
     source = with_outlier(tmp_path / "model.gguf", norm, readers)
     nqk.quantize_file(source, ours := tmp_path / "ours.gguf", "Q6_K", **OPTIONS)
-    assert floats(ours, norm)[7] in (100 / 8, 100 / 16)
-    monkeypatch.setattr("nqk._calibration.smoothing.find_scales", lambda *_: {})
+    assert floats(ours, norm)[7] < 100 / 8
+    monkeypatch.setattr("nqk._calibration.smoothing.best_scales", lambda *_: None)
     nqk.quantize_file(source, unmoved := tmp_path / "unmoved.gguf", "Q6_K", **OPTIONS)
     assert judged(source, ours)["kl_divergence"] < 0.5 * judged(source, unmoved)["kl_divergence"]
 
@@ -131,7 +131,7 @@ def test_a_silent_block_does_not_decide_what_is_rescaled(tmp_path):
     nqk.quantize_file(source, ours := tmp_path / "ours.gguf", "Q8_0", **OPTIONS)
     names = "blk.1.ffn_gate.weight", "blk.1.ffn_up.weight"
     ratios = [np.std(floats(source, name)[7]) / np.std(floats(ours, name)[7]) for name in names]
-    assert np.round(np.log2(ratios)).tolist() == [0, 3]
+    assert np.round(np.log2(ratios)).tolist() == [0, 5]
 
 
 @pytest.mark.parametrize(
