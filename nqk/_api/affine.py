@@ -20,6 +20,7 @@ from nqk._api.blocks import Shape, grid_shape
 from nqk._api.encodings import CodeFormat, grid_of
 from nqk._api.layouts import Layout, layout_of, merged_axes
 from nqk._api.microscaling import widened_scales
+from nqk._api.output import Output
 from nqk._api.parameters import check_scales, check_zero_points
 from nqk._api.reorder import copy_bits, memory_order
 from nqk._api.results import AffineTensor, check_fields_fit, checked_group_index
@@ -70,6 +71,20 @@ def decode(
     return any(
         parallel_for(kernel, out.size, *arguments, layout.guide, grid, clamp, multiple=CACHE_LINE)
     )
+
+
+def arranged(
+    given: Array, scale: Array, zero_point: Array, output: Output, block: Shape
+) -> tuple[Array, Array, Array, Array, Shape]:
+    """Clean arguments for `encode` or `decode`, in the memory order of the floats."""
+    if order := output.reorder_for(given):
+        blocks = grid_shape(given.shape, block)
+        scale, zero_point = (
+            clean(a.reshape(blocks).transpose(order)) if a.size > 1 else a
+            for a in (scale, zero_point)
+        )
+        given, block = given.transpose(order), tuple(block[axis] for axis in order)
+    return clean(given), scale, zero_point, output.buffer, block
 
 
 def _quantize_in_one_pass(
@@ -219,15 +234,15 @@ def quantize_affine(
     return AffineTensor._unchecked(codes, scale, zero_point, row.name, block, None)
 
 
-def dequantize_affine(q: AffineTensor, out: Array) -> bool:
-    """Fill `out`. True if the values are too large for its type."""
-    row = check_fields_fit(q)
+def dequantize_affine(q: AffineTensor, output: Output) -> bool:
+    """Fill `output`. True if the values are too large for its type."""
+    row, out = check_fields_fit(q), output.buffer
     scale = widened_scales(q.scale, q.global_scale) if q.scale.itemsize == 1 else q.scale
     check_scales(scale)
     check_zero_points(q.zero_point, row)
     grid = grid_of(row)
     if q.group_index is None or not out.size:
-        return decode(q.codes, scale, q.zero_point, out, q.block, grid, clamp=True)
+        return decode(*arranged(q.codes, scale, q.zero_point, output, q.block), grid, clamp=True)
     index = source(checked_group_index(q.group_index, q.shape, q.scale.shape))
     arrays = source(q.codes), source(scale), source(q.zero_point), target(out), index
     rows, groups = out.size // index.size, q.scale.shape[-1]

@@ -78,8 +78,8 @@ def refuse_block(x: Array, row: BlockFormat, block: int, name: str = "x") -> NoR
 def _float32_importance(importance: Array, row: BlockFormat) -> Array:
     if not row.uses_importance:
         raise ValueError(f"{row.name} has no search, so it takes no importance")
-    index = first_index(importance, lambda piece: piece > _LARGEST_IMPORTANCE)
-    if index is not None:
+    if importance.max(initial=0) > _LARGEST_IMPORTANCE:
+        index = first_index(importance, lambda piece: piece > _LARGEST_IMPORTANCE)
         raise ValueError(
             f"importance is {importance[index]:g} at index {index}; {row.name} needs at most "
             f"{_LARGEST_IMPORTANCE:.3g}, so divide it all by a constant"
@@ -92,6 +92,8 @@ def _encode_weighted(
     x: Array, row: BlockFormat, importance: Array, data: Array
 ) -> tuple[int, float]:
     """Blocks that have no importance at all are encoded as they are without one."""
+    if importance.min() > 0:
+        return _encode(x, row, importance, data)
     unweighted = np.flatnonzero(~importance.reshape(-1, row.block_size).any(axis=1))
     across = len(importance) // row.block_size
     if len(unweighted) == across:

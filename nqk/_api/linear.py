@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nqk._api.affine import decode, encode
+from nqk._api.affine import arranged, decode, encode
 from nqk._api.arrays import (
     FLOAT32,
     FLOAT64,
@@ -17,6 +17,7 @@ from nqk._api.arrays import (
     as_floats,
     as_integers,
     clean,
+    floats_in_any_order,
     is_plain_python,
     native,
     working_type,
@@ -175,7 +176,8 @@ def quantize_linear(
     format, block, symmetric, spelled_scales = with_options(format, block, False, None)
     if block is None and not block_size and spelled_scales in MICROSCALED:
         block = MICROSCALED[spelled_scales].block
-    values, row, scales = as_floats(x, "x"), find_format(format, CODE_FORMATS), scale
+    values, row, scales = floats_in_any_order(x, "x"), find_format(format, CODE_FORMATS), scale
+    values = values if values.dtype.isnative else clean(values)
     is_onnx = block is None  # Only ONNX's operator adds a minifloat's zero point.
     if isinstance(scale, np.ndarray) and scale.itemsize == 1 and scale.dtype.name in MICROSCALED:
         values = cast(values, FLOAT32) if values.dtype == FLOAT64 else values
@@ -188,7 +190,7 @@ def quantize_linear(
     adds_zero = is_onnx and zero_point is not None and row.bits < 8
     grid = grid_of(row, symmetric, saturate=saturate, adds_zero=adds_zero)
     output = Output(out, values.shape, zeros.dtype, x, (scale, zero_point), can_fail=True)
-    if encode(values, scales, zeros, output.buffer, sizes, grid) and not holds_nan(row):
+    if encode(*arranged(values, scales, zeros, output, sizes), grid) and not holds_nan(row):
         refuse_first(values, np.isnan, "x", f"which has no {row.name} code")
     return output.deliver()
 
@@ -213,9 +215,9 @@ def dequantize_linear(
     """
     format, zero_point = _format_of(codes), as_array_once(zero_point)
     row = find_format(format, _FAMILIES) if format else _INT32
-    stored = (
-        clean(as_array(codes)) if isinstance(row, MinifloatFormat) else as_integers(codes, "codes")
-    )
+    if not format or (stored := as_array(codes)).dtype != row.dtype:
+        is_float = isinstance(row, MinifloatFormat)
+        stored = clean(stored) if is_float else as_integers(codes, "codes")
     if format is None and stored.dtype != np.int32:
         check_range(stored, "codes", _INT32.lowest, _INT32.highest, _INT32.name)
         stored = stored.astype(np.int32)
@@ -223,7 +225,7 @@ def dequantize_linear(
     sizes = _block_of(
         stored.shape, scales, axis, block_size, with_options(None, block, False, None)[1]
     )
-    zeros = _zero_points(zero_point, scales, row, stored.dtype)
+    zeros = _zero_points(zero_point, scales, row, np.dtype(stored.dtype.type))
     output = Output(out, stored.shape, scales.dtype, codes, (scale, zero_point))
-    decode(stored, scales, zeros, output.buffer, sizes, grid_of(row), clamp=False)
+    decode(*arranged(stored, scales, zeros, output, sizes), grid_of(row), clamp=False)
     return output.deliver()

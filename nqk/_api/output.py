@@ -53,11 +53,13 @@ class Output:
 
         A kernel that `can_fail` never works in place, so that an error loses no input.
         """
-        self._out = out
         self._destination: Array | None = None
+        self._spares_input = False
         if out is None:
             self.buffer: Array = np.empty(shape, dtype)
+            self._out = self.buffer
             return
+        self._out = out
         array = self._checked(out, shape, dtype)
         in_place = False
         for given in (elementwise, *others):
@@ -68,7 +70,8 @@ class Output:
                 raise ValueError("out overlaps an input; it must be apart, or exactly the input")
         if (torch := sys.modules.get("torch")) and isinstance(out, torch.Tensor):
             torch.autograd.graph.increment_version(out)  # Autograd may have saved its old values.
-        if array.flags.carray and array.dtype.isnative and not (in_place and can_fail):
+        self._spares_input = in_place and can_fail
+        if array.flags.carray and array.dtype.isnative and not self._spares_input:
             self.buffer = array if array.dtype.metadata is None else array.view(dtype)
         else:
             self.buffer, self._destination = np.empty(shape, dtype), array
@@ -89,17 +92,30 @@ class Output:
             raise ValueError("out is read-only")
         return array
 
+    def reorder_for(self, x: Array) -> list[int] | None:
+        """Gives `buffer` the memory order of `x` or of the result, whichever has wider elements.
+
+        Then only the narrower is copied. Returns the order of the axes, or None if it stays.
+        """
+        if (self._destination is None and x.flags.c_contiguous) or not x.size:
+            return None
+        result = self.buffer if self._destination is None else self._destination
+        wider = x if x.itemsize > result.itemsize else result
+        if wider.flags.c_contiguous or not is_clean(wider.transpose(order := memory_order(wider))):
+            return None
+        if is_clean(result := result.transpose(order)) and not self._spares_input:
+            self.buffer, self._destination = clean(result), None
+        else:
+            self.buffer, self._destination = np.empty(result.shape, self.buffer.dtype), result
+        return order
+
     def clean_pair(self, x: Array, *, by_position: bool) -> tuple[Array, Array]:
         """The input and the result, for an elementwise kernel that can work in place.
 
         Unless a result depends on its position, arrays in one memory order need no copy.
         """
-        if self._destination is not None and not by_position:
-            order = memory_order(x)
-            values, result = x.transpose(order), self._destination.transpose(order)
-            if is_clean(values) and is_clean(result):
-                self._destination = None
-                return clean(values), clean(result)
+        if not by_position and (order := self.reorder_for(x)):
+            x = x.transpose(order)
         if is_clean(x) or x.dtype.type is not self.buffer.dtype.type:
             return clean(x), self.buffer
         copy_bits(self.buffer, x)
@@ -108,5 +124,4 @@ class Output:
     def deliver(self) -> Array:
         if self._destination is not None:
             copy_bits(self._destination, self.buffer)
-        result: Array = self.buffer if self._out is None else self._out
-        return result
+        return self._out

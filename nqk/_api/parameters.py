@@ -114,8 +114,8 @@ def checked_importance(importance: object, shape: tuple[int, ...]) -> Array:
         )
     with np.errstate(invalid="ignore"):
         weights = weights.astype(FLOAT64)
+        if not weights.size or 0 <= weights.min() <= weights.max() < np.inf:
+            return weights
     refuse_first(weights, lambda piece: ~np.isfinite(piece), "importance", "but it must be finite")
     index = first_index(weights, lambda piece: piece < 0)
-    if index is not None:
-        raise ValueError(f"importance is {weights[index]} at index {index}; it cannot be negative")
-    return weights
+    raise ValueError(f"importance is {weights[index]} at index {index}; it cannot be negative")

@@ -113,7 +113,7 @@ def dequantize(
     else:
         others = q.scale, q.zero_point, q.group_index
         output = Output(out, q.shape, result, q.codes, others, can_fail=True)
-        is_lost = dequantize_affine(q, output.buffer)
+        is_lost = dequantize_affine(q, output)
     if is_lost:
         raise QuantizationError(f"the values are too large for {result}; use a wider dtype")
     return output.deliver()

@@ -117,14 +117,12 @@ def _copy_in_boxes(result: Array, source: Array, axes: list[_Axis]) -> None:
         assert min(sides[down], sides[last]) >= LANES  # or the kernel would leave its arrays
     (read, source_first), (written, result_first) = _flat(source), _flat(result)
     read.setflags(write=False)
+    along = down if transposes else max(range(len(axes)), key=sides.__getitem__)
     places = np.array([[source_first, result_first]])
     for number, (axis, side) in enumerate(zip(axes, sides, strict=True)):
-        if not (transposes and number in (down, last)):
+        if number != along and not (transposes and number == last):
             places = (places[:, None] + np.outer(range(side), axis[1:])).reshape(-1, 2)
     table = np.array([(a.length, side, *a[1:]) for a, side in zip(axes, sides, strict=True)])
     boxes = math.prod(-(-axis.length // side) for axis, side in zip(axes, sides, strict=True))
-    arguments, cost = (read, written, table, *places.T.copy()), 2 * math.prod(sides)
-    if transposes:
-        parallel_for(box_transposer(run), boxes, *arguments, down, cost=cost)
-    else:
-        parallel_for(copy_boxes, boxes, *arguments, cost=cost)
+    kernel, cost = box_transposer(run) if transposes else copy_boxes, 2 * math.prod(sides)
+    parallel_for(kernel, boxes, read, written, table, *places.T.copy(), along, cost=cost)

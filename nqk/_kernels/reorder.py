@@ -39,14 +39,19 @@ def copy_boxes(
     axes: Array,
     source_places: Array,
     result_places: Array,
+    along: int,
     start: int,
     stop: int,
 ) -> None:
+    """Each place stands for a line along one axis."""
+    count, step, line_step = axes[along, SIDE], axes[along, SOURCE_STEP], axes[along, RESULT_STEP]
     for box in range(start, stop):
-        read, written = _corner(axes, box)
-        for i in range(len(source_places)):
-            value = element(source, read + element(source_places, i))
-            result[np.uint64(written + element(result_places, i))] = value
+        source_corner, result_corner = _corner(axes, box)
+        for place in range(len(source_places)):
+            read = source_corner + element(source_places, place)
+            written = result_corner + element(result_places, place)
+            for i in range(count):
+                result[np.uint64(written + i * line_step)] = element(source, read + i * step)
 
 
 @inline

@@ -171,6 +171,41 @@ def test_out_in_any_layout(x, call, lay):
     assert_same(out, expected, x)
 
 
+ORDERS = (0, 1, 2), (2, 1, 0), (1, 2, 0), (2, 0, 1)
+
+
+@pytest.mark.parametrize("out_order", [None, *ORDERS], ids=str)
+@pytest.mark.parametrize("order", ORDERS, ids=str)
+def test_each_of_the_input_and_the_result_in_its_own_order(order, out_order):
+    def laid(array, axes):
+        return array.transpose(axes).copy().transpose(np.argsort(axes))
+
+    x, codes, blocks = X.reshape(6, 8, 5), CODES.reshape(6, 8, 5), {"axis": 1, "block_size": 3}
+    parameters = [np.resize(array.ravel()[1:], (6, 3, 5)) for array in (SCALE, ZERO_POINT)]
+    for name, given, rest, options in (
+        ("round", x, (), {}),
+        ("cast", x, ["bfloat16"], {}),
+        ("cast", x.astype(np.float16), ["float32"], {}),
+        ("quantize_linear", x, parameters, blocks),
+        ("quantize_linear", x, [SCALE[0], ZERO_POINT[0]], {"axis": 2}),
+        ("dequantize_linear", codes, parameters, blocks),
+    ):
+        expected = getattr(reference, name)(given, *rest, **options)
+        out = out_order and laid(np.full_like(expected, 77), out_order)
+        found = getattr(nqk, name)(laid(given, order), *rest, **options, out=out)
+        assert found is out or found.flags.c_contiguous
+        assert_same(found, expected)
+
+
+def test_a_refusal_spares_a_transposed_input_that_is_also_out():
+    x = X.astype(np.float16).T
+    x[3, 2] = np.nan
+    before = x.copy()
+    with pytest.raises(nqk.QuantizationError, match=r"\(3, 2\)"):
+        nqk.quantize_linear(x, 0.1, format="int16", out=x.view(np.int16))
+    assert_same(x, before)
+
+
 @pytest.mark.parametrize("lay", [np.copy, *WRITABLE.values()], ids=["dense", *WRITABLE])
 def test_out_may_be_exactly_the_input(lay):
     x = lay(X)
