@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -39,6 +40,8 @@ def _tell_listeners(_: OSError | None = None, *, is_first: bool = False) -> None
     """The runtime announces only once, so this asks to be called for the next kernel too."""
     if permission.current:
         permission.current.announce = _tell_listeners
+    if threading.current_thread() is not threading.main_thread():
+        return  # The main thread may be drawing a bar.
     for listener in _listeners:  # A listener may open a bar, which then listens too.
         listener(is_first)
 

@@ -6,7 +6,7 @@ So each tensor can be written by itself: in any order, on any machine, and again
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,6 @@ from nqk._storage import Encoded
 
 LONE_FILE = ""
 """The name of the one file of an output that is not a folder."""
-
-_WRITE_BACK_BYTES = 1 << 20
 
 
 def _whole(encoded: Any, is_first: bool) -> Sequence[NDArray[Any]]:
@@ -55,9 +53,8 @@ class Slot:
             _check_wanted(path)
             for number, piece in enumerate(self.split(encoded, ends[0] == self.ranges[0].start)):
                 data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
-                start = file.seek(ends[number])
+                file.seek(ends[number])
                 ends[number] += file.write(data)
-                _start_write_back(file.fileno(), start, len(data))
 
         # Not for reading too, or NFS may write back whole pages, over a neighbour's bytes.
         with os.fdopen(os.open(path, os.O_WRONLY | getattr(os, "O_BINARY", 0)), "wb") as file:
@@ -72,13 +69,6 @@ def _check_wanted(path: Path) -> None:
     """A run that fails removes its files, which also tells its workers to stop."""
     if not path.exists():
         raise CheckpointError(f"{path} was removed, or is on storage that a worker does not share")
-
-
-def _start_write_back(descriptor: int, start: int, nbytes: int) -> None:
-    """Lets the disk work while the kernels do, which shortens the final sync."""
-    if nbytes >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
-        with suppress(OSError):
-            os.posix_fadvise(descriptor, start, nbytes, os.POSIX_FADV_DONTNEED)
 
 
 @dataclass

@@ -7,16 +7,19 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nqk._model.blueprint import Blueprint
 from nqk._model.destination import check_destination, earlier_files
 from nqk._model.permissions import permitted, restrict
+from nqk._runtime import pool
 
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _IS_WINDOWS = os.name == "nt"
 _PAUSES = 0.05, 0.2, 0.75, 2.0  # seconds
+_BYTES_BETWEEN_SYNCS = 16 << 20
 _CLEAN_UPS: list[tuple[int, Callable[[], None]]] = []
 
 
@@ -78,6 +81,32 @@ def atomic_output(
             raise
         finally:
             remove_whole(partial)
+
+
+@contextmanager
+def early_syncs() -> Iterator[Callable[[Path, int], None]]:
+    """Yields a function to tell of bytes written to a file, which another thread then syncs.
+
+    So the disk works while the kernels do, and the final sync is short. An error is raised here,
+    since the system reports it only once.
+    """
+    unsynced, latest = 0, Future[None]()
+    latest.set_result(None)
+
+    def note(path: Path, nbytes: int) -> None:
+        nonlocal unsynced, latest
+        unsynced += nbytes
+        if unsynced >= _BYTES_BETWEEN_SYNCS and latest.done():
+            latest.result()
+            unsynced, latest = 0, Future()
+            pool.offer(lambda: _sync(path), latest)
+
+    try:
+        yield note
+    finally:
+        error = None if latest.cancel() else latest.exception()
+    if error:
+        raise error
 
 
 def remove_whole(path: Path) -> None:

@@ -103,7 +103,7 @@ class StoredTensor:
         return [int(i) for i in np.unravel_index(position, self.shape)]
 
     def slabs(self, multiple: int = 1, period: int = 0) -> Iterator[tuple[int, Bytes]]:
-        """Each slab's first weight, and its bytes, which the next slab overwrites.
+        """Each slab's first weight, and its bytes.
 
         A slab starts at a `multiple` of weights. A new one also starts at every `period`.
         """
@@ -111,12 +111,12 @@ class StoredTensor:
             return
         multiple, period = math.lcm(multiple, self.grain), period or self.size
         step = max(SLAB_WEIGHTS // multiple, 1) * multiple
-        # Not a memory map: its pages count as ours, and a file that shrinks kills the process.
-        buffer = np.empty(self.type.nbytes(min(step, period)), np.uint8)
         with self.reader() as read:
             for start in range(0, self.size, period):
                 for done in range(0, period, step):
-                    read(start + done, slab := buffer[: self.type.nbytes(period - done)])
+                    # Not a memory map: its pages count as ours, and a file that shrinks kills us.
+                    slab = np.empty(self.type.nbytes(min(step, period - done)), np.uint8)
+                    read(start + done, slab)
                     yield start + done, slab
 
     @property

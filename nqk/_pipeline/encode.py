@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
@@ -109,13 +109,7 @@ class Encoder:
         if importance is not None:
             expert = first // math.prod(self._step.tensor.shape[-2:])
             importance = importance[expert % len(importance)]
-        # Only nvfp4 warns, of a loss that the summary tells of too. Hiding warnings is not
-        # safe among threads, so the other formats do without.
-        hidden = warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning)
-        with (
-            hidden if storage.format.name == "nvfp4" or storage.has_global_scale else nullcontext()
-        ):
-            return storage.quantize(values, importance, self._global_scale)
+        return storage.quantize(values, importance, self._global_scale)
 
     def _refuse(self, storage: Storage, first: int, slab: Bytes, values: NDArray[Any]) -> NoReturn:
         """Raises for a weight that cannot be stored, with its index in the whole tensor."""
@@ -130,6 +124,16 @@ class Encoder:
             f"tensor {tensor.name} holds {float(values.flat[position]):g} at"
             f" {tensor.index_of(first + position)}, which is too large for {what}{limit}{advice}"
         ) from None
+
+
+def hiding_warnings(storages: Iterable[Storage | None]) -> AbstractContextManager[None]:
+    """For a block in which `Encoder`s run. Only nvfp4 warns, of a loss that the summary tells of.
+
+    Hiding warnings is not safe among threads, so the other formats do without.
+    """
+    if any(how and (how.format.name == "nvfp4" or how.has_global_scale) for how in storages):
+        return warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning)
+    return nullcontext()
 
 
 def _global_scale(tensors: Iterable[StoredTensor]) -> float:
@@ -161,8 +165,10 @@ def _widened(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _error_sums(values: NDArray[Any], encoded: Encoded) -> tuple[float, float, float]:
-    from nqk._api.error import squared_error  # Refusals need not wait for Numba.
+    from nqk._api.error import squared_error, squared_error_of_blocks  # They import Numba.
 
+    if isinstance(encoded, nqk.BlockTensor):
+        return squared_error_of_blocks(values, encoded)
     if not isinstance(encoded, np.ndarray):
         encoded = nqk.dequantize(encoded, dtype="float64" if values.itemsize == 8 else "float32")
     return squared_error(values, _widened(encoded))

@@ -11,7 +11,7 @@ from nqk._model.damage import Damage, find_damage
 from nqk._model.plan import Step
 from nqk._model.results import PresetSize
 from nqk._model.tensors import Model, QuantizedMatrix, StoredTensor
-from nqk._pipeline.encode import Encoder, Tally, rehearsals
+from nqk._pipeline.encode import Encoder, Tally, hiding_warnings, rehearsals
 from nqk._runtime.ahead import compile_meanwhile, compile_together
 from nqk._storage import Storage
 
@@ -117,7 +117,8 @@ def make_report(
         example = f" ({skipped[0].name} is {skipped[0].reason})" if skipped else ""
         raise CheckpointError(f"{source} holds no matrix of floats to quantize{example}")
     kept_bytes = sum(tensor.bytes for tensor in skipped)
-    tallies = _measure(matrices, storages, advance) if matrices else {}
+    with hiding_warnings(storages):
+        tallies = _measure(matrices, storages, advance) if matrices else {}
     counted = coded if matrices or not searches_all else []
     weights = sum(tensor.size for tensor in matrices) + sum(matrix.size for matrix in counted)
     nbytes = sum(tensor.nbytes for tensor in matrices) + sum(matrix.nbytes for matrix in counted)

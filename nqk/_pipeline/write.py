@@ -1,27 +1,37 @@
-"""Fills the output, a tensor at a time, here or on an executor's workers."""
+"""Fills the output, a few slabs at a time, here or on an executor's workers."""
 
 import pickle
 import queue
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
 
 import nqk
 from nqk._model.blueprint import Slot
-from nqk._model.output import atomic_output
+from nqk._model.output import atomic_output, early_syncs
 from nqk._model.plan import Plan, Step
 from nqk._model.remote_shard import in_turn
 from nqk._model.request import Request
-from nqk._pipeline.encode import Encoder, Tally, rehearsals
+from nqk._model.tensors import Bytes
+from nqk._pipeline.encode import Encoder, Tally, hiding_warnings, rehearsals
+from nqk._pipeline.overlap import overlapped
 from nqk._runtime.ahead import compile_together
+from nqk._storage import Encoded
 
 _SECONDS_WITHOUT_WORKERS = 20  # long enough for Dask to restart one that died
+# Once it has freed a block of this size, glibc reuses freed slabs, and their pages fault only once.
+_KEPT_BY_THE_HEAP = 24 << 20
 
 _T = TypeVar("_T")
+_Done: TypeAlias = "tuple[int, Encoded, Tally]"
 
 
 def write(plan: Plan, request: Request, sources: Sequence[Path]) -> dict[str, Tally]:
@@ -45,7 +55,9 @@ def write_together(
             request.progress(done, total)
 
     if request.compiles_ahead:
-        compile_together(rehearsals(step for _, step in steps))
+        compile_together(calls := list(rehearsals(step for _, step in steps)))
+        for call in calls:  # What is left compiles on this thread, where Ctrl-C can stop it.
+            call()
     with ExitStack() as stack:
         roots, force = {}, request.force
         for path, plan in plans.items():
@@ -55,26 +67,53 @@ def write_together(
             plan.blueprint.create(roots[path])
         if (executor := request.executor) is not None:
             return {p: dict(_write_on(executor, plans[p], roots[p], advance)) for p in plans}
+        tasks = [(s, plans[path].blueprint.slots[s.tensor.name], roots[path]) for path, s in steps]
         tallies: dict[Path, dict[str, Tally]] = {path: {} for path in plans}
-        for path, step in in_turn(steps, lambda pair: pair[1].tensor.file):
-            slot = plans[path].blueprint.slots[step.tensor.name]
-            tallies[path][step.tensor.name] = write_tensor(step, slot, roots[path], advance)
+        for (path, step), tally in zip(steps, _write_tensors(tasks, advance), strict=True):
+            tallies[path][step.tensor.name] = tally
         return tallies
 
 
-def write_tensor(
-    step: Step, slot: Slot, root: Path, advance: Callable[[int], None] | None = None
-) -> Tally:
-    """A worker has no `advance`. It syncs what it wrote, since its machine may fail afterwards."""
-    total, encoder = Tally(), Encoder(step)
-    with slot.filling(root, sync=advance is None) as append:
-        for first, slab in encoder.slabs():
-            encoded, tally = encoder.encode(first, slab)
-            append(encoded)
-            total += tally
-            if advance:
-                advance(tally.weights)
-    return total
+def write_tensor(step: Step, slot: Slot, root: Path) -> Tally:
+    """A worker's task."""
+    return _write_tensors([(step, slot, root)])[0]
+
+
+def _write_tensors(
+    tasks: Sequence[tuple[Step, Slot, Path]], advance: Callable[[int], None] | None = None
+) -> list[Tally]:
+    """This thread reads and writes the slabs in order, and all threads encode those in between.
+
+    A worker has no `advance`. It syncs what it wrote, since its machine may fail afterwards.
+    """
+    steps, totals = [step for step, _, _ in tasks], [Tally()] * len(tasks)
+
+    def encode(number: int, encoder: Encoder, first: int, slab: Bytes) -> _Done:
+        return number, *encoder.encode(first, slab)
+
+    def calls() -> Generator[tuple[int, Callable[[], _Done]], None, None]:
+        for number in in_turn(range(len(steps)), lambda number: steps[number].tensor.file):
+            encoder = Encoder(steps[number])
+            for first, slab in encoder.slabs():
+                yield len(slab), partial(encode, number, encoder, first, slab)
+
+    np.empty(_KEPT_BY_THE_HEAP, np.uint8)
+    with (
+        hiding_warnings(step.storage for step in steps),
+        early_syncs() as note_written,
+        closing(calls()) as waiting,
+        closing(overlapped(waiting)) as results,
+    ):
+        for number, own in groupby(results, itemgetter(0)):
+            _, slot, root = tasks[number]
+            with slot.filling(root, sync=advance is None) as append:
+                for _, encoded, tally in own:
+                    append(encoded)
+                    note_written(root / slot.file, encoded.nbytes)
+                    totals[number] += tally
+                    if advance:
+                        advance(tally.weights)
+    return totals
 
 
 class _Task:

@@ -8,6 +8,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextvars import ContextVar
 from typing import TypeVar
 
 from nqk._errors import whole_number
@@ -21,6 +22,7 @@ _MOST_WORK_IN_A_RANGE = 1 << 28
 _MOST_THREADS = 1024
 
 _limit: int | None = None
+_share: ContextVar[int | None] = ContextVar("share", default=None)
 
 
 def _default_threads() -> int:
@@ -43,7 +45,7 @@ def get_num_threads() -> int:
     >>> nqk.get_num_threads() >= 1
     True
     """
-    return _limit or _default_threads()
+    return _share.get() or _limit or _default_threads()
 
 
 def set_num_threads(n: int | None) -> None:
@@ -58,6 +60,15 @@ def set_num_threads(n: int | None) -> None:
     if n is not None and not 1 <= whole_number(n, "the number of threads") <= _MOST_THREADS:
         raise ValueError(f"the number of threads must be within 1..{_MOST_THREADS}, not {n}")
     _limit = None if n is None else whole_number(n, "the number of threads")
+
+
+def with_threads(n: int, call: Callable[[], _Result]) -> _Result:
+    """Give `call` only `n` threads, since other calls run beside it."""
+    token = _share.set(n)
+    try:
+        return call()
+    finally:
+        _share.reset(token)
 
 
 def _shrinking_ranges(count: int, cost: int, multiple: int, threads: int) -> list[tuple[int, int]]:

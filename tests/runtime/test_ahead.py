@@ -116,13 +116,13 @@ def test_the_command_says_once_that_it_compiles_and_rehearses_just_what_it_needs
         from nqk._pipeline import write
         from tests.runtime.support import compiled_kernels
 
-        def write_tensor(*arguments, real=write.write_tensor):
+        def write_tensors(*arguments, real=write._write_tensors):
             with compiled_kernels() as compiled:
-                tally = real(*arguments)
+                tallies = real(*arguments)
             assert not compiled, compiled
-            return tally
+            return tallies
 
-        write.write_tensor = write_tensor
+        write._write_tensors = write_tensors
         sys.exit(main())
     """
     arguments = "quantize", source, tmp_path / "out.gguf", "--format=Q4_0", "--pure", "--force"

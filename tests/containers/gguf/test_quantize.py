@@ -16,6 +16,7 @@ from nqk._containers.gguf.model import GgufModel
 from nqk._errors import CheckpointError, OptionError
 from nqk._model import tensors as stored_tensors
 from tests.cli.support import run_here, run_process
+from tests.support.compare import threads
 
 UP = "blk.0.ffn_up_exps.weight"
 SHAPE = (3, 10, 96)
@@ -243,20 +244,22 @@ def test_no_file_that_is_read_is_overwritten(tmp_path):
 
 
 @pytest.mark.parametrize("shape", [(8192, 8192), (2, 1 << 25), (1 << 26,)], ids=str)
-def test_memory_does_not_follow_a_tensor(tmp_path, monkeypatch, shape):
+@pytest.mark.parametrize(("count", "share"), [(2, 1 / 4), (32, 1 / 2)])
+def test_memory_does_not_follow_a_tensor(tmp_path, monkeypatch, shape, count, share):
     monkeypatch.undo()
     small = models.save_hollow(tmp_path / "small.gguf", {UP: (2, 32)}, lambda _: None)
     large = models.save_hollow(tmp_path / "large.gguf", {UP: shape}, lambda _: None)
     nqk.quantize_file(small, tmp_path / "out.gguf", "Q8_0")  # Compiling is not counted.
     tracemalloc.start()
     try:
-        nqk.quantize_file(large, tmp_path / "out.gguf", "Q8_0", force=True)
+        with threads(count):
+            nqk.quantize_file(large, tmp_path / "out.gguf", "Q8_0", force=True)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert GgufModel(tmp_path / "out.gguf").tensors[0].shape == shape
     (tmp_path / "out.gguf").unlink()
-    assert peak < large.stat().st_size / 4
+    assert peak < large.stat().st_size * share
 
 
 def test_the_command_shows_a_name_as_text_and_refuses_without_numba(tmp_path):
