@@ -4,9 +4,12 @@ import pytest
 
 from benchmarks import sources
 from benchmarks.cases import MEMORY_CASES
+from benchmarks.publish.figures import Figures
+from benchmarks.publish.pages import PAGES, PUBLISHED_RUNS, filled
 from benchmarks.ratios import Measurements, ratios, table
-from benchmarks.saved import SavedRun, add_run, setting_here, snapshot_in, versions_here
+from benchmarks.saved import SavedRun, add_run, load, setting_here, snapshot_in, versions_here
 from benchmarks.suites import SUITES
+from benchmarks.sweep import results as sweep
 from benchmarks.sweep.cases import slowest
 
 
@@ -17,6 +20,7 @@ class Measuring:
         self._setting, self._measured = setting_here(config.getoption("side")), Measurements()
         self._package = sources.read(sources.TREE)  # Now, as the tree may be edited during the run.
         self._versions = versions_here() if self._folder else {}
+        self._publishes = config.getoption("publish")
         self._notes: list[str] = []
 
     @pytest.fixture
@@ -33,6 +37,9 @@ class Measuring:
             run = SavedRun(code, self._setting, self._versions, self._measured)
             sources.write(self._package, snapshot)
             self._notes.append(f"Saved {add_run(run, self._folder)}, and the code in {snapshot}")
+        if self._publishes and exitstatus == pytest.ExitCode.OK:
+            sweep.save(self._setting.text, ratios(self._measured, self._cases, []))
+            PAGES[1].write_text(filled(PAGES[1], Figures(load(PUBLISHED_RUNS))), encoding="utf-8")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_terminal_summary(self, terminalreporter):

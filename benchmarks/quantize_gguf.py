@@ -6,23 +6,38 @@ peak of Linux's RssAnon, read every 10 ms. It leaves out the children that compi
 
 import argparse
 import filecmp
+import math
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
 
+from benchmarks.publish import whole_files
+from benchmarks.saved import setting_here
+from benchmarks.timing import Contender, Contest
+from benchmarks.work.blocks import encode
 from devtools import gguf_models as models
-from devtools.llama_cpp import program
+from devtools.llama_cpp import program, version
+from nqk import set_num_threads
 from nqk._containers.gguf.model import GgufModel
 
 SIZES = {"layers": 22, "width": 2048, "hidden": 5632, "heads": 32, "kv_heads": 4}
 VOCABULARY = 32_000
+GENERATED = "Generated, 1.1 billion weights"
+TENFOLD = "11 billion zeros in a sparse file, with 655 million in one tensor,"
 COLD_GOAL = 2
+GOALS = {GENERATED: 12, "SmolLM2-360M-Instruct": 4}
+"""How many times as fast as llama-quantize, at Q4_K_M."""
+SHARE_OF_KERNELS_GOAL = 0.8
+_SIDE = 4096
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,7 +53,13 @@ def parse_arguments() -> argparse.Namespace:
         help="run nqk alone on ten times the layers and vocabulary, as zeros in a sparse file",
     )
     add("--cold", action="store_true", help="time nqk with an empty kernel cache")
-    return parser.parse_args()
+    add("--rounds", type=int, default=3, help="nqk's runs, for a median (default: %(default)s)")
+    add("--name", help="MODEL's name in the table (default: its file's)")
+    add("--publish", action="store_true", help=f"write the result into {whole_files.PAGE.name}")
+    arguments = parser.parse_args()
+    if arguments.cold and arguments.publish:
+        parser.error("only runs with a warm cache are published")
+    return arguments
 
 
 def generate(path: Path) -> Path:
@@ -82,43 +103,86 @@ def time_and_memory(*command: object) -> tuple[float, int]:
 
 def measure(name: str | None, *command: object) -> float:
     """The seconds that the command takes. They are printed if it has a name."""
-    seconds, peak = time_and_memory(*command)
+    return _shown(name, *time_and_memory(*command))[0]
+
+
+def _shown(name: str | None, seconds: float, peak: int) -> tuple[float, int]:
     if name:
         memory = f"{peak / 1e6:6.0f} MB private" if peak else ""
         print(f"{name:15}{seconds:7.2f} s{memory}", flush=True)
-    return seconds
+    return seconds, peak
+
+
+def _afresh(name: str, output: Path, *command: object) -> tuple[float, int]:
+    """Times a command that has no earlier output to replace, and none to wait for."""
+    output.unlink(missing_ok=True)
+    if hasattr(os, "sync"):
+        os.sync()
+    return _shown(name, *time_and_memory(*command))
+
+
+def kernel_ratio(output: Path) -> float:
+    """ggml's time over nqk's for the file's types, each timed as in `make bench`."""
+    weights, totals = Counter[str](), Counter[str]()
+    for tensor in GgufModel(output).tensors:
+        weights[tensor.type.name.lower()] += tensor.size * tensor.type.is_quantized
+    for format, count in (+weights).items():
+        turns = {name: Contender(setup(_SIDE)) for name, setup in encode(format).contenders.items()}
+        for name, seconds in Contest(turns).finish().items():
+            totals[name] += count * statistics.median(seconds)
+    return totals["ggml"] / totals["nqk"] if totals else math.nan
+
+
+def _verdict(figure: float, goal: float | None) -> str:
+    return f"; goal {goal}: {'met' if figure >= goal else 'MISSED'}" if goal else ""
+
+
+def _print_ratios(row: whole_files.Row, kernels: float) -> None:
+    goal = GOALS.get(row.model) if row.format == "Q4_K_M" else None
+    share, share_goal = row.ratio / kernels, row.model == GENERATED and SHARE_OF_KERNELS_GOAL
+    print(f"nqk is {row.ratio:.1f} times as fast{_verdict(row.ratio, goal)}")
+    print(f"That is {share:.2f} of its kernels' {kernels:.1f}{_verdict(share, share_goal)}")
 
 
 def main(arguments: argparse.Namespace, folder: Path) -> None:
-    make = generate_tenfold if arguments.tenfold else generate
+    make, name = (generate_tenfold, TENFOLD) if arguments.tenfold else (generate, GENERATED)
     model = arguments.model or make(folder / "model.gguf")
+    name = arguments.name or (model.stem if arguments.model else name)
     sizes = [tensor.size for tensor in GgufModel(model).tensors]
     print(f"{sum(sizes):,} weights, at most {max(sizes):,} in a tensor")
     print(f"{arguments.format} on {arguments.threads} threads")
+    set_num_threads(arguments.threads)
     ours, theirs = folder / "nqk.gguf", folder / "llama.gguf"
     nqk = [sys.executable, "-m", "nqk", "quantize", "--format", arguments.format]
     nqk += ["--threads", arguments.threads]
     # The first run fills the caches of kernels and of pages. A small model does for the kernels.
     small = models.save_llama(folder / "small.gguf", "float16") if arguments.tenfold else None
     measure(None, *nqk, small or model, ours)
-    ours.unlink()
-    if hasattr(os, "sync"):
-        os.sync()
     if arguments.cold:
         os.environ["NQK_CACHE_DIR"] = str(folder / "kernels")
-    seconds = measure("nqk, cold" if arguments.cold else "nqk", *nqk, model, ours)
-    if arguments.tenfold:
-        return
-    peer = program("llama-quantize"), model, theirs, arguments.format, arguments.threads
-    ratio = seconds / measure("llama-quantize", *peer)
-    if arguments.cold:
-        verdict = "met" if ratio <= COLD_GOAL else "MISSED"
-        print(f"nqk takes {ratio:.2f} times as long; goal {COLD_GOAL}x: {verdict}")
-    else:
-        print(f"nqk is {1 / ratio:.1f} times as fast")
-    if not filecmp.cmp(ours, theirs, shallow=False):
-        raise SystemExit("The two files differ")
-    print("The two files are equal")
+    rounds = 1 if arguments.cold or arguments.tenfold else arguments.rounds
+    label = "nqk, cold" if arguments.cold else "nqk"
+    times, peaks = zip(
+        *(_afresh(label, ours, *nqk, model, ours) for _ in range(rounds)), strict=True
+    )
+    seconds, memory = {"nqk": statistics.median(times)}, {"nqk": max(peaks)}
+    row = whole_files.Row(name, arguments.format, setting_here(None).text, seconds, memory)
+    if not arguments.tenfold:
+        peer = program(other := "llama-quantize"), model, theirs, row.format, arguments.threads
+        seconds[other], memory[other] = _afresh(other, theirs, *peer)
+        if not filecmp.cmp(ours, theirs, shallow=False):
+            raise SystemExit("The two files differ")
+        print("The two files are equal")
+        if arguments.cold:
+            verdict = "met" if 1 / row.ratio <= COLD_GOAL else "MISSED"
+            print(f"nqk takes {1 / row.ratio:.2f} times as long; goal {COLD_GOAL}x: {verdict}")
+            return
+        _print_ratios(row, kernels := kernel_ratio(ours))
+        row = replace(
+            row, setting=f"{row.setting}, beside llama.cpp {version()}", kernel_ratio=kernels
+        )
+    if arguments.publish:
+        whole_files.publish(row)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from benchmarks.cases import MEMORY_CASES, PUBLISHED_CASES
 from benchmarks.publish.figures import Figure, Figures
+from benchmarks.sweep import results as sweep
 
 Cell = Figure | str | None
 
@@ -167,10 +168,21 @@ def memory(figures: Figures) -> str:
     )
 
 
+def shapes(_: Figures) -> str:
+    setting, costs = sweep.published()
+    slow = sorted((case for case in costs if costs[case] > 4), key=costs.__getitem__, reverse=True)
+    text = _paragraph(
+        f"In one run on {setting}, {len(costs) - len(slow)} of the {len(costs)} shapes cost at most"
+        " four times their function's usual case for each weight."
+    )
+    rows = [(case, f"{costs[case]:.1f}") for case in slow]
+    return f"{text}\n\n{_table('The other shapes | Times the usual cost', rows)}" if rows else text
+
+
 SECTIONS = {
     section.__name__: section
     for section in (
         *(headline, machine, streaming, searches, blocks, drop_ins),
-        *(gptq, hessian, files, threads, sizes, memory),
+        *(gptq, hessian, files, threads, sizes, memory, shapes),
     )
 }

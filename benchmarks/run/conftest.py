@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     add("--threads", type=int, help="threads for nqk and every peer that has any")
     add("--folder", type=Path, default=Path("build/bench"), help="where runs are saved")
     add("--save", action="store_true", help="save the run, and a snapshot of nqk's code")
+    add("--publish", action="store_true", help="with --suite=shapes: write it into the manual")
     add("--compare", action="store_true", help="time that snapshot in turns with the tree")
     add("--commit", help="with --compare: a commit to time in place of the snapshot")
     add(
@@ -34,6 +35,9 @@ def pytest_configure(config):
     option = config.getoption
     if not option("compare") and (option("commit") or option("slow")):
         raise pytest.UsageError("--commit and --slow are options of `make bench-compare`")
+    is_whole = not (option("keyword") or option("side") or option("compare"))
+    if option("publish") and not (option("suite") == "shapes" and is_whole):
+        raise pytest.UsageError("--publish is for a whole run of `make bench-shapes`")
     try:
         if threads := option("threads"):
             nqk.set_num_threads(threads)

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.cases import MEMORY_CASES, PUBLISHED_CASES
 from benchmarks.onnx_goals import results as onnx_results
+from benchmarks.publish import whole_files
 from benchmarks.publish.chart import draw
 from benchmarks.publish.figures import Figures
 from benchmarks.publish.pages import CHART, PAGES, PUBLISHED_RUNS, filled
@@ -90,6 +91,11 @@ def test_only_three_whole_runs_of_the_same_code_and_setting_are_published():
 def test_the_onnx_tables_are_up_to_date():
     page = onnx_results.PAGE.read_text(encoding="utf-8")
     assert page == onnx_results.filled_page(onnx_results.published())
+
+
+def test_the_table_of_whole_files_is_up_to_date():
+    page = whole_files.PAGE.read_text(encoding="utf-8")
+    assert page == whole_files.filled_page(whole_files.published())
 
 
 def test_calibrations_tables_and_chart_are_up_to_date(tmp_path):
