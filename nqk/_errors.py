@@ -2,6 +2,7 @@
 
 import difflib
 import operator
+import re
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -12,7 +13,7 @@ class QuantizationError(ValueError):
 
     >>> nqk.quantize([1.0, float("nan")], "int8")
     Traceback (most recent call last):
-    nqk.QuantizationError: x holds NaN at index (1,), which cannot be quantized
+    nqk.QuantizationError: x holds NaN at index (1,), which cannot be quantized; replace it first
     """
 
     __module__ = "nqk"
@@ -36,7 +37,7 @@ class CheckpointError(ValueError):
 
     >>> nqk.quantize_file("absent.gguf", "out.gguf", "Q4_K_M")
     Traceback (most recent call last):
-    nqk.CheckpointError: absent.gguf: no such file
+    nqk.CheckpointError: absent.gguf: no such file; check the path
     """
 
     __module__ = "nqk"
@@ -73,6 +74,11 @@ class MissingExtraError(ImportError):
     __module__ = "nqk"
 
 
+NO_SUCH_FILE = "no such file; check the path"
+FETCH_AGAIN = "download or copy it again"
+NAME_THE_ORIGINAL = "name first the model that the others were made from"
+
+
 def _as_in_python(name: str, value: object) -> str:
     return f"`{name}`" if value is None else f"`{name}={value!r}`"
 
@@ -84,6 +90,20 @@ SPELLING: ContextVar[Callable[[str, object], str]] = ContextVar("spelling", defa
 def keyword(name: str, value: object = None) -> str:
     """An option, and perhaps a value for it, as the caller would write them."""
     return SPELLING.get()(name, value)
+
+
+def how_to_install(extra: str) -> str:
+    """The command names the extra's packages, since nqk may have come with no checkout."""
+    from importlib import metadata
+
+    try:
+        requirements = metadata.requires("nqk") or []
+    except metadata.PackageNotFoundError:
+        requirements = []
+    found = (re.fullmatch(rf'(.+?) *; extra == "{extra}"', line) for line in requirements)
+    if packages := " ".join(f'"{match[1]}"' for match in found if match):
+        return f"to install nqk's `{extra}` extra, run `pip install {packages}`"
+    return f'in nqk\'s folder, run `pip install ".[{extra}]"`'
 
 
 def some_of(names: Sequence[str]) -> str:

@@ -35,7 +35,7 @@ def byte_shape(shape: tuple[int, ...], row: BlockFormat, name: str = "x") -> tup
     if not shape or shape[-1] % row.block_size:
         raise ValueError(
             f"{name} has shape {shape}; {row.name} needs rows that are a multiple of "
-            f"{row.block_size} long"
+            f"{row.block_size} long, so pad them, or take a format such as uint4:32"
         )
     return *shape[:-1], shape[-1] // row.block_size * row.block_bytes
 

@@ -22,7 +22,12 @@ def refuse_first(array: Array, test: Callable[[Array], Array], name: str, reason
 
 
 def refuse_non_finite(array: Array, name: str) -> None:
-    refuse_first(array, lambda piece: ~np.isfinite(piece), name, "which cannot be quantized")
+    refuse_first(
+        array,
+        lambda piece: ~np.isfinite(piece),
+        name,
+        "which cannot be quantized; replace it first",
+    )
 
 
 def largest_magnitude(array: Array) -> float:

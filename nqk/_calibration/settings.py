@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nqk._errors import MissingExtraError, OptionError, keyword
+from nqk._errors import MissingExtraError, OptionError, how_to_install, keyword
 from nqk._model.options import Options, as_path, at_least, option, positive_up_to
 
 SAMPLES, CONTEXT = 64, 512
@@ -76,7 +76,4 @@ class Settings(Options):
 def require_extra(feature: str, extra: str = "calibrate", packages: Sequence[str] = ()) -> None:
     """`packages` are those of the extra that the feature needs, if it is not `calibrate`."""
     if missing := [name for name in packages or _EXTRA if importlib.util.find_spec(name) is None]:
-        raise MissingExtraError(
-            f"{feature} needs {', '.join(missing)}; in nqk's folder, run"
-            f' `pip install ".[{extra}]"`'
-        )
+        raise MissingExtraError(f"{feature} needs {', '.join(missing)}; {how_to_install(extra)}")

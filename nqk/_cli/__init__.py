@@ -11,6 +11,11 @@ from nqk._cli.lifetime import run_briefly
 from nqk._errors import SPELLING, HubUnreachableError, MissingExtraError, OptionError, printable
 
 _FAILED, _NO_NETWORK, _INTERRUPTED, _CLOSED_PIPE = 1, 3, 130, 141
+_ADVICE: dict[int | None, str] = {
+    errno.ENOENT: "; check the path",
+    errno.EACCES: "; check its permissions and its folder's",
+    errno.EROFS: "; write elsewhere",
+}
 
 
 def process_main() -> int:
@@ -38,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if sys.platform == "win32" and error.errno == errno.EINVAL and not error.filename:
             return _CLOSED_PIPE  # how Windows reports one
         place = f"{error.filename}: " if error.filename else ""
-        return _fail(f"error: {place}{error.strerror or error}", _FAILED)
+        advice = _ADVICE.get(error.errno, "") if error.filename else ""
+        return _fail(f"error: {place}{error.strerror or error}{advice}", _FAILED)
     except (ValueError, MemoryError, MissingExtraError) as error:
         return _fail(f"error: {str(error) or 'out of memory'}", _FAILED)
     return 0

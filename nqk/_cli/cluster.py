@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError, Executor
 from contextlib import contextmanager
 
-from nqk._errors import MissingExtraError
+from nqk._errors import MissingExtraError, how_to_install
 
 _PATIENCE_SECONDS = 10
 
@@ -15,9 +15,7 @@ def cluster_client(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client, KilledWorker
     except ImportError:
-        raise MissingExtraError(
-            '--scheduler needs the `dask` extra; in nqk\'s folder, run `pip install ".[dask]"`'
-        ) from None
+        raise MissingExtraError(f"--scheduler needs Dask; {how_to_install('dask')}") from None
     # An error is one line, and a lost worker is no error. Dask logs through tornado and asyncio
     # too, from its own thread and even after the client has closed.
     logging.disable()

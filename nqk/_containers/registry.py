@@ -18,7 +18,7 @@ from nqk._containers.onnx_folders.names import ANY, holds_only_onnx, onnx_files
 from nqk._containers.safetensors.container import Safetensors
 from nqk._containers.safetensors.model import Checkpoint
 from nqk._containers.safetensors.names import PICKLE_SUFFIXES
-from nqk._errors import CheckpointError, OptionError, keyword
+from nqk._errors import NO_SUCH_FILE, CheckpointError, OptionError, keyword
 from nqk._formats import full_name
 from nqk._model.container import Container
 from nqk._model.folders import Folder
@@ -64,9 +64,9 @@ def container_of(source: str, onnx_file: str | None = None) -> type[Container]:
         return Safetensors if onnx_file is None else Onnx
     if not (source and Path(source).exists()):
         raise CheckpointError(
-            f"{source}: no such file"
+            f"{source}: {NO_SUCH_FILE}"
             if _is_file_name(source)
-            else f"{source!r}: no such file or folder, and not a hub name (owner/model)"
+            else f"{source!r}: no such file or folder; give a path, or a hub name as owner/model"
         )
     if (path := Path(source)).is_dir() and (onnx_file is not None or holds_only_onnx(Folder(path))):
         return Onnx

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from nqk._containers.safetensors.model import Checkpoint
-from nqk._errors import CheckpointError
+from nqk._errors import NAME_THE_ORIGINAL, CheckpointError
 from nqk._inference.chats import prepared
 from nqk._inference.model import StreamedModel, borrowed_torch, check_runnable
 from nqk._inference.sampling import sample_batches
@@ -59,7 +59,7 @@ def compare(
             if (sizes := [m.embedding.num_embeddings for m in (first, model)])[0] != sizes[1]:
                 raise CheckpointError(
                     f"{original} has {sizes[0]:,} tokens and {name} has {sizes[1]:,}, so they"
-                    " are not the same model"
+                    f" are not the same model; {NAME_THE_ORIGINAL}"
                 )
         for model in (first, *others):
             model.check_context(context)

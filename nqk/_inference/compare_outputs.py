@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nqk._containers.registry import export_of
-from nqk._errors import CheckpointError, OptionError, keyword
+from nqk._errors import NAME_THE_ORIGINAL, CheckpointError, OptionError, keyword
 from nqk._inference.differences import largest_error, relative_error
 from nqk._inference.onnx_session import Session
 from nqk._model.reading import SourceFile
@@ -122,7 +122,9 @@ def _errors(expected: Arrays, found: Arrays, model: str, notes: list[str]) -> It
     """Adds a note for each output that cannot be compared."""
     for name, ours in expected.items():
         if name not in found:
-            raise CheckpointError(f"{model} has no output {name}, so it is not the same model")
+            raise CheckpointError(
+                f"{model} has no output {name}, so it is not the same model; {NAME_THE_ORIGINAL}"
+            )
         if not (isinstance(ours, np.ndarray) and isinstance(theirs := found[name], np.ndarray)):
             notes.append(f"The output {name} is not a tensor, so it was not compared.")
         elif ours.shape != theirs.shape:

@@ -12,7 +12,7 @@ from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nqk._errors import CheckpointError
+from nqk._errors import NO_SUCH_FILE, CheckpointError
 from nqk._inference.records import FIELDS, TOO_DEEP, Passage, field_name, passage_of, without_layout
 from nqk._inference.tokens import MOST_CHARACTERS_IN_A_TOKEN
 
@@ -53,7 +53,7 @@ class _NotJson(CheckpointError):
 def read_text(path: Path, tokens: int | None = None, *, spread: bool = False) -> Text:
     """Passages for that many tokens, from the start or from all over. `path` may be a pipe."""
     if path.is_dir() or not path.exists():
-        raise CheckpointError(f"{path} is a folder" if path.exists() else f"{path}: no such file")
+        raise CheckpointError(f"{path} is a folder" if path.exists() else f"{path}: {NO_SUCH_FILE}")
     enough = max((tokens or MOST_READ) * MOST_CHARACTERS_IN_A_TOKEN, _LEAST_KEPT)
     kept: list[tuple[float, Passage]] = []
     draw, share, size = random.Random(0).random, 1.0, 0
@@ -68,7 +68,7 @@ def read_text(path: Path, tokens: int | None = None, *, spread: bool = False) ->
             kept = [pair for pair in kept if pair[0] < share]
             size = sum(passage.size for _, passage in kept)
     if not any(passage.messages or passage.text.strip() for _, passage in kept):
-        raise CheckpointError(f"{path} has no text")
+        raise CheckpointError(f"{path} has no text; name a file of prose, code or chats")
     return Text(path, [passage for _, passage in kept], enough, spread)
 
 

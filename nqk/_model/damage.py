@@ -116,4 +116,6 @@ def refuse_non_finite(
         what = f"{'a NaN' if damage.problem == NAN else 'an infinite'} scale in the block"
     else:
         what = "NaN" if damage.problem == NAN else "an infinity"
-    raise QuantizationError(f"tensor {tensor.name} holds {what} at {damage.first_index}")
+    raise QuantizationError(
+        f"tensor {tensor.name} holds {what} at {damage.first_index}; use an undamaged copy"
+    )

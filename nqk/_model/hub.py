@@ -89,7 +89,8 @@ class HubFolder(Folder):
     def _cached_listing(self, *, weights_only: bool) -> dict[str, int | None]:
         if not self._snapshot.is_dir():
             raise HubUnreachableError(
-                f"{self._outage}, and {self._name} is neither in its cache nor a path here"
+                f"{self._outage}, and {self._name} is neither in its cache nor a path here;"
+                " try again later, or name a local folder"
             )
         for folder in _LISTINGS:
             with suppress(CheckpointError, LookupError, TypeError, AttributeError):
@@ -228,7 +229,9 @@ class HubFolder(Folder):
     def _ask(self, request: Callable[[], T], file: str = "", *, is_cached: bool = False) -> T:
         """Repeats the request after a passing fault. Any other becomes a line with the cause."""
         if self._outage:
-            raise HubUnreachableError(f"{self._outage}, and its cache lacks {self.describe(file)}")
+            raise HubUnreachableError(
+                f"{self._outage}, and its cache lacks {self.describe(file)}; try again later"
+            )
         attempt = 0
         while True:
             try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from nqk._errors import CheckpointError
+from nqk._errors import FETCH_AGAIN, NO_SUCH_FILE, CheckpointError
 
 LARGEST_JSON = 100_000_000  # the safetensors library's limit on a header
 MOST_JSON_VALUES = 5_000_000  # The largest tokenizers have about half as many.
@@ -43,7 +43,7 @@ class SourceFile:
         if not path.is_file():  # Opening a pipe would wait for ever.
             kind = "a dead link" if path.is_symlink() and not path.exists() else "not a plain file"
             raise CheckpointError(
-                f"{path} is {kind}" if os.path.lexists(path) else f"{path}: no such file"
+                f"{path} is {kind}" if os.path.lexists(path) else f"{path}: {NO_SUCH_FILE}"
             )
         status = path.stat()
         return cls(path, status.st_size, path.absolute(), _times(status))
@@ -76,7 +76,7 @@ def _times(status: os.stat_result) -> tuple[int, int]:
 def refuse_lookalike(path: Path, head: bytes) -> None:
     """Raises if `head`, the start of a file that did not parse, shows what the file really is."""
     if not head:
-        raise CheckpointError(f"{path} is empty")
+        raise CheckpointError(f"{path} is empty; {FETCH_AGAIN}")
     for signature, cause in _LOOKALIKES.items():
         if re.match(signature, head):
             raise CheckpointError(f"{path} {cause}")

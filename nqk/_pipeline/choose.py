@@ -38,7 +38,7 @@ def check_budget(container: MixedContainer, candidates: Candidates, smallest: Pl
         bits = math.ceil(800 * smallest.blueprint.tensor_bytes / _weights(smallest)) / 100
         raise OptionError(
             f"{keyword('size' if budget.size else 'bits')} is too small: the smallest file has"
-            f" {smallest.blueprint.nbytes:,} bytes, or {bits:g} bits a weight"
+            f" {smallest.blueprint.nbytes:,} bytes, or {bits:g} bits a weight, so ask for more"
             + container.advice_for_less(candidates)
         )
 

@@ -68,14 +68,15 @@ class Conversion:
         budget, self.settings = groups[Budget], groups[Settings]
         if [format, budget.size, budget.bits].count(None) != 2:
             names = map(keyword, ("format", "size", "bits"))
-            raise OptionError("pass one of {}, {} and {}".format(*names))
+            only = "only " * any(aim is not None for aim in (format, budget.size, budget.bits))
+            raise OptionError("pass {}one of {}, {} and {}".format(only, *names))
         self._kind, is_folder = self._judge(source, destination, given[Request].get("onnx_file"))
         for group, values in groups.items():
             for name in () if _takes(self._kind, group) else values.given():
                 takers = " and ".join(k.name for k in registry.CONTAINERS if _takes(k, group))
                 raise OptionError(
                     f"{keyword(name)} applies only to {takers}, and {destination} will be"
-                    f" {self._kind.name}"
+                    f" {self._kind.name}; leave it out, or name another kind of destination"
                 )
         if format is not None and budget.measurements:
             raise OptionError(

@@ -8,6 +8,7 @@ import pytest
 from devtools.gguf_models import save_llama
 from nqk._calibration import settings
 from nqk._cli import progress
+from nqk._errors import how_to_install
 from nqk._inference.tokens import Tokenizer, leading_chunks, spread_samples
 from tests.cli.support import run_here
 
@@ -54,7 +55,19 @@ def test_missing_extra_says_what_to_install(monkeypatch, capsys, tmp_path, comma
     save_llama(tmp_path / "a")
     monkeypatch.setattr(settings, "_EXTRA", ("absent_package",))
     message = run_here(capsys, *command.split()).refusal()
-    assert 'needs absent_package; in nqk\'s folder, run `pip install ".[calibrate]"`' in message
+    assert "needs absent_package; " in message and "`pip install " in message
+
+
+def test_an_extra_can_be_installed_without_a_checkout(monkeypatch):
+    listed = [
+        "numpy>=1",
+        'a<2; extra == "onnx"',
+        'b ; extra == "onnx"',
+        'c; extra == "onnxruntime"',
+    ]
+    monkeypatch.setattr("importlib.metadata.requires", lambda name: listed)
+    assert how_to_install("onnx").endswith('run `pip install "a<2" "b"`')
+    assert how_to_install("dask").endswith('folder, run `pip install ".[dask]"`')
 
 
 def test_a_log_is_told_the_time_left(monkeypatch, capsys):

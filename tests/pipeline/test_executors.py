@@ -193,4 +193,4 @@ def test_a_worker_with_another_release(llama, out, monkeypatch):
 
 def test_scheduler_without_dask(quantize, llama, out, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert "`dask` extra" in quantize(llama, out, "--format=int4", "--scheduler=unused").refusal()
+    assert "needs Dask" in quantize(llama, out, "--format=int4", "--scheduler=unused").refusal()

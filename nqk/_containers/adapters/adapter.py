@@ -41,7 +41,10 @@ class Adapter:
     def __init__(self, folder: Folder, is_wanted: Callable[[str], bool] = bool) -> None:
         self.folder, self.settings = folder, Settings(folder.fetch(ADAPTER_CONFIG))
         if not (name := next(filter(folder.has, ADAPTER_FILES), None)):
-            raise CheckpointError(f"{folder.describe()} has an adapter but no {ADAPTER_FILES[0]}")
+            raise CheckpointError(
+                f"{folder.describe()} has an adapter but no {ADAPTER_FILES[0]};"
+                " copy that in, or save the adapter again with `save_pretrained`"
+            )
         folder.download([name])
         shard = any_shard_in(folder, name)
         if not shard.tensors:

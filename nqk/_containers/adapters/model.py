@@ -37,7 +37,8 @@ class MergedCheckpoint(Checkpoint):
         self._base_name, self._notes = base.folder.describe(base.named or ""), list[str]()
         if (config := base.config()) is None or set(base.parts) != {""}:
             raise CheckpointError(
-                f"{base.folder.describe(names.CONFIG)} is missing, and an adapter's base needs it"
+                f"{base.folder.describe(names.CONFIG)} is missing, and an adapter's base needs it;"
+                f" name the base's whole folder with {keyword('base')}"
             )
         self._config = config = copy.deepcopy(config)
         stored = {tensor.name: tensor for tensor in self._base_in_floats()}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NoReturn
 
-from nqk._errors import CheckpointError
+from nqk._errors import FETCH_AGAIN, CheckpointError
 from nqk._model.reading import SourceFile
 
 LONGEST_NAME = 65_535
@@ -34,7 +34,8 @@ class Cursor:
         """Checked before any loop or allocation that a count from the file would size."""
         if self.position + nbytes > self.size:
             raise CheckpointError(
-                f"{self.path} is truncated or damaged: its {self.size:,} bytes cannot hold {what}"
+                f"{self.path} is truncated or damaged: its {self.size:,} bytes cannot hold {what};"
+                f" {FETCH_AGAIN}"
             )
         if self.position + nbytes > self._end:
             raise CheckpointError(

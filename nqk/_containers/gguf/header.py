@@ -11,7 +11,7 @@ from pathlib import Path
 from nqk._containers.gguf.cursor import Cursor, open_cursor
 from nqk._containers.gguf.metadata import Metadata, first_integer, read_value
 from nqk._containers.gguf.tensor_types import TYPE_OF_NUMBER
-from nqk._errors import CheckpointError
+from nqk._errors import FETCH_AGAIN, CheckpointError
 from nqk._model.reading import SourceFile, refuse_lookalike
 from nqk._model.tensors import StoredTensor
 
@@ -115,6 +115,6 @@ def _locate(cursor: Cursor, start: int, alignment: int, entry: _Entry) -> Stored
     if nbytes and (end := start + offset + nbytes) > cursor.size:
         raise CheckpointError(
             f"{cursor.path} is truncated: the tensor {name} ends at byte {end:,},"
-            f" and the file at {cursor.size:,}"
+            f" and the file at {cursor.size:,}; {FETCH_AGAIN}"
         )
     return StoredTensor(name, shape, kind, cursor.source, start + offset if nbytes else 0)

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from nqk._errors import OptionError, keyword
+from nqk._errors import NO_SUCH_FILE, OptionError, keyword
 from nqk._model.reading import read_text_file
 
 Rule = tuple[str, str]
@@ -20,7 +20,7 @@ def split_rule(text: str) -> Rule:
 def read_rules(path: Path) -> list[Rule]:
     """Reads a file of rules. As in llama-quantize, any white space separates them."""
     if path.is_dir() or not path.exists():
-        raise OptionError(f"{path} is a folder" if path.exists() else f"{path}: no such file")
+        raise OptionError(f"{path} is a folder" if path.exists() else f"{path}: {NO_SUCH_FILE}")
     rules: list[Rule] = []
     for number, line in enumerate(read_text_file(path).replace("\ufeff", "").splitlines(), 1):
         try:

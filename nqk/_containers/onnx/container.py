@@ -12,7 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nqk._containers.onnx.options import OnnxOptions
-from nqk._errors import CheckpointError, MissingExtraError, OptionError, keyword, some_of
+from nqk._errors import (
+    CheckpointError,
+    MissingExtraError,
+    OptionError,
+    how_to_install,
+    keyword,
+    some_of,
+)
 from nqk._formats import NBITS_BLOCKS
 from nqk._model.container import MixedContainer
 from nqk._model.plan import Plan, Step, check_some_quantized, targets_of
@@ -40,9 +47,7 @@ class Onnx(MixedContainer):
     @staticmethod
     def open(path: Path, fetch: Callable[[str], None] | None = None) -> "OnnxModel":
         if not find_spec("onnx"):
-            raise MissingExtraError(
-                'ONNX needs onnx; in nqk\'s folder, run `pip install ".[onnx]"`'
-            )
+            raise MissingExtraError(f"ONNX needs onnx; {how_to_install('onnx')}")
         from nqk._containers.onnx.model import OnnxModel
 
         return OnnxModel(path, fetch)

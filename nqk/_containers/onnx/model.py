@@ -16,7 +16,7 @@ from nqk._containers.onnx.functions import without_functions
 from nqk._containers.onnx.graph import MOST_AXES, Scope, check_wiring
 from nqk._containers.onnx.parsing import is_in_own_file, parse
 from nqk._containers.onnx.weights import Weight, find_weights, gain_before
-from nqk._errors import CheckpointError
+from nqk._errors import FETCH_AGAIN, CheckpointError
 from nqk._model.reading import SourceFile, refuse_lookalike
 from nqk._model.tensors import (
     FLOATS,
@@ -231,7 +231,7 @@ class OnnxModel(Model):
         if offset + tensor.nbytes > file.size:
             with file.open() as data:
                 refuse_lookalike(file.path, data.read(64))
-            raise CheckpointError(f"{file.path} is truncated: it ends inside {name}")
+            raise CheckpointError(f"{file.path} is truncated: it ends inside {name}; {FETCH_AGAIN}")
         return tensor
 
     def _data_file(self, name: str, spelled: str | bytes) -> SourceFile:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import ml_dtypes
 import numpy as np
 
-from nqk._errors import CheckpointError
+from nqk._errors import FETCH_AGAIN, CheckpointError
 from nqk._model.folders import Folder
 from nqk._model.reading import (
     LARGEST_JSON,
@@ -94,7 +94,8 @@ def _checked_origin(file: RemoteShard, entries: Mapping[str, Any]) -> int:
 
 def _misfit(file: SourceFile) -> CheckpointError:
     return CheckpointError(
-        f"{file.path} is truncated or has bytes added: its header does not fit {file.size:,} bytes"
+        f"{file.path} is truncated or has bytes added: its header does not fit {file.size:,} bytes;"
+        f" {FETCH_AGAIN}"
     )
 
 
@@ -141,7 +142,9 @@ def _explain(source: SourceFile, head: bytes, complaint: str) -> NoReturn:
         if len(head) > LENGTH_BYTES:
             raise CheckpointError(f"{path} is not a safetensors file")
     if size <= LENGTH_BYTES or size < LENGTH_BYTES + length:
-        raise CheckpointError(f"{path} is truncated: it ends inside its header, at byte {size:,}")
+        raise CheckpointError(
+            f"{path} is truncated: it ends inside its header, at byte {size:,}; {FETCH_AGAIN}"
+        )
     if length > LARGEST_JSON:
         raise CheckpointError(
             f"{path} has a header of {length:,} bytes, and the limit is {LARGEST_JSON:,}"

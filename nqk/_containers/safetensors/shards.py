@@ -79,7 +79,7 @@ def without_weights(folder: Folder) -> CheckpointError:
     elif deep := sorted({posixpath.dirname(n) for n in inner if n.endswith(".safetensors")}):
         cause = f"weights only in subfolders ({', '.join(deep)}); {folder.advice(deep[0])}"
     else:
-        cause = "no safetensors file"
+        cause = "no safetensors file; name the folder that `save_pretrained` wrote"
     return CheckpointError(f"{folder.describe()} holds {cause}")
 
 

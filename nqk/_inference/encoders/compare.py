@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nqk._containers.registry import export_of
-from nqk._errors import CheckpointError
+from nqk._errors import NAME_THE_ORIGINAL, CheckpointError
 from nqk._inference.differences import rank_correlation, relative_error
 from nqk._inference.encoders.encoder import POOLINGS, Encoder
 from nqk._inference.encoders.tokens import TOKENIZER, Encode
@@ -79,7 +79,7 @@ def compare_encoders(
         if (found := outputs(other)).shape != expected.shape:
             raise CheckpointError(
                 f"{first.name} gives {expected.shape[1]:,} numbers for a text and {other.name}"
-                f" {found.shape[1]:,}, so they are not the same model"
+                f" {found.shape[1]:,}, so they are not the same model; {NAME_THE_ORIGINAL}"
             )
         rankings = (_rankings(own, len(passages), pooling) for own in (expected, found))
         agreements = [

@@ -24,7 +24,7 @@ from nqk._containers.gguf.converter.job import (
 )
 from nqk._containers.gguf.metadata import Metadata, Value
 from nqk._containers.gguf.options import CONVERTER_SCRIPT
-from nqk._errors import CheckpointError, MissingExtraError, printable
+from nqk._errors import CheckpointError, MissingExtraError, how_to_install, printable
 from nqk._model.tensors import Bytes
 
 _OWN_CODE = "it needs the model's own code, which nqk never runs"
@@ -177,7 +177,7 @@ def _explained(error: Exception, place: str, checkout: Path) -> Exception:
     if isinstance(error, ModuleNotFoundError):
         package = str(error.name).partition(".")[0]
         extra = package in ("torch", "transformers")
-        advice = 'in nqk\'s folder, run `pip install ".[calibrate]"`' if extra else "install it"
+        advice = how_to_install("calibrate") if extra else "install it"
         return MissingExtraError(
             f"the converter in {checkout} needs the package {package}; {advice}"
         )

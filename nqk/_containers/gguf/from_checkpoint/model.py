@@ -170,7 +170,10 @@ def _read_config(checkpoint: Checkpoint) -> Config:
             " it. If the model has the adapter already, move the adapter away"
         )
     if (config := checkpoint.config()) is None:
-        raise CheckpointError(f"{folder.describe(CONFIG)} is missing, and GGUF needs its settings")
+        raise CheckpointError(
+            f"{folder.describe(CONFIG)} is missing, and GGUF needs its settings;"
+            " name the folder that `save_pretrained` wrote"
+        )
     return config
 
 
