@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # For the demo, in place of its own.
 MODEL =
-# Further arguments for pytest or the demo, such as ARGS="-k cast".
+# Further arguments for pytest, such as ARGS="-k cast", or for the demo's `nqk quantize --size`.
 ARGS =
 # Where the benchmarks' runs, and the snapshot of the last one's code, are saved.
 BENCH_FOLDER = build/bench
@@ -31,7 +31,7 @@ SANITIZERS := -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-
 .PHONY: test-sanitized test-oldest test-newest test-wheel test-generic test-avx2 test-bounds test-mutants
 .PHONY: test-web test-arm test-next-numba install-test install-lint install-hosts install-oldest install-newest
 
-demo: $(INSTALLED)
+demo: $(INSTALLED)-demo
 	@$(RUN) -m benchmarks.demo "$(MODEL)" $(ARGS)
 
 test: $(INSTALLED)-test
@@ -146,15 +146,17 @@ $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("nqk needs Python 3.11 or later; name one, as in `make PYTHON=python3.12`")'
 	$(PYTHON) -m venv $(VENV)
 
-$(INSTALLED): pyproject.toml | $(VENV)/bin/pip
-	@echo "Installing nqk and its dependencies in $(VENV), which takes about half a minute."
-	@$(RUN) -m pip install --quiet --editable .
+# `nqk compare` needs torch, of which the demo takes the release that the tests use.
+$(INSTALLED)-demo: pyproject.toml | $(VENV)/bin/pip
+	@echo "Installing nqk, torch and transformers in $(VENV), which takes a minute or more."
+	@$(RUN) -m pip install --quiet --no-compile --editable ".[calibrate]" \
+	$$(grep -o 'torch==[0-9.]*' pyproject.toml)
 	@touch $@
 
 # One stamp for each extra of pyproject.toml.
 $(INSTALLED)-%: pyproject.toml | $(VENV)/bin/pip
 	$(RUN) -m pip install --quiet --editable ".[$*]"
-	@touch $@ $(INSTALLED)
+	@touch $@
 
 # pyproject.toml's lower bounds, as exact versions.
 versions-oldest = $(shell sed -nE 's/^ *"(numba|numpy|ml_dtypes)>=([0-9.]+).*/\1==\2/p' pyproject.toml)

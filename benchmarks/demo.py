@@ -1,57 +1,41 @@
-"""`make demo`: writes one model in three sizes, and shows what each costs."""
+"""`make demo`: fits a model into the size of llama.cpp's usual preset, and compares the two."""
 
-import json
 import shlex
 import subprocess
 import sys
-import time
 from pathlib import Path
 
+from devtools import ROOT
+
 USUAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PRESETS = {
-    "Q8_0": "build/demo-q8_0.gguf",
-    "Q4_K_M": "build/demo.gguf",
-    "Q4_0": "build/demo-q4_0.gguf",
-}
+PRESET_FILE, FITTED_FILE = "build/demo-q4_k_m.gguf", "build/demo.gguf"
+TEXT = ROOT / "devtools/sample_text.txt"
 HUB_IS_SILENT = 3
 
 
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def quantize(model: str, out: str, format: str, options: list[str]) -> dict:
-    arguments = ["quantize", model, out, "--format", format, *options]
-    say(f"$ nqk {shlex.join(arguments)}")
-    start, command = time.perf_counter(), [sys.executable, "-m", "nqk", *arguments]
-    output = subprocess.check_output([*command, "--force", "--json"])
-    return json.loads(output) | {"seconds": time.perf_counter() - start}
+def nqk(*arguments: str, is_quiet: bool = False) -> None:
+    print(f"$ nqk {shlex.join(arguments)}", flush=True)
+    output = subprocess.DEVNULL if is_quiet else None
+    subprocess.run([sys.executable, "-m", "nqk", *arguments], stdout=output, check=True)
 
 
 def show(model: str, options: list[str]) -> None:
-    is_one_file = model.endswith(".safetensors")
-    outputs = {"bfloat16": "build/demo.safetensors"} if is_one_file else PRESETS
-    results = [quantize(model, out, format, options) for format, out in outputs.items()]
-    print(f"\n{'Format':<9}{'MB':>7}{'Error':>8}{'Seconds':>9}")
-    print(f"{'original':<9}{results[0]['source_file_bytes'] / 1e6:>7.1f}")
-    for result in results:
-        size, error = result["file_bytes"] / 1e6, result["relative_error"] or 0
-        print(f"{result['format']:<9}{size:>7.1f}{error:>8.1%}{result['seconds']:>9.1f}")
-    print(
-        "\nError is the weights' RMS error. A first run's seconds include compiling and downloads."
-    )
-    if is_one_file:
-        print(f"See what other formats cost:\n  .venv/bin/nqk report {shlex.quote(model)}")
-    else:
-        run = f"build/llama.cpp/bin/llama-cli -m {PRESETS['Q4_K_M']}"
-        print(f"Talk to it in llama.cpp:\n  make llama-cpp && {run}")
+    print("\n1. Write Q4_K_M, the usual preset of llama.cpp.")
+    nqk("quantize", model, PRESET_FILE, "--format", "Q4_K_M", "--force", is_quiet=True)
+    size = Path(PRESET_FILE).stat().st_size
+    print(f"\n2. Let nqk choose each tensor's type, within the same {size / 1e6:.1f} MB.")
+    nqk("quantize", model, FITTED_FILE, "--size", str(size), "--force", *options)
+    print("\n3. Run both beside the original. Less KL divergence is better.")
+    nqk("compare", model, PRESET_FILE, FITTED_FILE, "--text", str(TEXT))
+    if not options:
+        print("\nFor less error at that size, in some minutes more: make demo ARGS=--calibrate")
 
 
 def main() -> None:
     model, *options = sys.argv[1:]
     model = model or USUAL_MODEL
     if model == USUAL_MODEL:
-        say(f"Quantizing {model}, which is a download of 270 MB the first time.")
+        print(f"The model is {model}, a download of 270 MB the first time.")
     try:
         show(model, options)
     except subprocess.CalledProcessError as failure:
@@ -59,7 +43,7 @@ def main() -> None:
             sys.exit(failure.returncode)
         from devtools.generate_checkpoint import generate
 
-        say("No network: using a small generated model instead, which talks nonsense.")
+        print("\nNo network: a small generated model stands in, so the figures mean little.")
         generate(folder := Path("build/generated"))
         show(str(folder), options)
 
