@@ -5,7 +5,7 @@ import pytest
 from benchmarks import sources
 from benchmarks.cases import MEMORY_CASES
 from benchmarks.publish.figures import Figures
-from benchmarks.publish.pages import PAGES, PUBLISHED_RUNS, filled
+from benchmarks.publish.pages import PAGE, PUBLISHED_RUNS, filled
 from benchmarks.ratios import Measurements, ratios, table
 from benchmarks.saved import SavedRun, add_run, load, setting_here, snapshot_in, versions_here
 from benchmarks.suites import SUITES
@@ -39,7 +39,7 @@ class Measuring:
             self._notes.append(f"Saved {add_run(run, self._folder)}, and the code in {snapshot}")
         if self._publishes and exitstatus == pytest.ExitCode.OK:
             sweep.save(self._setting.text, ratios(self._measured, self._cases, []))
-            PAGES[1].write_text(filled(PAGES[1], Figures(load(PUBLISHED_RUNS))), encoding="utf-8")
+            PAGE.write_text(filled(Figures(load(PUBLISHED_RUNS))), encoding="utf-8")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_terminal_summary(self, terminalreporter):

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import gguf
 
-from benchmarks.publish import whole_files
+from benchmarks.publish import readme, whole_files
 from benchmarks.saved import setting_here
 from benchmarks.timing import Contender, Contest
 from benchmarks.work.blocks import encode
@@ -183,6 +183,7 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
         )
     if arguments.publish:
         whole_files.publish(row)
+        readme.refresh()
 
 
 if __name__ == "__main__":

@@ -43,3 +43,7 @@ def test_links_lead_somewhere(page):
     for target, anchor in links(page):
         assert target.exists()
         assert not anchor or anchor in anchors(target), target
+
+
+def test_the_readme_leads_to_every_page():
+    assert {target for target, _ in links(ROOT / "README.md")} >= {*PAGES} - {ROOT / "README.md"}

@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
+from benchmarks.publish import readme
 from benchmarks.publish.chart import draw
 from benchmarks.publish.figures import Figures
-from benchmarks.publish.pages import CHART, PAGES, PUBLISHED_RUNS, filled
+from benchmarks.publish.pages import CHART, PAGE, PUBLISHED_RUNS, filled
 from benchmarks.saved import runs_in, save
 
 
@@ -16,10 +17,10 @@ def main() -> None:
         figures = Figures(runs_in(parser.parse_args().folder))
     except ValueError as error:
         parser.error(str(error))
-    for page, text in [(page, filled(page, figures)) for page in PAGES]:
-        page.write_text(text, encoding="utf-8")
+    PAGE.write_text(filled(figures), encoding="utf-8")
     draw(figures, CHART)
     save(figures.runs, PUBLISHED_RUNS)
+    readme.refresh()
     print(f"Published {len(figures.runs)} runs of {figures.setting.text}")
 
 

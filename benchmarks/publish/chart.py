@@ -1,4 +1,4 @@
-"""The README's chart: how many times faster than the fastest peer."""
+"""The chart of docs/performance.md: how many times faster than the fastest baseline."""
 
 from pathlib import Path
 

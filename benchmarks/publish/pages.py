@@ -8,7 +8,7 @@ from benchmarks.publish.figures import Figures
 from benchmarks.publish.sections import SECTIONS
 from devtools import ROOT
 
-PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
+PAGE = ROOT / "docs/performance.md"
 PUBLISHED_RUNS, CHART = ROOT / "docs/performance.json", ROOT / "docs/performance.svg"
 
 _SECTION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -24,5 +24,5 @@ def with_sections(page: Path, section: Callable[[str], str]) -> str:
     return _SECTION.sub(lambda marks: f"{marks[1]}\n{section(marks[2])}\n\n{marks[3]}", text)
 
 
-def filled(page: Path, figures: Figures) -> str:
-    return with_sections(page, lambda name: SECTIONS[name](figures))
+def filled(figures: Figures) -> str:
+    return with_sections(PAGE, lambda name: SECTIONS[name](figures))

@@ -20,7 +20,7 @@ def _table(heads: str, rows: Iterable[Iterable[Cell]]) -> str:
     return "\n".join(lines + [f"| {' | '.join(map(_cell, row))} |" for row in rows])
 
 
-def _paragraph(text: str) -> str:
+def paragraph(text: str) -> str:
     return textwrap.fill(text, 100, break_on_hyphens=False)
 
 
@@ -30,31 +30,17 @@ def _named(pattern: str) -> Iterator[str]:
     return (name for name in names if re.match(pattern, name))
 
 
-def _machine(figures: Figures, *packages: str) -> str:
+def _machine(figures: Figures) -> str:
     setting, versions = figures.setting, figures.versions
-    *most, last = (f"{name} {versions[name]}" for name in packages or versions)
+    *most, last = (f"{name} {versions[name]}" for name in versions)
     return (
         f"{len(figures.runs)} runs on {setting.cpu} with {setting.vectors} vectors and"
         f" {setting.threads} threads, using {', '.join(most)} and {last}"
     )
 
 
-def headline(figures: Figures) -> str:
-    q4_k, uint4, gptq = (
-        f"{speedup.value:.1f} ({speedup.low:.1f} to {speedup.high:.1f})"
-        for speedup in map(figures.least_speedup, ("encode q4_k", "quantize uint4 32", "gptq 4096"))
-    )
-    return _paragraph(
-        f"Q4_K is {q4_k} times as fast as llama.cpp's C, with the same bytes;"
-        f" uint4 in groups of 32 is {uint4} times as fast as torch's or NumPy's operations;"
-        f" GPTQ is {gptq} times as fast as the paper's algorithm in torch, in its best layout."
-        f" Those are the medians and ranges of {_machine(figures, 'llama.cpp', 'torch')}"
-        " ([method](docs/performance.md))."
-    )
-
-
 def machine(figures: Figures) -> str:
-    return _paragraph(f"The figures are of {_machine(figures)}.")
+    return paragraph(f"The figures are of {_machine(figures)}.")
 
 
 def streaming(figures: Figures) -> str:
@@ -171,7 +157,7 @@ def memory(figures: Figures) -> str:
 def shapes(_: Figures) -> str:
     setting, costs = sweep.published()
     slow = sorted((case for case in costs if costs[case] > 4), key=costs.__getitem__, reverse=True)
-    text = _paragraph(
+    text = paragraph(
         f"In one run on {setting}, {len(costs) - len(slow)} of the {len(costs)} shapes cost at most"
         " four times their function's usual case for each weight."
     )
@@ -182,7 +168,7 @@ def shapes(_: Figures) -> str:
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(headline, machine, streaming, searches, blocks, drop_ins),
+        *(machine, streaming, searches, blocks, drop_ins),
         *(gptq, hessian, files, threads, sizes, memory, shapes),
     )
 }

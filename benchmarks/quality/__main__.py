@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 
 import nqk
+from benchmarks.publish import readme
 from benchmarks.quality import texts
 from benchmarks.quality.generated import save_blocks
 from benchmarks.quality.results import TABLES, Row, publish
@@ -123,6 +124,7 @@ def main() -> None:
         print(TABLES[name](rows), end="\n\n")
         if name in arguments.publish:
             publish(name, rows)
+            readme.refresh()
 
 
 if __name__ == "__main__":

@@ -7,10 +7,10 @@ import pytest
 
 from benchmarks.cases import MEMORY_CASES, PUBLISHED_CASES
 from benchmarks.onnx_goals import results as onnx_results
-from benchmarks.publish import whole_files
+from benchmarks.publish import readme, whole_files
 from benchmarks.publish.chart import draw
 from benchmarks.publish.figures import Figures
-from benchmarks.publish.pages import CHART, PAGES, PUBLISHED_RUNS, filled
+from benchmarks.publish.pages import CHART, PAGE, PUBLISHED_RUNS, filled
 from benchmarks.publish.sections import SECTIONS
 from benchmarks.quality import results as quality
 from benchmarks.ratios import Measurements
@@ -36,9 +36,21 @@ def chart_labels(path):  # The drawing itself varies with matplotlib.
     return sorted(re.findall(r">([^<>]+)</text>", path.read_text(encoding="utf-8")))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_pages_are_up_to_date(page):
-    assert page.read_text(encoding="utf-8") == filled(page, Figures(load(PUBLISHED_RUNS)))
+def test_the_kernels_page_is_up_to_date():
+    assert PAGE.read_text(encoding="utf-8") == filled(Figures(load(PUBLISHED_RUNS)))
+
+
+def test_the_readme_is_up_to_date():
+    page = readme.PAGE.read_text(encoding="utf-8")
+    assert page == readme.filled_page(), "run `python -m benchmarks.publish.readme`"
+    assert re.findall(r"<!-- generated: (\w+)", page) == ["files", "arrays", "quality"]
+
+
+def test_the_readme_shows_calibrated_sizes_with_their_worst_text():
+    sizes, divergences = (50e6, 49e6), ({"a": 0.4, "b": 0.1}, {"a": 0.1, "b": 0.08})
+    row = quality.Row("M", "Q4_K_M", "size", "", 1, 1.0, 1.0, 1, *sizes, *divergences)
+    table = readme.quality([dataclasses.replace(row, way="calibrate"), row])
+    assert table.splitlines()[2:] == ["| M | Q4_K_M | 50 MB | 0.250 | 0.090 | 0.80 |"]
 
 
 def test_the_chart_is_up_to_date(tmp_path):
@@ -48,10 +60,10 @@ def test_the_chart_is_up_to_date(tmp_path):
 
 def test_every_case_shows_in_the_pages():
     runs = [made_up()] * 3
-    before = [filled(page, Figures(runs)) for page in PAGES]
+    before = filled(Figures(runs))
     for case in PUBLISHED_CASES:
         runs[0].measurements.seconds[case.name]["nqk"][0] *= 3
-        after = [filled(page, Figures(runs)) for page in PAGES]
+        after = filled(Figures(runs))
         assert after != before, case.name
         before = after
 
@@ -61,15 +73,14 @@ def test_a_figure_is_the_median_of_the_saved_runs_with_their_range(tmp_path):
         add_run(made_up(seconds), tmp_path)
     figures = Figures(runs_in(tmp_path))
     assert "| q4_k | 100 | 12.0 (10.5 to 17.0) |" in SECTIONS["blocks"](figures)
-    headline = " ".join(SECTIONS["headline"](figures).split())
-    assert "Q4_K is 12.0 (10.5 to 17.0) times" in headline
-    assert "3 runs on A CPU with AVX2 vectors" in headline
+    assert "GPTQ is 12.0 times" in " ".join(readme.arrays(figures).split())
+    assert "3 runs on A CPU with AVX2 vectors" in SECTIONS["machine"](figures)
     draw(figures, tmp_path / "chart.svg")
     assert "12.0x" in chart_labels(tmp_path / "chart.svg")
 
 
 def test_the_manual_has_no_goals_or_scores():
-    text = filled(PAGES[1], Figures([made_up()] * 3))
+    text = filled(Figures([made_up()] * 3))
     assert not re.findall(r"\bgoals?\b|\bmiss(?:es|ed)\b|\*\*\d", text)
 
 
