@@ -28,7 +28,7 @@ def show(model: str, options: list[str]) -> None:
     print("\n3. Run both beside the original. Less KL divergence is better.")
     nqk("compare", model, PRESET_FILE, FITTED_FILE, "--text", str(TEXT))
     if not options:
-        print("\nFor less error at that size, in some minutes more: make demo ARGS=--calibrate")
+        print("\nFor less error at that size, in a much longer run: make demo ARGS=--calibrate")
 
 
 def main() -> None:

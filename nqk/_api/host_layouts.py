@@ -114,7 +114,10 @@ def pack(result: AffineTensor | GptqResult[AffineTensor], layout: Layout) -> dic
     if name not in (known := get_args(Layout)):
         raise unknown_name("layout", layout, known)
     if not isinstance(q, AffineTensor):
-        raise TypeError(f"result must be an AffineTensor, not {type(q).__name__}")
+        raise TypeError(
+            f"result must be an AffineTensor, not {type(q).__name__};"
+            " quantize to a format such as uint4:32, since GGUF's formats are packed already"
+        )
     bits = check_fields_fit(q).bits
     _need(len(q.shape) == 2 and q.codes.size > 0, f"a matrix, not shape {q.shape}")
     _need(q.block[0] == 1, "blocks within a row, such as block=32 or block='row'")

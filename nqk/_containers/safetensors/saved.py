@@ -152,7 +152,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     """
     shard = read_shard(SourceFile.at(Path(path)))
     if not any(key.startswith("nqk.") for key in shard.metadata):
-        raise CheckpointError(f"{path} was not written by nqk.save")
+        raise CheckpointError(f"{path} was not written by nqk.save; open it with safetensors")
     version, text = (shard.metadata.get(key, "") for key in (_VERSION_KEY, _RESULTS_KEY))
     if version.isdecimal() and float(version) > int(_VERSIONS[-1]):
         raise CheckpointError(f"{path} is of version {version}, which needs a newer nqk")
