@@ -71,7 +71,7 @@ class _AsBits:
 
 
 def from_dlpack(value: Any) -> npt.NDArray[Any]:
-    """The same memory. An array that cannot share it is left to its `__array__`, if it has one."""
+    """The same memory. An array that cannot share it is left to NumPy's other protocols."""
     try:
         device = value.__dlpack_device__()[0] if hasattr(value, "__dlpack_device__") else _CPU
         if device not in (_CPU, *_PINNED):
@@ -79,7 +79,7 @@ def from_dlpack(value: Any) -> npt.NDArray[Any]:
         exported: Any = _AsBits(value)
         array = np.from_dlpack(exported)
     except Exception:  # Each library has its own class for this.
-        if not hasattr(value, "__array__"):
+        if (array := np.asarray(value)).dtype == object:
             raise
-        return np.asarray(value)
+        return array
     return array if exported.dtype is None else array.view(exported.dtype)

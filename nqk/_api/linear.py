@@ -164,7 +164,8 @@ def quantize_linear(
     Integer codes always saturate, infinities too. A NaN raises `QuantizationError`, unless the
     format is a float8, which has one.
 
-    For the scales of a result of `quantize`, pass its `format`, `block` and `global_scale`.
+    For the scales of a result of `quantize`, pass its `format`, `block` and `global_scale`. If it
+    is symmetric, add `:symmetric` to the format, which leaves out the lowest code as it did.
 
     >>> nqk.quantize_linear(np.float32([-1, 0.3, 99]), 0.5, format="int8").tolist()
     [-2, 1, 127]

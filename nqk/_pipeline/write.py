@@ -54,10 +54,11 @@ def write_together(
         if request.progress:
             request.progress(done, total)
 
+    calls = list(rehearsals(step for _, step in steps)) if request.executor is None else []
     if request.compiles_ahead:
-        compile_together(calls := list(rehearsals(step for _, step in steps)))
-        for call in calls:  # What is left compiles on this thread, where Ctrl-C can stop it.
-            call()
+        compile_together(calls)
+    for call in calls:  # What is left compiles on this thread, where Ctrl-C can stop it.
+        call()
     with ExitStack() as stack:
         roots, force = {}, request.force
         for path, plan in plans.items():

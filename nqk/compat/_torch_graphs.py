@@ -7,9 +7,11 @@ import operator
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from nqk._api.arrays import as_array
 from nqk._api.blocks import block_shape
 from nqk._api.parameters import refuse_fixed_options, scale_type
 from nqk._formats import MICROSCALED, ROW, BlockFormat, Format, find_format, with_options
@@ -58,6 +60,8 @@ def _fixed(size: Any) -> Any:
 def _as_float64(value: Any) -> Tensor | None:
     if value is None:
         return None
+    if not (isinstance(value, Tensor) or torch.compiler.is_compiling()):
+        value = np.array(as_array(value), np.float64)
     return torch.as_tensor(value, dtype=torch.float64).detach()
 
 
@@ -133,8 +137,32 @@ def dequantize(q: Any, dtype: Any, out: Tensor | None) -> Tensor:
     return _delivered(operators.dequantize(*arrays, *rest), out)
 
 
+class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
+    """A custom operator has no rule for forward mode or for `torch.func`, so this gives them."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> Tensor:
+        return operators.fake_quantize(*arguments)
+
+    @staticmethod
+    def setup_context(*_: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * (len(context.needs_input_grad) - 1)
+
+    @staticmethod
+    def jvp(_context: Any, tangent: Tensor, *_: Any) -> Tensor:
+        return tangent
+
+
 def fake_quantize(x: Tensor, format: str, **options: Any) -> Tensor:
     arguments = _arguments(x, format, **options)
     if arguments[1] in operators.CASTS and any(a is not None for a in arguments[-2:]):
         raise ValueError(f"{format} has no scales, so it takes no importance or global_scale")
-    return operators.fake_quantize(*arguments)
+    if torch.compiler.is_compiling():  # The compiler refuses a function that has a `jvp`.
+        return operators.fake_quantize(*arguments)
+    return _StraightThrough.apply(*arguments)

@@ -17,6 +17,10 @@ from nqk._storage import Storage as _Storage
 from nqk.compat._libraries import import_library as _import_library
 
 _torch: Any = _import_library("torch", "torch")
+if not hasattr(_torch.library, "custom_op"):
+    raise ImportError(
+        f"nqk.compat.torch needs torch 2.4 or later, not {_torch.__version__}; upgrade it"
+    )
 
 from nqk.compat import _torch_operators as _operators  # noqa: E402  It needs torch.
 

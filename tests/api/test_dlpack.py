@@ -44,3 +44,16 @@ def test_another_device_is_named():
 def test_an_array_that_dlpack_cannot_describe_is_still_read():
     assert_same(nqk.round(pyarrow.array([1.25, 2.5])), np.array([1.0, 2.0]))
     assert np.isnan(nqk.round(pyarrow.array([1.25, None]))[1])
+
+
+def test_an_array_of_another_device_that_numpy_can_read():
+    array = Exported(X)
+    array.__dlpack_device__, array.__array_interface__ = lambda: (8, 0), X.__array_interface__
+    assert_same(nqk.round(array), nqk.round(X))
+
+
+def test_a_symmetric_results_scales_give_its_codes():
+    x = np.random.default_rng(0).standard_normal((64, 96), np.float32)
+    q = nqk.quantize(x, "int4:32:symmetric", importance=np.ones(96))
+    codes = nqk.quantize_linear(x, q.scale, format=f"{q.format}:symmetric", block=q.block)
+    assert_same(codes, q.codes)

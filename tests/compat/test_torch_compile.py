@@ -156,3 +156,17 @@ def test_opcheck():
 def test_dlpack_gives_the_types_that_numpy_lacks(name, kind):
     x = (torch.rand(5, 7) + 0.1).to(getattr(torch, name)).T[1:]
     assert_same(nqk.cast(kind(x), "float32"), x.float().numpy())
+
+
+def test_the_gradient_passes_in_forward_mode_and_under_torch_func():
+    x, ones = torch.linspace(-1, 1, 64).reshape(2, 32), torch.ones(2, 32)
+    values, tangent = torch.func.jvp(lambda x: ours.fake_quantize(x, "q4_0"), (x,), (2 * ones,))
+    assert torch.equal(values, ours.fake_quantize(x, "q4_0")) and torch.equal(tangent, 2 * ones)
+    assert torch.equal(torch.func.grad(lambda x: ours.fake_quantize(x, "q4_0").sum())(x), ones)
+
+
+def test_importance_may_be_any_array():
+    x, importance = torch.linspace(-1, 1, 64).reshape(2, 32) ** 3, np.arange(32.0)[::-1]
+    expected = ours.dequantize(ours.quantize(x, "uint4", importance=importance))
+    for array in (importance, nqk.cast(importance, "bfloat16")):
+        assert torch.equal(ours.fake_quantize(x, "uint4", importance=array), expected)
