@@ -21,6 +21,7 @@ from tests.cli.support import COMMAND, SHARDS, run_here, save, write_index
 from tests.cli.test_hub import NAME, hub, report_from  # noqa: F401
 from tests.containers.adapters.support import save_adapter, save_base
 from tests.support.checkpoints import add_files, contents, save_llama
+from tests.support.compare import threads
 
 # ruff: noqa: F811
 
@@ -180,7 +181,8 @@ def test_no_shard_comes_from_a_later_commit(served, tmp_path):
     def move_on(*_):
         served.commit = "b" * 40  # This hub then forgets the first.
 
-    with pytest.raises(nqk.CheckpointError, match=f"refuses its file {SECOND}"):
+    # More threads would read ahead of the progress.
+    with threads(1), pytest.raises(nqk.CheckpointError, match=f"refuses its file {SECOND}"):
         nqk.quantize_file(NAME, tmp_path / "out", "int4", shard_by_shard=True, progress=move_on)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["hub", "model"]
 
@@ -278,7 +280,8 @@ def test_each_shard_is_checked_for_room_when_its_turn_comes(served, tmp_path, mo
     def fill_the_disk(*_):
         with_free(monkeypatch, 1)
 
-    cause = refusal(NAME, tmp_path / "out", "bf16", shard_by_shard=True, progress=fill_the_disk)
+    with threads(1):  # More would read ahead of the progress.
+        cause = refusal(NAME, tmp_path / "out", "bf16", shard_by_shard=True, progress=fill_the_disk)
     assert "for one shard" in cause
     assert SECOND not in served.asked
 

@@ -21,6 +21,7 @@ from tests.support.checkpoints import (
     save_llama,
     stored,
 )
+from tests.support.compare import threads
 
 
 def save_gguf(path, without="$^", architecture="llama", more=None, **sizes):
@@ -227,8 +228,9 @@ def test_a_source_that_changes_during_the_run(tmp_path, llama, out, victim, chan
     else:
         other.write_bytes(path.read_bytes()[:-64] + bytes(64))
     changes = [lambda: change(path, other)]
-    with pytest.raises(
-        nqk.CheckpointError, match=f"{path.name} was changed, replaced or truncated"
+    with (
+        threads(1),  # More might read all of so small a model before the first progress.
+        pytest.raises(nqk.CheckpointError, match=f"{path.name} was changed, replaced or truncated"),
     ):
         nqk.quantize_file(
             source, out, format, progress=lambda *_: changes and changes.pop()(), **options
