@@ -121,7 +121,7 @@ def small_calls():
     loop = "parallel_for"
     return {
         "round": (lambda: nqk.round(x), rounding, loop),
-        "cast to bfloat16": (lambda: nqk.cast(x, "bfloat16"), cast, loop),
+        "cast to bfloat16": (lambda: nqk.cast(x, "bfloat16"), cast, "cast_nearest"),
         "quantize to uint4": (lambda: nqk.quantize(x, "uint4", block=32), affine, "quantize_slabs"),
         "dequantize from uint4": (lambda: nqk.dequantize(q), affine, loop),
         "quantize to q8_0": (lambda: nqk.quantize(x, "q8_0"), block_formats, loop),
