@@ -10,7 +10,7 @@ import numpy as np
 from nqk._api.products import pack, product
 from nqk._inference.layers import Experts, Layer, size_of
 
-_TIME_OVER_PRODUCTS = 1.7  # With sampling, the backward pass, attention and the last check.
+_TIME_OVER_PRODUCTS = 1.9  # With sampling, the backward pass, attention and the last check.
 _SHARE_OF_ANOTHER_PLAN = 0.6
 _FACTORIZATIONS = 4
 _BYTES_BESIDES = 1.3e9  # torch, and holes in the heap
