@@ -2,9 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from statistics import fmean
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -239,7 +238,7 @@ def _fit_matrix(
         solved, tensor = solve(wanted), results[0].tensor
     else:
         places = feedback.solve(wanted, solve)
-        tensor = _rows_of([result.tensor for result in results], places.numpy())
+        tensor = nqk.concatenate(result.tensor for result in results)[places.numpy()]
         solved = restored(tensor)[:, back]
     raised = results[0].damp
     rows = some_rows(values)
@@ -254,24 +253,15 @@ def _fit_matrix(
 def _as_in_file(tensor: Quantized, matrix: Matrix) -> Quantized:
     if isinstance(tensor, nqk.BlockTensor):
         rows = matrix.change.rows
-        return tensor if rows is None else replace(tensor, data=tensor.data[rows])
+        return tensor if rows is None else tensor[rows]
     if not matrix.is_transposed:
         return tensor
     fields = tensor.codes.T, tensor.scale.T, tensor.zero_point.T
     return nqk.AffineTensor(*fields, tensor.format, tensor.block[::-1])
 
 
-def _rows_of(tensors: Sequence[Quantized], rows: Any = slice(None)) -> Quantized:
-    """These rows of the tensors, once they are joined."""
-    names = (
-        ["data"] if isinstance(tensors[0], nqk.BlockTensor) else ["codes", "scale", "zero_point"]
-    )
-    arrays = {name: np.concatenate([getattr(t, name) for t in tensors])[rows] for name in names}
-    return replace(tensors[0], **arrays)
-
-
 def _joined(parts: Sequence[Fitted]) -> Fitted:
     """One tensor from runs of its rows, such as its experts. The figures are their means."""
     tensors, fits = zip(*parts, strict=True)
     error, plain_error, damp, raised, share = map(fmean, zip(*fits, strict=True))
-    return _rows_of(tensors), Fit(error, plain_error, damp, raised > 0, share)
+    return nqk.concatenate(tensors), Fit(error, plain_error, damp, raised > 0, share)

@@ -153,10 +153,7 @@ def _part_of(whole: Quantized, first: int, count: int) -> Quantized:
     if isinstance(whole, nqk.BlockTensor):
         start, stop = (n * whole.nbytes // math.prod(whole.shape) for n in (first, first + count))
         return replace(whole, data=whole.data.reshape(-1)[start:stop])
-    rows = slice(first // whole.shape[1], (first + count) // whole.shape[1])
-    return replace(
-        whole, codes=whole.codes[rows], scale=whole.scale[rows], zero_point=whole.zero_point[rows]
-    )
+    return whole[first // whole.shape[1] : (first + count) // whole.shape[1]]
 
 
 def _widened(values: NDArray[Any]) -> NDArray[Any]:
