@@ -50,7 +50,6 @@ class Case:
     side: int = 4096
     is_compared: bool = True
     """Whether it is also timed beside earlier code, which a repeat of another case need not be."""
-    is_published: bool = True
 
     def __post_init__(self) -> None:
         if absent := {"nqk", *self.within, *self.faster} - set(self.work.contenders):

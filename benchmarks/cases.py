@@ -42,13 +42,12 @@ _NEAR_COPY = {"copy": 1.5}
 _COREML = {"int8 row": (8, "LINEAR_SYMMETRIC", [1, 0]), "int4 32": (4, "LINEAR", [1, 32])}
 _KERAS = {"faster": {"keras": 20.0}, "error_within": 1.005, "side": 1024}
 _TORCH_FUNCTIONS = ("cast", "round", "quantize", "dequantize", "fake_quantize", "round_weights")
-_unpublished = partial(Case, is_published=False)
 _SIDES = (2**5, 2**8, 2**11, 2**14)
 
 CASES = [
     Case("cast bfloat16", cast("bfloat16"), _NO_SLOWER),
     Case("cast float16", cast("float16"), _NO_SLOWER),
-    _unpublished("cast 1024 values", allocating_cast("float16"), {"numpy": 1.0}, side=32),
+    Case("cast 1024 values", allocating_cast("float16"), {"numpy": 1.0}, side=32),
     Case("quantize_linear int8 tensor", quantize_linear(per_row=False), _NO_SLOWER),
     Case("quantize_linear int8 row", quantize_linear(per_row=True), _NO_SLOWER),
     Case("dequantize_linear int8 row", dequantize_linear(per_row=True)),
@@ -80,24 +79,17 @@ CASES = [
     ),
     *(Case(f"encode {f} importance", encode(f, weighted=True)) for f in _OTHERS_WITH_IMPORTANCE),
     *(Case(f"decode {f}", decode(f), _NEAR_COPY) for f in [*_TIMES_GGML, *_STREAMED]),
-    # The manual has these on a real model's weights, from `benchmarks.codebooks`.
     *(
-        Case(
-            f"encode {f}",
-            encode(f, weighted=True),
-            faster={"ggml": x},
-            side=1024,
-            is_published=False,
-        )
+        Case(f"encode {f}", encode(f, weighted=True), faster={"ggml": x}, side=1024)
         for f, x in TIMES_GGML_WITH_CODEBOOKS.items()
     ),
     *(
-        Case(f"decode {f}", decode(f), {"copy": 2.0}, is_published=False)
+        Case(f"decode {f}", decode(f), {"copy": 2.0})
         for f in [*TIMES_GGML_WITH_CODEBOOKS, "q1_0", "q2_0"]
     ),
-    Case("encode q1_0", encode("q1_0", beside_copy=True), is_published=False),
-    _unpublished("encode q2_0", encode("q2_0", beside_copy=True), _NEAR_COPY),
-    _unpublished("encode f8_e4m3", encode_float8(), _NEAR_COPY),
+    Case("encode q1_0", encode("q1_0", beside_copy=True)),
+    Case("encode q2_0", encode("q2_0", beside_copy=True), _NEAR_COPY),
+    Case("encode f8_e4m3", encode_float8(), _NEAR_COPY),
     *(Case(f"gguf {t}", gguf_quantize(t), faster={"gguf": x}) for t, x in _TIMES_GGUF.items()),
     Case("gguf F16", gguf_quantize("F16")),
     Case("gguf drop-in quantize Q8_0", gguf_drop_in("quantize", "Q8_0")),
@@ -111,32 +103,31 @@ CASES = [
     Case("coreml quantize_weight_by_dtype", drop_ins.quantize_weight_by_dtype()),
     Case("coreml dequantize_by_scale_and_zp", drop_ins.dequantize_by_scale_and_zp()),
     Case("onnx qdq_to_dq", onnx_folding.qdq_to_dq()),
-    # The manual has these in a table of their own.
     *(
-        _unpublished(f"microscale {f}", ecosystems.spelled(f), _NEAR_COPY)
+        Case(f"microscale {f}", ecosystems.spelled(f), _NEAR_COPY)
         for f in ("mxfp8", "mxfp6", "fp4:e8m0", "fp4:fp8")
     ),
-    _unpublished("nf4 64", ecosystems.spelled("nf4:64")),
+    Case("nf4 64", ecosystems.spelled("nf4:64")),
     *(
-        _unpublished(name, ecosystems.bitsandbytes(restores=restores), faster={"bitsandbytes": x})
+        Case(name, ecosystems.bitsandbytes(restores=restores), faster={"bitsandbytes": x})
         for name, restores, x in (
             ("bnb quantize_4bit", False, 40.0),
             ("bnb dequantize_4bit", True, 4.0),
         )
     ),
     *(
-        _unpublished(name, ecosystems.matmul_nbits(searches=searches), faster=x, error_within=error)
+        Case(name, ecosystems.matmul_nbits(searches=searches), faster=x, error_within=error)
         for name, searches, x, error in (
             ("nbits plain", False, {"onnxruntime": 10.0}, 1.005),
             ("nbits searched", True, {"hqq": 100.0}, 1.015),
         )
     ),
-    _unpublished("onnx quantize_matmuls", ecosystems.quantize_matmuls()),
+    Case("onnx quantize_matmuls", ecosystems.quantize_matmuls()),
     *(
-        _unpublished(f"{f} a result", ecosystems.handing_over(f))
+        Case(f"{f} a result", ecosystems.handing_over(f))
         for f in ("pack", "save", "load", "concatenate")
     ),
-    *(_unpublished(f"torch {f}", ecosystems.in_torch(f)) for f in _TORCH_FUNCTIONS),
+    *(Case(f"torch {f}", ecosystems.in_torch(f)) for f in _TORCH_FUNCTIONS),
     Case("tinytorch quantize_int8", tinytorch.quantize_int8()),
     Case("tinytorch dequantize_int8", tinytorch.dequantize_int8()),
     Case("keras gptq row", gptq_quantize_matrix(group_size=-1), **_KERAS),
@@ -173,7 +164,6 @@ CASES = [
         for side in _SIDES
     ),
 ]
-PUBLISHED_CASES = [case for case in CASES if case.is_published]
 
 GAINS = {
     "60aa4a3": {

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from benchmarks.cases import MEMORY_CASES, PUBLISHED_CASES
+from benchmarks.cases import CASES, MEMORY_CASES
 from benchmarks.ratios import paired
 from benchmarks.saved import SavedRun
 
@@ -38,9 +38,7 @@ class Figure:
 
 def _flaw(run: SavedRun) -> str | None:
     timed = run.measurements.seconds
-    absent = [
-        c.name for c in PUBLISHED_CASES if set(timed.get(c.name, ())) != set(c.work.contenders)
-    ]
+    absent = [c.name for c in CASES if set(timed.get(c.name, ())) != set(c.work.contenders)]
     absent += [c.name for c in MEMORY_CASES if c.name not in run.measurements.extra_memory]
     if run.setting.side:
         return f"was made with --side={run.setting.side}"

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from benchmarks.cases import MEMORY_CASES, PUBLISHED_CASES
+from benchmarks.cases import CASES, MEMORY_CASES, TIMES_GGML_WITH_CODEBOOKS
 from benchmarks.publish.figures import Figure, Figures
 from benchmarks.sweep import results as sweep
 
@@ -26,7 +26,7 @@ def paragraph(text: str) -> str:
 
 def _named(pattern: str) -> Iterator[str]:
     """The cases whose names start so, but for those of another size."""
-    names = (case.name for case in PUBLISHED_CASES if not case.name.endswith(" elements"))
+    names = (case.name for case in CASES if not case.name.endswith(" elements"))
     return (name for name in names if re.match(pattern, name))
 
 
@@ -49,7 +49,7 @@ def streaming(figures: Figures) -> str:
         "Case | ms | Copy | torch | ONNX Runtime | NumPy",
         (
             (case, figures.time(case).median, *(figures.share(case, peer) for peer in peers))
-            for case in _named("cast|(de)?quantize(_linear)? |round|(un)?pack_bits")
+            for case in _named(r"cast (?!\d)|(de)?quantize(_linear)? |round|(un)?pack_bits")
         ),
     )
 
@@ -77,18 +77,61 @@ def blocks(figures: Figures) -> str:
                 figures.share(f"decode {format}", "copy"),
             )
             for case in _named(r"encode \w+$")
+            if case.split()[1] not in TIMES_GGML_WITH_CODEBOOKS
         ),
+    )
+
+
+def codebooks(figures: Figures) -> str:
+    return _table(
+        "Format | ms | Times faster than ggml | Decoding",
+        (
+            (
+                format,
+                figures.time(f"encode {format}").median,
+                figures.speedup(f"encode {format}", "ggml"),
+                figures.share(f"decode {format}", "copy"),
+            )
+            for format in TIMES_GGML_WITH_CODEBOOKS
+        ),
+    )
+
+
+def _beside_the_copy(figures: Figures, pattern: str) -> str:
+    rows = ((c, figures.time(c).median, figures.share(c, "copy")) for c in _named(pattern))
+    return _table("Case | ms | Time, of the copy", rows)
+
+
+def microscaling(figures: Figures) -> str:
+    return _beside_the_copy(figures, "microscale|nf4")
+
+
+def results(figures: Figures) -> str:
+    return _beside_the_copy(figures, r"torch|\w+ a result")
+
+
+def matmul_nbits(figures: Figures) -> str:
+    def row(scales: str, case: str, peer: str, name: str) -> list[Cell]:
+        excess = f"{figures.error(case, peer) - 1:+.1%}"
+        return [scales, figures.time(case).median, name, figures.speedup(case, peer), excess]
+
+    return _table(
+        "Scales | ms | ONNX Runtime's quantizer | Times faster | Error, beyond its own",
+        [
+            row("From the range", "nbits plain", "onnxruntime", "The default"),
+            row("Searched", "nbits searched", "hqq", "`hqq`"),
+        ],
     )
 
 
 def drop_ins(figures: Figures) -> str:
     def row(case: str) -> list[Cell]:
-        hosts = (figures.speedup(case, host) for host in ("gguf", "coremltools", "keras"))
-        speedup = next(filter(None, hosts), None)
+        speedup = next(filter(None, (figures.speedup(case, name) for name in libraries)), None)
         return [case, figures.time(case).median, speedup, figures.share(case, "copy")]
 
+    libraries = "gguf", "bitsandbytes", "coremltools", "keras"
     heads = "Case | ms | Times faster than the library | Time, of the copy"
-    return _table(heads, map(row, _named("gguf|coreml|keras|onnx|tinytorch")))
+    return _table(heads, map(row, _named("gguf|bnb|coreml|keras|onnx|tinytorch")))
 
 
 def gptq(figures: Figures) -> str:
@@ -136,12 +179,21 @@ def sizes(figures: Figures) -> str:
         yield f"2^{elements.bit_length() - 1}"
         for job, peer in (("cast bfloat16", "torch"), ("encode q8_0", "ggml")):
             case = f"{job} of {elements} elements"
-            yield f"{figures.time(case, 1e-6).value:,.0f}"
+            yield figures.time(case, 1e-6).median
             yield from (figures.share(case, "copy"), figures.share(case, peer))
 
-    counts = sorted({case.side**2 for case in PUBLISHED_CASES if case.name.endswith(" elements")})
+    counts = sorted({case.side**2 for case in CASES if case.name.endswith(" elements")})
     heads = "Elements | bfloat16, microseconds | Copy | torch | Q8_0, microseconds | Copy | ggml"
     return _table(heads, map(row, counts))
+
+
+def small_cast(figures: Figures) -> str:
+    case = "cast 1024 values"
+    return paragraph(
+        f"Without `out=`, a cast of 1024 values to float16 takes {figures.time(case, 1e-6).median}"
+        f" microseconds, which is {_cell(figures.share(case, 'numpy'))} times the time of NumPy's"
+        " `astype`."
+    )
 
 
 def memory(figures: Figures) -> str:
@@ -168,7 +220,7 @@ def shapes(_: Figures) -> str:
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(machine, streaming, searches, blocks, drop_ins),
-        *(gptq, hessian, files, threads, sizes, memory, shapes),
+        *(machine, streaming, searches, blocks, codebooks, microscaling, matmul_nbits),
+        *(drop_ins, results, gptq, hessian, files, threads, sizes, small_cast, memory, shapes),
     )
 }

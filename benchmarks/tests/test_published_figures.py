@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from benchmarks.cases import MEMORY_CASES, PUBLISHED_CASES
+from benchmarks.cases import CASES, MEMORY_CASES
 from benchmarks.onnx_goals import results as onnx_results
 from benchmarks.publish import readme, whole_files
 from benchmarks.publish.chart import draw
@@ -24,7 +24,7 @@ SETTING = Setting("A CPU", "AVX2", 2, None)
 def made_up(peer_seconds=1.0, **changes):
     """A whole run in which nqk takes a tenth of a second."""
     measured = Measurements(extra_memory={case.name: 0.01 for case in MEMORY_CASES})
-    for case in PUBLISHED_CASES:
+    for case in CASES:
         names = case.work.contenders
         measured.seconds[case.name] = {n: [0.1 if n == "nqk" else peer_seconds] for n in names}
         measured.errors[case.name] = dict.fromkeys(names, 1.0)
@@ -61,7 +61,7 @@ def test_the_chart_is_up_to_date(tmp_path):
 def test_every_case_shows_in_the_pages():
     runs = [made_up()] * 3
     before = filled(Figures(runs))
-    for case in PUBLISHED_CASES:
+    for case in CASES:
         runs[0].measurements.seconds[case.name]["nqk"][0] *= 3
         after = filled(Figures(runs))
         assert after != before, case.name
