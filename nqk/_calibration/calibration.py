@@ -38,8 +38,9 @@ _TABLE_ROWS_AT_ONCE = 4096
 _TOKENS_FOR_A_COLUMN = 2
 _PLANS_AT_ONCE = 3  # Each adds half again to the memory of the activations.
 _RESCALED = (
-    "Input channels were rescaled for less error, so an adapter or an importance matrix of the"
-    " original does not fit this file. Quantize with the adapter as the source instead."
+    "Input channels were rescaled for less error, so an adapter that is loaded at run time does not"
+    " fit this file, nor does the original's importance matrix. To use an adapter, quantize with it"
+    " as the source, or with {}."
 )
 
 
@@ -63,7 +64,8 @@ class Calibration:
         self._offered = offered = {
             own[0].tensor.name: [step.storage for step in own] for own in candidates
         }
-        self._typical_types = smoothing.typical_types(offered)
+        self._typical_types = smoothing.typical_types(offered) if settings.smoothing else {}
+        self.has_smoothing = settings.smoothing
         with borrowed_torch():
             self._model = model = StreamedModel(source)
             check_calibratable(model)
@@ -95,7 +97,8 @@ class Calibration:
         self.text_fingerprint = hashlib.sha256(ascii((settings.shape, tokens)).encode()).hexdigest()
         # A dry run has its own store, since it must not remove an unfinished run's.
         budget = request.budget and (request.budget.size, request.budget.bits, request.dry_run)
-        job = offered, budget, self.text_fingerprint, settings.damp, request.exclude
+        method = settings.damp, settings.smoothing
+        job = offered, budget, self.text_fingerprint, method, request.exclude
         adapter = model.source.adapter.files if model.source.adapter else []
         files = [*source.files, *adapter]
         self.store = Store(Path(request.destination), files, (job, source.settings()))
@@ -192,9 +195,12 @@ class Calibration:
             )
         pairs = zip(plans, works, strict=True)
         done = [replace(plan, notes=[*plan.notes, *self._notes(work)]) for plan, work in pairs]
-        rescaling = [_RESCALED] if numbers and self._scales else []
         for at, n in enumerate(numbers):
-            done[n] = better_of(done[n], versions[2 * at], rescaling, *figures[2 * at : 2 * at + 2])
+            fitted = replace(done[n], steps=versions[2 * at])
+            if self._scales:
+                note = _RESCALED.format(keyword("smoothing", False))
+                fitted = replace(fitted, is_rescaled=True, notes=[*fitted.notes, note])
+            done[n] = better_of(done[n], fitted, *figures[2 * at : 2 * at + 2])
         return done
 
     def _work(self, plan: Plan) -> Work:

@@ -86,14 +86,8 @@ def divergences(
     return found
 
 
-def better_of(
-    plan: Plan,
-    fitted_steps: Sequence[Step],
-    notes_of_fit: Sequence[str],
-    fitted: float,
-    plain: float,
-) -> Plan:
-    """The plan with the fitted steps, unless their divergence is more than that of its own."""
+def better_of(plan: Plan, fitted_plan: Plan, fitted: float, plain: float) -> Plan:
+    """The fitted plan, unless its divergence is more than that of the plain one."""
     formats = {step.storage.format.name for step in plan.steps if step.storage}
     if math.isinf(min(fitted, plain)):
         raise nqk.QuantizationError("the quantized model's predictions are not finite")
@@ -107,7 +101,6 @@ def better_of(
         note += f", and {plain:.3g} with the same types and no calibration."
     else:
         note += f". Calibration gave {fitted:.3g}, so the weights are rounded to nearest."
-    steps = fitted_steps if fitted <= plain else plan.steps
-    notes = [*plan.notes, *(notes_of_fit if fitted <= plain else ()), note]
+    better = fitted_plan if fitted <= plain else plan
     figures = min(fitted, plain), plain if math.isfinite(plain) else None
-    return replace(plan, steps=steps, notes=notes, divergences=figures)
+    return replace(better, notes=[*better.notes, note], divergences=figures)

@@ -217,12 +217,11 @@ def _fit_matrix(
     factoring = (
         inputs.factoring if columns is None else Factoring.of(inputs.damped[there][:, there])
     )
-    results: list[nqk.GptqResult] = []
 
-    def solve(rows: torch.Tensor) -> torch.Tensor:
+    def solve(rows: torch.Tensor) -> nqk.GptqResult:
         # Raised damping is reported with the layer.
         with warnings.catch_warnings(action="ignore", category=nqk.QuantizationWarning):
-            result = nqk.gptq(
+            return nqk.gptq(
                 rows[:, there],
                 cast(ArrayLike, factoring),  # gptq also takes this private type
                 target.format.name,
@@ -231,16 +230,14 @@ def _fit_matrix(
                 act_order=True,
                 search_scales=True,
             )
-        results.append(result)
-        return restored(result.tensor)[:, back]
 
     if feedback is None:
-        solved, tensor = solve(wanted), results[0].tensor
+        results = [solve(wanted)]
+        tensor = results[0].tensor
     else:
-        places = feedback.solve(wanted, solve)
+        results, places = feedback.solve(wanted, solve, lambda run: restored(run.tensor)[:, back])
         tensor = nqk.concatenate(result.tensor for result in results)[places.numpy()]
-        solved = restored(tensor)[:, back]
-    raised = results[0].damp
+    solved, raised = restored(tensor)[:, back], results[0].damp
     rows = some_rows(values)
     nearest = (
         some_rows(rounded_to_nearest(values.T, target).T) if matrix.is_transposed else plain(rows)

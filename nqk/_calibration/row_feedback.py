@@ -6,7 +6,7 @@ little of that for all rows, so only the most sensitive take part.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 
@@ -15,6 +15,8 @@ from nqk._calibration.store import Store
 
 FEEDBACK_ROWS, _RUNS = 512, 8
 _LARGEST_USEFUL_SHARE = 0.97
+
+_Part = TypeVar("_Part")
 
 
 class RowFeedback(NamedTuple):
@@ -73,18 +75,22 @@ class RowFeedback(NamedTuple):
         return self._replace(gains=self.gains * scales[self.rows] / scales[self.rows, None])
 
     def solve(
-        self, matrix: torch.Tensor, quantize: Callable[[torch.Tensor], torch.Tensor]
-    ) -> torch.Tensor:
-        """Has `quantize` round all rows, a run at a time. Returns each row's place among them."""
-        weights = matrix[self.rows]
+        self,
+        matrix: torch.Tensor,
+        quantize: Callable[[torch.Tensor], _Part],
+        restore: Callable[[_Part], torch.Tensor],
+    ) -> tuple[list[_Part], torch.Tensor]:
+        """Quantizes all rows, a run at a time. Returns the runs, and each row's place in them."""
+        weights, parts = matrix[self.rows], []
         errors = torch.zeros_like(weights)
         for run in _runs(len(weights)):
             moved = weights[run].addmm(self.gains[: run.start, run].T, errors[: run.start])
-            errors[run] = weights[run] - quantize(moved)
+            parts.append(quantize(moved))
+            errors[run] = weights[run] - restore(parts[-1])
         is_left = torch.ones(len(matrix), dtype=torch.bool).index_fill_(0, self.rows, False)
         if is_left.any():
-            quantize(matrix[is_left])
-        return torch.cat([self.rows, is_left.nonzero()[:, 0]]).argsort()
+            parts.append(quantize(matrix[is_left]))
+        return parts, torch.cat([self.rows, is_left.nonzero()[:, 0]]).argsort()
 
 
 def _runs(count: int) -> list[slice]:

@@ -44,6 +44,11 @@ class Settings(Options):
         convert=positive_up_to(100),
         parse=float,
     )
+    smoothing: bool = option(
+        True,
+        "for GGUF: rescale channels as SmoothQuant does, for less error (default); or keep the"
+        " original's, so that its LoRA adapters fit the output",
+    )
 
     @property
     def text(self) -> Path | None:
@@ -62,7 +67,8 @@ class Settings(Options):
         option = keyword("calibrate")
         if not self.calibrate:
             for name in self.given():
-                raise OptionError(f"{keyword(name)} applies only with {option}")
+                given = keyword(name, False if getattr(self, name) is False else None)
+                raise OptionError(f"{given} applies only with {option}")
             return
         if self.text and self.seed is not None:
             raise OptionError(f"{keyword('seed')} applies only to sampled text, not to a file")

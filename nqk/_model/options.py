@@ -64,7 +64,8 @@ class Options:
     def given(self) -> Iterator[str]:
         """Yields the names of the options that are set."""
         for name, default, _ in self.declared():
-            if (value := getattr(self, name)) is not False and value != default:
+            value = getattr(self, name)
+            if value != default and (value is not False or default is True):
                 yield name
 
     def inputs(self) -> list[Path]:

@@ -98,6 +98,8 @@ class Plan:
     notes: Sequence[str] = ()
     divergences: tuple[float, float | None] | tuple[None, None] = None, None
     """After calibration: the held-out KL divergence, and that of round-to-nearest."""
+    is_rescaled: bool = False
+    """Whether a calibration rescaled channels, so that the original's adapters do not fit."""
     beside: Mapping[str, "Plan"] = field(default_factory=dict)
     """Further files that the model needs, by their names beside the destination."""
 

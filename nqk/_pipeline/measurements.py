@@ -41,6 +41,8 @@ class Measurements:
     text: str | None = None
     """The fingerprint of the calibration's tokens or of the importance matrix. A file of version 1
     has none, and its costs leave out the rounding of activations."""
+    smoothing: bool = True
+    """False if a calibration was told to keep the original's channels."""
     path: Path | None = None
     """The file that they were read from."""
 
@@ -53,6 +55,7 @@ class Measurements:
             for name, by_type in self.costs.items()
         }
         facts = {"kind": _KIND, "version": _VERSION, "model": self.model, "way": self.basis}
+        facts |= {} if self.smoothing else {"smoothing": False}
         return json.dumps(facts | {"text": self.text, "costs": costs}, indent=1)
 
     @classmethod
@@ -74,7 +77,8 @@ class Measurements:
                 is_sound = all(c >= 0 for by_type in costs.values() for c in by_type.values())
                 if is_sound and found["way"] in _BASES:
                     text = str(found["text"]) if found["version"] > 1 else None
-                    return cls(found["model"], found["way"], costs, text)
+                    smoothing = found.get("smoothing") is not False
+                    return cls(found["model"], found["way"], costs, text, smoothing)
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
             raise damaged from None
         if is_ours and is_newer:
@@ -95,13 +99,14 @@ def measure(
     basis, path = "calibration" if calibration else container.basis, budget and budget.measurements
     model = fingerprint(container.model.tensors) if path else ""
     text = calibration.text_fingerprint if calibration else container.basis_fingerprint()
+    run = Measurements(model, basis, {}, text, not calibration or calibration.has_smoothing)
     if path and path.exists():
         needed = (
             (step.tensor.name, container.stored_as(step)[0]) for own in choices for step in own
         )
-        kept = _checked(Measurements.read(path), Measurements(model, basis, {}, text), needed)
-        # Version 1 has no charge for activations, and a calibration's is for rescaled ones.
-        for own in choices if kept.text is None or kept.basis != basis else ():
+        kept = _checked(Measurements.read(path), run, needed)
+        # Version 1 has no charge for activations, and that after smoothing is too low without it.
+        for own in choices if kept.text is None or (kept.basis != basis and kept.smoothing) else ():
             sample = Sample(own[0].tensor, container.sensitivity(own[0].tensor), _TRIED_WEIGHTS)
             charges = container.activation_costs(own[0].tensor, sample.mean_square())
             for step in own:
@@ -113,7 +118,7 @@ def measure(
         costs = Measurements.parse(str(saved["json"]), calibration.store.folder).costs
     else:
         costs = dict(_costs(container, choices, calibration))
-    measured = Measurements(model, basis, costs, text)
+    measured = replace(run, costs=costs)
     if calibration:
         calibration.store.save("costs", {"json": measured.as_json()})
     if path:
@@ -133,6 +138,8 @@ def _checked(
     elif kept.basis == run.basis and kept.text not in (None, run.text):
         what = "importance matrix" if run.basis == "imatrix" else "text, or other samples of it"
         problem = f"was measured with another {what}"
+    elif kept.basis == run.basis and kept.text and kept.smoothing != run.smoothing:
+        problem = f"was measured with{'out' * kept.smoothing} {keyword('smoothing', False)}"
     elif lacking:
         problem = f"has no measurement of {lacking[0]} as {lacking[1]}"
     else:

@@ -91,8 +91,7 @@ def test_rows_make_up_for_each_other(random, is_rescaled):
         scales = random(600).exp()
         weights, mix = weights * scales[:, None], mix / scales
         feedback = feedback.for_rows_times(scales)
-    parts = []
-    places = feedback.solve(weights, lambda rows: parts.append(nearest(rows)) or parts[-1])
+    parts, places = feedback.solve(weights, nearest, lambda part: part)
     solved = torch.cat(parts)[places]
     errors = [(mix @ (values - weights)).square().sum() for values in (nearest(weights), solved)]
     assert errors[1] < 0.5 * errors[0]

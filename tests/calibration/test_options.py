@@ -40,11 +40,13 @@ def test_chunks_start_with_the_first_token():
         leading_chunks("ab", Path("t"), tokenizer, None, 4)
 
 
-@pytest.mark.parametrize("option", ["--samples", "--context", "--seed", "--damp"])
+@pytest.mark.parametrize(
+    "option", ["--samples=8", "--context=8", "--seed=8", "--damp=8", "--no-smoothing"]
+)
 def test_options_need_calibrate(tmp_path, capsys, option):
     arguments = save_llama(tmp_path / "model.gguf"), tmp_path / "out.gguf", "--format=q4_0"
-    message = run_here(capsys, "quantize", *arguments, option, 8).refusal(2)
-    assert f"{option} applies only with --calibrate" in message
+    message = run_here(capsys, "quantize", *arguments, option).refusal(2)
+    assert f"{option.removesuffix('=8')} applies only with --calibrate" in message
 
 
 @pytest.mark.parametrize(

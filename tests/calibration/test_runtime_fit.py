@@ -1,12 +1,14 @@
 """What llama.cpp's rounding of activations changes, and what a calibration says of its result."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nqk
-from devtools.gguf_models import llama_shapes, save_llama, weights
+from devtools.gguf_models import llama_shapes, save, save_llama, weights
+from devtools.llama_cpp import last_output
 from nqk._calibration import gptq
 from nqk._containers.gguf.model import GgufModel
 from tests.calibration.support import HELD_OUT, SMALL, TEXT, judged
@@ -37,13 +39,64 @@ def floats(path, name):
         ("output_norm.weight", ["output.weight"]),
     ],
 )
-def test_an_outlier_is_moved_into_the_weights(tmp_path, monkeypatch, norm, readers):
+def test_an_outlier_is_moved_into_the_weights(tmp_path, norm, readers):
     source = with_outlier(tmp_path / "model.gguf", norm, readers)
     nqk.quantize_file(source, ours := tmp_path / "ours.gguf", "Q6_K", **OPTIONS)
     assert floats(ours, norm)[7] < 100 / 8
-    monkeypatch.setattr("nqk._calibration.smoothing.best_scales", lambda *_: None)
-    nqk.quantize_file(source, unmoved := tmp_path / "unmoved.gguf", "Q6_K", **OPTIONS)
+    nqk.quantize_file(source, unmoved := tmp_path / "kept.gguf", "Q6_K", smoothing=False, **OPTIONS)
     assert judged(source, ours)["kl_divergence"] < 0.5 * judged(source, unmoved)["kl_divergence"]
+
+
+def save_lora(path, name, rows, columns):
+    def describe(writer):
+        writer.add_type("adapter")
+        writer.add_string("adapter.type", "lora")
+        writer.add_float32("adapter.lora.alpha", 4)
+
+    shapes = {f"{name}.lora_a": (4, columns), f"{name}.lora_b": (rows, 4)}
+    return save(path, {n: weights(shape, np.float32) for n, shape in shapes.items()}, describe)
+
+
+@pytest.mark.parametrize("smoothing", [True, False])
+def test_an_adapter_fits_only_without_smoothing(tmp_path, smoothing):
+    readers = ["blk.0.ffn_gate.weight", "blk.0.ffn_up.weight"]
+    source = with_outlier(tmp_path / "model.gguf", "blk.0.ffn_norm.weight", readers, layers=1)
+    options = {"smoothing": smoothing, **OPTIONS}
+    ours, plain = nqk.quantize_file(source, f"{tmp_path}/out/", "Q8_0,BF16", **options).files
+    kept = [tensor.name for tensor in ours.tensors if not tensor.quantized]
+    are_equal = [np.array_equal(floats(source, n), floats(Path(ours.destination), n)) for n in kept]
+    assert kept and all(are_equal) != smoothing
+    assert any("or with `smoothing=False`" in note for note in ours.notes) == smoothing
+    assert not any("rescaled" in note for note in plain.notes)
+    card = (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
+    assert ("do not fit `model-Q8_0.gguf`**" in card) == smoothing
+    assert (", smoothing=False" in card) != smoothing
+
+    lora = "--lora", save_lora(tmp_path / "lora.gguf", readers[1], 512, 256)
+    wanted, found = (
+        last_output(model, "a fox", *lora)[1] - last_output(model, "a fox")[1]
+        for model in (source, ours.destination)
+    )
+    miss = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+    assert miss > 0.5 if smoothing else miss < 0.25
+
+
+def test_work_and_measurements_tell_whether_there_was_smoothing(source, tmp_path):
+    options = {"bits": 6, "types": "q4_0,q8_0", "dry_run": True}
+    arguments, kept = (source, tmp_path / "out.gguf"), {"measurements": tmp_path / "kept.json"}
+    with pytest.raises(KeyboardInterrupt):
+        nqk.quantize_file(*arguments, **options, **OPTIONS, calibration_progress=stop_at_types)
+    first = nqk.quantize_file(*arguments, **options, **kept, **OPTIONS, smoothing=False)
+    assert any("holds unfinished work for another" in note for note in first.notes)
+    for more in (OPTIONS | {"smoothing": False}, {}):
+        assert nqk.quantize_file(*arguments, **options, **kept, **more).tensors == first.tensors
+    with pytest.raises(nqk.CheckpointError, match="measured with `smoothing=False`"):
+        nqk.quantize_file(*arguments, **options, **kept, **OPTIONS)
+
+
+def stop_at_types(stage, *_):
+    if stage == "Trying types":
+        raise KeyboardInterrupt
 
 
 def test_an_excluded_tensor_is_not_rescaled(tmp_path):

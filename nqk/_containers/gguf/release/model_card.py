@@ -8,7 +8,7 @@ from typing import Any
 import nqk
 from nqk._containers.gguf.metadata import Metadata, decoded, first_string
 from nqk._containers.gguf.release.commands import commands, first_file, metadata_of
-from nqk._errors import printable
+from nqk._errors import keyword, printable
 from nqk._model.plan import Plan
 from nqk._model.publisher import Recipe
 
@@ -41,6 +41,7 @@ def model_card(name: str, base: str, plans: Mapping[str, Plan], recipe: Recipe) 
             "The KL divergence is from the original, on held-out text that the model wrote itself."
             " Less is better."
         )
+    parts += _on_adapters(plans)
     for program, lines in commands(plans, is_release=True).items():
         parts += f"## Run it in {program}", _code("sh", *lines)
         if program.startswith("Ollama") and len(plans) > 1:
@@ -93,6 +94,19 @@ def _table(plans: Mapping[str, Plan]) -> Iterator[str]:
             ]
         )
     return (f"| {' | '.join(row[:columns])} |" for row in rows)
+
+
+def _on_adapters(plans: Mapping[str, Plan]) -> Iterator[str]:
+    """llama.cpp checks only an adapter's architecture and shapes, so a file cannot refuse one."""
+    rescaled = [f"`{first_file(name, plan)}`" for name, plan in plans.items() if plan.is_rescaled]
+    if rescaled:
+        files = "these files" if len(rescaled) == len(plans) else ", ".join(rescaled)
+        yield (
+            f"**LoRA adapters of the original do not fit {files}**, whose channels were rescaled"
+            " for less error. llama.cpp's `--lora` and Ollama's `ADAPTER` would load one with no"
+            " warning. Merge the adapter into the original and quantize that, or make the files"
+            f" again with `{keyword('smoothing', False).strip('`')}`."
+        )
 
 
 def _text(text: str) -> str:
