@@ -1,14 +1,12 @@
 """What a LoRA adapter on every linear layer adds to the time and memory of `nqk quantize`.
 
 The base is a Llama of 1.1 billion random bfloat16 weights. Times are of whole processes, and
-medians of alternating runs. Private memory is as in `quantize_gguf`.
+medians of alternating runs.
 """
 
 import argparse
 import json
-import os
-import statistics
-import sys
+import math
 import tempfile
 from pathlib import Path
 
@@ -16,11 +14,20 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks.checkpoint_to_gguf import BILLION
-from benchmarks.quantize_gguf import time_and_memory
+from benchmarks.processes import (
+    NQK_QUANTIZE,
+    in_turns,
+    job_here,
+    job_results,
+    measure,
+    weights_in_words,
+)
+from benchmarks.publish.pages import add_publish_flag
 from devtools.generate_checkpoint import describe_llama
 from devtools.gguf_models import weights
 
 MOST_TIME, MOST_BYTES = 0.3, 100e6
+RESULTS = job_results("adapter")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -30,13 +37,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--rank", type=int, default=16, help="the adapter's (default: %(default)s)")
     add("--dora", action="store_true", help="give the adapter DoRA's magnitudes")
     add("--layers", type=int, default=22, help="the base's (default: %(default)s)")
-    add("--runs", type=int, default=5, help="of each (default: %(default)s)")
+    add("--runs", type=int, default=3, help="of each (default: %(default)s)")
     add("--folder", type=Path, help="where to put the files, which are removed at the end")
+    add_publish_flag(parser)
     return parser.parse_args()
 
 
-def generate(base: Path, adapter: Path, arguments: argparse.Namespace) -> None:
-    """Tensors of one shape share their values, which makes no difference to either run."""
+def generate(base: Path, adapter: Path, arguments: argparse.Namespace) -> int:
+    """Returns the number of weights. Tensors of one shape share their values."""
     shapes, rank = describe_llama(base, arguments.layers, 2048, **BILLION), arguments.rank
     values = {shape: weights(shape, dtype="bfloat16") for shape in set(shapes.values())}
     save_file({name: values[shape] for name, shape in shapes.items()}, base / "model.safetensors")
@@ -52,23 +60,22 @@ def generate(base: Path, adapter: Path, arguments: argparse.Namespace) -> None:
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "use_dora": arguments.dora}
     config["base_model_name_or_path"] = str(base)
     (adapter / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
+    return sum(map(math.prod, shapes.values()))
 
 
 def main(arguments: argparse.Namespace, folder: Path) -> None:
-    generate(folder / "base", folder / "adapter", arguments)
-    nqk = [sys.executable, "-m", "nqk", "quantize", "--format", arguments.format]
-    runs: dict[str, list[tuple[float, int]]] = {"base": [], "adapter": []}
-    for _ in range(1 + arguments.runs):  # The first fills the caches of kernels and of pages.
-        for name, own in runs.items():
-            os.sync()
-            own.append(time_and_memory(*nqk, folder / name, output := folder / "out.gguf"))
-            output.unlink()
-    figures = []
-    for name, (_, *own) in runs.items():
-        seconds, peak = statistics.median(run[0] for run in own), max(run[1] for run in own)
-        print(f"{name:15}{seconds:7.2f} s{peak / 1e6:6.0f} MB private")
-        figures.append((seconds, peak))
-    time, memory = figures[1][0] / figures[0][0] - 1, figures[1][1] - figures[0][1]
+    base, adapter, output = folder / "base", folder / "adapter", folder / "out.gguf"
+    size = weights_in_words(generate(base, adapter, arguments))
+    nqk = *NQK_QUANTIZE, "--format", arguments.format
+    measure(*nqk, adapter, output)  # It fills the caches of kernels and of pages.
+    merged = f"With a {'DoRA' if arguments.dora else 'LoRA'} of rank {arguments.rank}"
+    sources = {"The base alone": base, merged: adapter}
+    commands = {name: (output, [*nqk, source, output]) for name, source in sources.items()}
+    costs = in_turns(commands, arguments.runs)
+    job = f"Medians of {arguments.runs} runs to {arguments.format} from a generated Llama of {size}"
+    RESULTS.report([job_here(job, costs)], arguments.publish)
+    (base_seconds, base_peak), (seconds, peak) = costs.values()
+    time, memory = seconds / base_seconds - 1, peak - base_peak
     verdicts = [
         "MISSED" if is_over else "met" for is_over in (time > MOST_TIME, memory > MOST_BYTES)
     ]

@@ -26,7 +26,6 @@ _TIMES_GGML = {
     **dict.fromkeys(["q3_k", "q5_0"], 6.0),
     "q4_0": 4.0,
 }
-CODEBOOK_ERROR = 0.92
 TIMES_GGML_WITH_CODEBOOKS = {
     **dict.fromkeys([row.name for row in BLOCK_FORMATS if not row.equals_ggml], 3.0),
     **{"iq2_xxs": 20.0, "iq2_xs": 30.0, "iq2_s": 8.0, "iq3_xxs": 15.0, "iq3_s": 8.0},

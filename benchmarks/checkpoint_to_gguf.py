@@ -1,30 +1,33 @@
-"""`nqk quantize` from a checkpoint to GGUF, beside its own run from GGUF and llama-quantize's.
+"""`nqk quantize` from a checkpoint to GGUF, beside its own run from a GGUF file of floats.
 
 With no MODEL, a Llama of 1.1 billion random bfloat16 weights is generated. Times are of whole
-processes, and medians of alternating runs. Private memory is as in `quantize_gguf`.
+processes, and medians of alternating runs.
 """
 
 import argparse
 import filecmp
-import os
-import statistics
-import sys
 import tempfile
 from pathlib import Path
 
 from safetensors.numpy import save_file
 
-from benchmarks.checkpoint_memory import write_sparse
-from benchmarks.quantize_gguf import measure
+from benchmarks.processes import (
+    NQK_QUANTIZE,
+    in_turns,
+    job_here,
+    job_results,
+    measure,
+    weights_in_words,
+)
+from benchmarks.publish.pages import add_publish_flag
 from devtools.generate_checkpoint import describe_llama
 from devtools.gguf_models import weights
-from devtools.llama_cpp import program
+from nqk._containers.gguf.model import GgufModel
 
 BILLION = {"intermediate_size": 5632, "vocab_size": 32_000, "tie_word_embeddings": False}
 BILLION |= {"num_attention_heads": 32, "num_key_value_heads": 4}
-MIXTURE = {"intermediate_size": 14336, "vocab_size": 262_144, "num_local_experts": 8}
-GOALS = {"from GGUF": 1.2, "llama-quantize": 1 / 5}
-RUNS = 5
+GOAL, RUNS = 1.2, 3
+RESULTS = job_results("checkpoint")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,51 +36,39 @@ def parse_arguments() -> argparse.Namespace:
     add("model", metavar="MODEL", nargs="?", help="a bfloat16 folder or hub name to use instead")
     add("--format", default="Q4_K_M", help="a preset (default: %(default)s)")
     add("--folder", type=Path, help="where to put the files, which are removed at the end")
-    add(
-        "--tenfold",
-        action="store_true",
-        help="only the memory, for a Mixtral of ten billion weights that are mostly zeros",
-    )
+    add("--layers", type=int, default=22, help="of the generated model (default: %(default)s)")
+    add_publish_flag(parser)
     return parser.parse_args()
 
 
-def generate(folder: Path) -> Path:
+def generate(folder: Path, layers: int) -> Path:
     """Tensors of one shape share their values, which makes no difference to any of the runs."""
-    shapes = describe_llama(folder, 22, 2048, **BILLION)
+    shapes = describe_llama(folder, layers, 2048, **BILLION)
     values = {shape: weights(shape, dtype="bfloat16") for shape in set(shapes.values())}
     save_file({name: values[shape] for name, shape in shapes.items()}, folder / "model.safetensors")
     return folder
 
 
 def main(arguments: argparse.Namespace, folder: Path) -> None:
-    nqk, preset = [sys.executable, "-m", "nqk", "quantize", "--force", "--format"], arguments.format
-    one, two, peers = (folder / f"{name}.gguf" for name in ("one", "two", "peer"))
-    if arguments.tenfold:
-        print(f"{sum(write_sparse(folder / 'model', 6, 4096, **MIXTURE)):,} weights")
-        for name in ("first run", "second run"):
-            measure(name, *nqk, preset, folder / "model", one)
-        return
-    model, floats = arguments.model or generate(folder / "model"), folder / "floats.gguf"
-    measure(None, *nqk, "BF16", model, floats)
+    nqk, preset = (*NQK_QUANTIZE, "--format"), arguments.format
+    floats, one, two = (folder / f"{name}.gguf" for name in ("floats", "one", "two"))
+    model = arguments.model or generate(folder / "model", arguments.layers)
+    measure(*nqk, "BF16", model, floats)
+    measure(*nqk, preset, model, one)  # It fills the caches of kernels and of pages.
     commands = {
-        "one step": [*nqk, preset, model, one],
-        "from GGUF": [*nqk, preset, floats, two],
-        "llama-quantize": [program("llama-quantize"), floats, peers, preset, os.cpu_count()],
+        "From BF16 GGUF": (two, [*nqk, preset, floats, two]),
+        "From the checkpoint": (one, [*nqk, preset, model, one]),
     }
-    measure(None, *commands["one step"])  # It fills the caches of kernels and of pages.
-    seconds: dict[str, list[float]] = {name: [] for name in commands}
-    for run in range(RUNS):
-        for name in list(commands)[: 2 if run else 3]:
-            os.sync()
-            seconds[name].append(measure(name, *commands[name]))
-    for name, goal in GOALS.items():
-        ratio = statistics.median(seconds["one step"]) / statistics.median(seconds[name])
-        print(
-            f"One step over {name}: {ratio:.3f}; goal {goal}: {'MISSED' if ratio > goal else 'met'}"
-        )
-    if not all(filecmp.cmp(one, other, shallow=False) for other in (two, peers)):
+    costs = in_turns(commands, RUNS)
+    if not filecmp.cmp(one, two, shallow=False):
         raise SystemExit("The files differ")
-    print("The three files are equal")
+    size = weights_in_words(sum(tensor.size for tensor in GgufModel(floats).tensors))
+    name = arguments.model or "a generated Llama"
+    job = f"Medians of {RUNS} runs to {preset} from {name} of {size}"
+    RESULTS.report([job_here(job, costs)], arguments.publish)
+    (from_gguf, _), (from_checkpoint, _) = costs.values()
+    ratio = from_checkpoint / from_gguf
+    print(f"{ratio:.2f} times as long; goal {GOAL}: {'MISSED' if ratio > GOAL else 'met'}")
 
 
 if __name__ == "__main__":

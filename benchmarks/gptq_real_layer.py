@@ -1,11 +1,12 @@
-"""GPTQ against plain rounding on one layer of a real model, with its real activations.
+"""GPTQ against round-to-nearest on one layer of a real model, with its real activations.
 
 The first three quarters of the text make the Hessian. The error is that of the layer's output on
 the last quarter, which GPTQ never saw.
 """
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,27 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nqk
+from benchmarks.publish.pages import Rows, add_publish_flag, paragraph, settings, table
 from devtools import SAMPLE_TEXT
 
 _WINDOW = 512
+
+
+@dataclass(frozen=True)
+class Row:
+    method: str
+    setting: str
+    seen: float
+    held_out: float
+
+
+def _table(rows: Sequence[Row]) -> str:
+    heads = "Method", "Error on the Hessian's tokens", "On held-out tokens"
+    cells = ((row.method, f"{row.seen:.2%}", f"{row.held_out:.2%}") for row in rows)
+    return f"{table(heads, cells)}\n\n{paragraph(f'On {settings(rows)}.')}"
+
+
+RESULTS = Rows("real_layer", {"errors": _table}, row=Row, key=lambda row: row.method)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -30,6 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--format", default="uint4", help="an integer or a block format, such as q4_k")
     add("--block", type=int, default=64, help="columns to a group of an integer format")
     add("--damp", type=float, default=0.01, help="GPTQ's damping")
+    add_publish_flag(parser)
     return parser.parse_args()
 
 
@@ -47,10 +67,10 @@ def methods(
 ) -> Iterator[tuple[str, nqk.AffineTensor | nqk.BlockTensor]]:
     hessian = nqk.Hessian(weight.shape[1])
     hessian.add(calibration)
-    yield "plain rounding", nqk.quantize(weight, format, block=block)
+    yield "Round-to-nearest", nqk.quantize(weight, format, block=block)
     importance = hessian.matrix.diagonal() / hessian.samples  # What llama-imatrix measures.
-    yield "with importance", nqk.quantize(weight, format, block=block, importance=importance)
-    for name, act_order in (("GPTQ", False), ("GPTQ, act_order", True)):
+    yield "With `importance`", nqk.quantize(weight, format, block=block, importance=importance)
+    for name, act_order in (("GPTQ", False), ("GPTQ with `act_order`", True)):
         result = nqk.gptq(weight, hessian, format, block=block, damp=damp, act_order=act_order)
         yield name, result.tensor
 
@@ -78,14 +98,15 @@ def main() -> None:
     weight = layer.weight.detach().numpy()
     block = arguments.block if "int" in arguments.format else None
     groups = f" in groups of {block}" if block else ""
-    print(f"{arguments.layer} {weight.shape}, {arguments.format}{groups}")
-    print(f"Relative output error on {len(calibration)} seen and {len(held_out)} held-out tokens")
-    print(f"{'':16}{'seen':>9}{'held out':>10}")
-    options = (arguments.format, block, arguments.damp)
-    for name, tensor in methods(weight, calibration, *options):
-        restored = nqk.dequantize(tensor)
-        seen, unseen = (output_error(weight, restored, x) for x in (calibration, held_out))
-        print(f"{name:16}{seen:9.2%}{unseen:10.2%}")
+    setting = (
+        f"`{arguments.layer}` of `{arguments.model}`, at {arguments.format}{groups}, with"
+        f" {len(calibration):,} tokens in the Hessian and {len(held_out):,} held out"
+    )
+    rows = []
+    for name, tensor in methods(weight, calibration, arguments.format, block, arguments.damp):
+        errors = (output_error(weight, nqk.dequantize(tensor), x) for x in (calibration, held_out))
+        rows.append(Row(name, setting, *errors))
+    RESULTS.report(rows, arguments.publish)
     if len(calibration) < weight.shape[1]:
         print("With fewer tokens than columns GPTQ overfits: give more --text, or more --damp.")
 

@@ -4,10 +4,8 @@ import pytest
 
 from benchmarks import sources
 from benchmarks.cases import MEMORY_CASES
-from benchmarks.publish.figures import Figures
-from benchmarks.publish.pages import PAGE, PUBLISHED_RUNS, filled
 from benchmarks.ratios import Measurements, ratios, table
-from benchmarks.saved import SavedRun, add_run, load, setting_here, snapshot_in, versions_here
+from benchmarks.saved import SavedRun, add_run, setting_here, snapshot_in, versions_here
 from benchmarks.suites import SUITES
 from benchmarks.sweep import results as sweep
 from benchmarks.sweep.cases import slowest
@@ -38,8 +36,7 @@ class Measuring:
             sources.write(self._package, snapshot)
             self._notes.append(f"Saved {add_run(run, self._folder)}, and the code in {snapshot}")
         if self._publishes and exitstatus == pytest.ExitCode.OK:
-            sweep.save(self._setting.text, ratios(self._measured, self._cases, []))
-            PAGE.write_text(filled(Figures(load(PUBLISHED_RUNS))), encoding="utf-8")
+            sweep.publish(self._setting.text, ratios(self._measured, self._cases, []))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_terminal_summary(self, terminalreporter):

@@ -8,19 +8,17 @@ import argparse
 import filecmp
 import math
 import os
-import re
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import gguf
 
-from benchmarks.publish import readme, whole_files
+from benchmarks.processes import NQK_QUANTIZE, in_turns, measure
+from benchmarks.publish import whole_files
+from benchmarks.publish.pages import add_publish_flag
 from benchmarks.saved import setting_here
 from benchmarks.timing import Contender, Contest
 from benchmarks.work.blocks import encode
@@ -55,7 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--cold", action="store_true", help="time nqk with an empty kernel cache")
     add("--rounds", type=int, default=3, help="nqk's runs, for a median (default: %(default)s)")
     add("--name", help="MODEL's name in the table (default: its file's)")
-    add("--publish", action="store_true", help=f"write the result into {whole_files.PAGE.name}")
+    add_publish_flag(parser)
     arguments = parser.parse_args()
     if arguments.cold and arguments.publish:
         parser.error("only runs with a warm cache are published")
@@ -78,47 +76,6 @@ def generate_tenfold(path: Path) -> Path:
         models.describe_llama(writer, **sizes)
 
     return models.save_hollow(path, models.llama_shapes(**sizes), describe)
-
-
-def private_bytes(pid: int) -> int:
-    status = Path(f"/proc/{pid}/status")
-    found = status.exists() and re.search(r"RssAnon:\s*(\d+) kB", status.read_text())
-    return 1024 * int(found[1]) if found else 0
-
-
-def time_and_memory(*command: object) -> tuple[float, int]:
-    """The seconds that the command takes, and the peak of its private bytes."""
-    with tempfile.TemporaryFile() as log:
-        start, peak = time.perf_counter(), 0
-        process = subprocess.Popen([*map(str, command)], stdout=log, stderr=log)
-        while process.poll() is None:
-            peak = max(peak, private_bytes(process.pid))
-            time.sleep(0.01)
-        seconds = time.perf_counter() - start
-        if process.returncode:
-            log.seek(0)
-            raise SystemExit(log.read()[-1000:].decode(errors="replace"))
-    return seconds, peak
-
-
-def measure(name: str | None, *command: object) -> float:
-    """The seconds that the command takes. They are printed if it has a name."""
-    return _shown(name, *time_and_memory(*command))[0]
-
-
-def _shown(name: str | None, seconds: float, peak: int) -> tuple[float, int]:
-    if name:
-        memory = f"{peak / 1e6:6.0f} MB private" if peak else ""
-        print(f"{name:15}{seconds:7.2f} s{memory}", flush=True)
-    return seconds, peak
-
-
-def _afresh(name: str, output: Path, *command: object) -> tuple[float, int]:
-    """Times a command that has no earlier output to replace, and none to wait for."""
-    output.unlink(missing_ok=True)
-    if hasattr(os, "sync"):
-        os.sync()
-    return _shown(name, *time_and_memory(*command))
 
 
 def kernel_ratio(output: Path) -> float:
@@ -153,23 +110,19 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
     print(f"{arguments.format} on {arguments.threads} threads")
     set_num_threads(arguments.threads)
     ours, theirs = folder / "nqk.gguf", folder / "llama.gguf"
-    nqk = [sys.executable, "-m", "nqk", "quantize", "--format", arguments.format]
-    nqk += ["--threads", arguments.threads]
+    nqk = *NQK_QUANTIZE, "--format", arguments.format, "--threads", arguments.threads
     # The first run fills the caches of kernels and of pages. A small model does for the kernels.
     small = models.save_llama(folder / "small.gguf", "float16") if arguments.tenfold else None
-    measure(None, *nqk, small or model, ours)
+    measure(*nqk, small or model, ours)
     if arguments.cold:
         os.environ["NQK_CACHE_DIR"] = str(folder / "kernels")
     rounds = 1 if arguments.cold or arguments.tenfold else arguments.rounds
-    label = "nqk, cold" if arguments.cold else "nqk"
-    times, peaks = zip(
-        *(_afresh(label, ours, *nqk, model, ours) for _ in range(rounds)), strict=True
-    )
-    seconds, memory = {"nqk": statistics.median(times)}, {"nqk": max(peaks)}
+    time, peak = in_turns({"nqk": (ours, [*nqk, model, ours])}, rounds)["nqk"]
+    seconds, memory = {"nqk": time}, {"nqk": peak}
     row = whole_files.Row(name, arguments.format, setting_here(None).text, seconds, memory)
     if not arguments.tenfold:
         peer = program(other := "llama-quantize"), model, theirs, row.format, arguments.threads
-        seconds[other], memory[other] = _afresh(other, theirs, *peer)
+        seconds[other], memory[other] = in_turns({other: (theirs, peer)}, 1)[other]
         if not filecmp.cmp(ours, theirs, shallow=False):
             raise SystemExit("The two files differ")
         print("The two files are equal")
@@ -182,8 +135,7 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
             row, setting=f"{row.setting}, beside llama.cpp {version()}", kernel_ratio=kernels
         )
     if arguments.publish:
-        whole_files.publish(row)
-        readme.refresh()
+        whole_files.RESULTS.publish([row])
 
 
 if __name__ == "__main__":

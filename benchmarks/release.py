@@ -5,16 +5,18 @@ whole processes, after a small run that fills the kernel cache.
 """
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.quantize_gguf import SIZES, VOCABULARY, measure
+from benchmarks.processes import NQK_QUANTIZE, in_turns, job_here, job_results, measure
+from benchmarks.publish.pages import add_publish_flag
+from benchmarks.quantize_gguf import SIZES, VOCABULARY
 from devtools import SAMPLE_TEXT
 from devtools.gguf_models import describe_llama, llama_shapes, save, save_llama, weights
 
 BITS = "3.2", "4.3", "5.5"
 GOAL = 2
+RESULTS = job_results("release")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -25,6 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--samples", type=int, default=64, help="sequences (default: %(default)s)")
     add("--context", type=int, default=512, help="tokens in each (default: %(default)s)")
     add("--folder", type=Path, help="where to put the files, which are removed at the end")
+    add_publish_flag(parser)
     return parser.parse_args()
 
 
@@ -49,13 +52,23 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
     (text := folder / "text.txt").write_text(
         sample * (1 + samples * context // len(sample)), "utf-8"
     )
-    nqk = sys.executable, "-m", "nqk", "quantize", "--calibrate", text
+    nqk = *NQK_QUANTIZE, "--calibrate", text
     small = "--samples", 4, "--context", 32, "--bits", ",".join(BITS)
-    measure(None, *nqk, *small, save_llama(folder / "small.gguf"), f"{folder}/small/")
+    measure(*nqk, *small, save_llama(folder / "small.gguf"), f"{folder}/small/")
     model = generate(folder / "model.gguf", arguments.layers, arguments.width, context)
     nqk += "--samples", samples, "--context", context, model
-    one = measure("one size", *nqk, folder / "one.gguf", "--bits", BITS[1])
-    three = measure("three sizes", *nqk, f"{folder}/release/", "--bits", ",".join(BITS))
+    file, release = folder / "one.gguf", folder / "release"
+    commands = {
+        "One size": (file, [*nqk, file, "--bits", BITS[1]]),
+        "Three sizes": (release, [*nqk, f"{release}/", "--bits", ",".join(BITS)]),
+    }
+    costs = in_turns(commands, 1)
+    job = (
+        f"One run each, with {samples} sequences of {context} tokens and a generated Llama of"
+        f" {arguments.layers} blocks of width {arguments.width}"
+    )
+    RESULTS.report([job_here(job, costs)], arguments.publish)
+    (one, _), (three, _) = costs.values()
     ratio = three / one
     print(f"Three sizes over one: {ratio:.2f}; goal {GOAL}: {'MISSED' if ratio > GOAL else 'met'}")
 

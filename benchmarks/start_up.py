@@ -7,12 +7,16 @@ import sys
 import tempfile
 import time
 import timeit
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from unittest import mock
 
 import numpy as np
 
 import nqk
+from benchmarks.publish.pages import Rows, add_publish_flag, paragraph, settings, table
+from benchmarks.saved import setting_here
 from nqk._api import affine, block_formats, cast, packing, rounding
 
 GOAL_RATIO, GOAL_MICROSECONDS = 2, 20
@@ -59,6 +63,41 @@ COLD_CALLS = (
 )
 
 
+@dataclass(frozen=True)
+class Row:
+    """A first result's time over `import numba`'s, an overhead in microseconds, or cold seconds."""
+
+    kind: str
+    setting: str
+    figures: dict[str, float]
+    """By the call."""
+
+
+def _warm(rows: Sequence[Row]) -> str:
+    spans = {
+        row.kind: f"{min(row.figures.values()):.1f} to {max(row.figures.values()):.1f}"
+        for row in rows
+    }
+    if "first" not in spans:
+        return ""
+    return paragraph(
+        f"With a warm cache, a process has its first result in {spans['first']} times the time of"
+        f" `import numba`. A call on 32 elements takes {spans['overhead']} microseconds more than"
+        f" its kernel. That is on {settings(row for row in rows if row.kind == 'first')}."
+    )
+
+
+def _cold(rows: Sequence[Row]) -> str:
+    def section(row: Row) -> str:
+        cells = ((f"`{call}`", f"{seconds:.1f}") for call, seconds in row.figures.items())
+        return f"{table(('Call', 'Seconds'), cells)}\n\nOn {row.setting}."
+
+    return "".join(section(row) for row in rows if row.kind == "cold")
+
+
+RESULTS = Rows("start_up", {"warm": _warm, "cold": _cold}, row=Row, key=lambda row: row.kind)
+
+
 def process_seconds(program, clock):
     """From a process's launch to the end of `program`. Tearing Python down is left out."""
     start = time.perf_counter()
@@ -83,6 +122,7 @@ def print_first_results(rounds, clock):
     for name, seconds in least.items():
         ratio = seconds / base
         print(f"  {name:36} {seconds:6.3f} s {ratio:6.2f}x   {verdict(ratio, GOAL_RATIO, 'x')}")
+    return {name: seconds / base for name, seconds in least.items()}
 
 
 def cold_seconds(call, clock):
@@ -97,8 +137,10 @@ def cold_seconds(call, clock):
 def print_cold_results(rounds, clock):
     times = [[cold_seconds(call, clock) for call in COLD_CALLS] for _ in range(rounds)]
     print(f"First result with an empty kernel cache, after the imports ({clock} time)")
-    for call, seconds in zip(COLD_CALLS, np.min(times, axis=0), strict=True):
+    least = dict(zip(COLD_CALLS, np.min(times, axis=0), strict=True))
+    for call, seconds in least.items():
         print(f"  {call:54} {seconds:5.2f} s   {verdict(seconds, GOAL_COLD_SECONDS, ' s')}")
+    return least
 
 
 def bare_kernel(call, module, name):
@@ -142,11 +184,13 @@ def print_overheads(rounds):
     # In turns, so that a busy moment does not spoil all the rounds of one call.
     times = [[[*map(microseconds, pair)] for pair in pairs.values()] for _ in range(rounds)]
     print("A call on 32 elements, less its bare kernel")
-    for name, (whole, kernel) in zip(pairs, np.min(times, axis=0), strict=True):
+    least = dict(zip(pairs, np.min(times, axis=0), strict=True))
+    for name, (whole, kernel) in least.items():
         print(
             f"  {name:22} {whole:5.1f} - {kernel:4.1f} = {whole - kernel:5.1f} us"
             f"        {verdict(whole - kernel, GOAL_MICROSECONDS, ' us')}"
         )
+    return {name: whole - kernel for name, (whole, kernel) in least.items()}
 
 
 def verdict(figure, goal, unit):
@@ -162,12 +206,18 @@ def main():
     parser.add_argument(
         "--cold", action="store_true", help="instead, time each kind of call with an empty cache"
     )
+    add_publish_flag(parser)
     arguments = parser.parse_args()
+    rounds, clock = arguments.rounds, arguments.clock
+    if arguments.publish and clock != "wall":
+        parser.error("only wall times are published")
     if arguments.cold:
-        print_cold_results(arguments.rounds, arguments.clock)
-        return
-    print_first_results(arguments.rounds, arguments.clock)
-    print_overheads(50 * arguments.rounds)
+        kinds = {"cold": print_cold_results(rounds, clock)}
+    else:
+        kinds = {"first": print_first_results(rounds, clock)}
+        kinds["overhead"] = print_overheads(50 * rounds)
+    if arguments.publish:
+        RESULTS.publish(Row(kind, setting_here(None).text, kinds[kind]) for kind in kinds)
 
 
 if __name__ == "__main__":

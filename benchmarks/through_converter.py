@@ -8,7 +8,6 @@ import argparse
 import filecmp
 import json
 import os
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -16,14 +15,23 @@ from pathlib import Path
 from safetensors.numpy import save_file
 
 from benchmarks.checkpoint_to_gguf import BILLION
-from benchmarks.quantize_gguf import measure
+from benchmarks.processes import (
+    NQK_QUANTIZE,
+    in_turns,
+    job_here,
+    job_results,
+    measure,
+    weights_in_words,
+)
+from benchmarks.publish.pages import add_publish_flag
 from devtools.generate_checkpoint import describe_llama
 from devtools.gguf_models import weights
-from devtools.llama_cpp import in_checkout, program
+from devtools.llama_cpp import in_checkout, program, version
 from nqk._containers.gguf.metadata import decoded
 from nqk._containers.gguf.model import GgufModel
 
 GOAL, RUNS = 4, 3
+RESULTS = job_results("converter")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--format", default="Q4_K_M", help="a preset (default: %(default)s)")
     add("--layers", type=int, default=21, help="of the generated model (default: %(default)s)")
     add("--folder", type=Path, help="where to put the files, which are removed at the end")
+    add_publish_flag(parser)
     return parser.parse_args()
 
 
@@ -52,7 +61,6 @@ def generate(folder: Path, layers: int) -> Path:
     values = {shape: weights(shape, dtype="bfloat16") for shape in set(shapes.values())}
     matrices = {name: values[shape] for name, shape in shapes.items() if len(shape) == 2}
     save_file(matrices, folder / "model.safetensors")  # Its norms have no weights.
-    print(f"{sum(matrix.size for matrix in matrices.values()):,} weights")
     return folder
 
 
@@ -65,22 +73,22 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
     os.environ |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
     ours, floats, theirs = (folder / f"{name}.gguf" for name in ("ours", "floats", "theirs"))
     converter = in_checkout("convert_hf_to_gguf.py")
-    nqk = [sys.executable, "-m", "nqk", "quantize", model, ours, "--force", "--format", preset]
-    nqk += ["--llama-cpp", converter.parent]
-    measure(None, *nqk)  # It fills the caches of kernels, of bytecode and of pages.
-    commands = {
-        "converter": [sys.executable, converter, model, "--outtype", "bf16", "--outfile", floats],
-        "llama-quantize": [program("llama-quantize"), floats, theirs, preset, os.cpu_count()],
-    }
-    seconds = []
-    for name, command in [*commands.items(), *[("nqk", nqk)] * RUNS]:
-        os.sync()
-        seconds.append(measure(name, *command))
-    ratio = sum(seconds[:2]) / statistics.median(seconds[2:])
-    print(f"{ratio:.2f} times as fast; goal {GOAL}: {'MISSED' if ratio < GOAL else 'met'}")
+    nqk = *NQK_QUANTIZE, model, ours, "--format", preset, "--llama-cpp", converter.parent
+    measure(*nqk)  # It fills the caches of kernels, of bytecode and of pages.
+    convert = sys.executable, converter, model, "--outtype", "bf16", "--outfile", floats
+    quantize = program("llama-quantize"), floats, theirs, preset, os.cpu_count()
+    steps = in_turns({"converter": (floats, convert), "llama-quantize": (theirs, quantize)}, 1)
+    seconds, peaks = zip(*steps.values(), strict=True)
+    costs = {"The converter, then llama-quantize": (sum(seconds), max(peaks))}
+    costs |= in_turns({"nqk": (ours, nqk)}, RUNS)
     if not filecmp.cmp(ours, theirs, shallow=False):
         raise SystemExit("The files differ")
-    print("The two files are equal. nqk's memory is without that of the converter's process.")
+    size = weights_in_words(sum(tensor.size for tensor in GgufModel(ours).tensors))
+    name = arguments.model or "a generated OLMo"
+    job = f"{preset} from {name} of {size}, with llama.cpp {version()}"
+    RESULTS.report([job_here(job, costs)], arguments.publish)
+    ratio = sum(seconds) / costs["nqk"][0]
+    print(f"{ratio:.2f} times as fast; goal {GOAL}: {'MISSED' if ratio < GOAL else 'met'}")
 
 
 if __name__ == "__main__":

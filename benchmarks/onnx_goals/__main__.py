@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.onnx_goals import results
 from benchmarks.onnx_goals.measure import measure
 from benchmarks.onnx_goals.models import CASES
+from benchmarks.publish.pages import add_publish_flag
 
 
 def main() -> int:
@@ -17,7 +18,7 @@ def main() -> int:
     add("--models", nargs="+", choices=CASES, default=list(CASES))
     add("--folder", type=Path, default=Path("build/onnx"), help="(default: %(default)s)")
     add("--rounds", type=int, default=3, help="of each timing, at least (default: %(default)s)")
-    add("--publish", action="store_true", help=f"write the results into {results.PAGE.name}")
+    add_publish_flag(parser)
     arguments, rows, is_missed = parser.parse_args(), [], False
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.models:
@@ -27,9 +28,7 @@ def main() -> int:
                 f"{name}, {what}: {ratio:.3f}; goal {most}: {'MISSED' if ratio > most else 'met'}"
             )
             is_missed |= ratio > most
-    print(*(results.section(name, rows) for name in (*results.TABLES, "setting")), sep="\n\n")
-    if arguments.publish:
-        results.publish(rows)
+    results.RESULTS.report(rows, arguments.publish)
     return int(is_missed)
 
 

@@ -1,13 +1,10 @@
 """The results, their goals, and the manual's tables that are made from them."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import partial
 
-from benchmarks.publish.pages import table, with_sections
-from devtools import ROOT
-
-PAGE, PUBLISHED = ROOT / "docs/onnx.md", ROOT / "docs/onnx.json"
+from benchmarks.publish.pages import Rows, table
 
 
 @dataclass(frozen=True)
@@ -59,32 +56,21 @@ def _times(row: Row) -> list[str]:
     return [f"{1000 * times['float']:,.0f}", *(f"{times[a] / times[b]:.2f}" for a, b in pairs)]
 
 
-_THEIRS = "`quantize_dynamic`"
-TABLES: dict[str, tuple[Sequence[str], Callable[[Row], list[str]]]] = {
-    "sizes": (("Float, MB", "int8", "int4", _THEIRS, "Seconds for int8", f"For {_THEIRS}"), _sizes),
-    "errors": (("int8", "int4", _THEIRS, "With `per_channel=True`"), _errors),
-    "times": (("Float, ms", "int8", "int4", _THEIRS, f"int8 over {_THEIRS}"), _times),
-}
-
-
-def section(name: str, rows: Sequence[Row]) -> str:
-    if name == "setting":
-        settings = (f"{row.setting}, with{'out' * (not row.has_vnni)} VNNI" for row in rows)
-        return f"On {'; '.join(dict.fromkeys(settings))}."
-    heads, cells = TABLES[name]
+def _table(heads: Sequence[str], cells: Callable[[Row], list[str]], rows: Sequence[Row]) -> str:
     return table(["Model", *heads], ([row.model, *cells(row)] for row in rows))
 
 
-def published() -> list[Row]:
-    return [Row(**row) for row in json.loads(PUBLISHED.read_text(encoding="utf-8"))]
+def _setting(rows: Sequence[Row]) -> str:
+    settings = (f"{row.setting}, with{'out' * (not row.has_vnni)} VNNI" for row in rows)
+    return f"On {'; '.join(dict.fromkeys(settings))}."
 
 
-def filled_page(rows: Sequence[Row]) -> str:
-    return with_sections(PAGE, lambda name: section(name, rows))
-
-
-def publish(rows: Sequence[Row]) -> None:
-    """Puts the rows into the manual, in place of any of the same models."""
-    rows = list({row.model: row for row in [*published(), *rows]}.values())
-    PUBLISHED.write_text(json.dumps(rows, default=asdict, indent=1) + "\n", encoding="utf-8")
-    PAGE.write_text(filled_page(rows), encoding="utf-8")
+_THEIRS = "`quantize_dynamic`"
+_FILES = "int8", "int4", _THEIRS
+_SECTIONS = {
+    "sizes": partial(_table, ("Float, MB", *_FILES, "Seconds for int8", f"For {_THEIRS}"), _sizes),
+    "errors": partial(_table, (*_FILES, "With `per_channel=True`"), _errors),
+    "times": partial(_table, ("Float, ms", *_FILES, f"int8 over {_THEIRS}"), _times),
+    "setting": _setting,
+}
+RESULTS = Rows("onnx", _SECTIONS, row=Row, key=lambda row: row.model)

@@ -3,11 +3,9 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.publish import readme
-from benchmarks.publish.chart import draw
 from benchmarks.publish.figures import Figures
-from benchmarks.publish.pages import CHART, PAGE, PUBLISHED_RUNS, filled
-from benchmarks.saved import runs_in, save
+from benchmarks.publish.kernels import RESULTS
+from benchmarks.saved import runs_in
 
 
 def main() -> None:
@@ -17,10 +15,7 @@ def main() -> None:
         figures = Figures(runs_in(parser.parse_args().folder))
     except ValueError as error:
         parser.error(str(error))
-    PAGE.write_text(filled(figures), encoding="utf-8")
-    draw(figures, CHART)
-    save(figures.runs, PUBLISHED_RUNS)
-    readme.refresh()
+    RESULTS.publish(figures)
     print(f"Published {len(figures.runs)} runs of {figures.setting.text}")
 
 

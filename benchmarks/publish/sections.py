@@ -1,12 +1,11 @@
-"""The generated parts of the pages, as Markdown."""
+"""The sections that are made from the runs of `make bench`, as Markdown."""
 
 import re
-import textwrap
 from collections.abc import Iterable, Iterator
 
 from benchmarks.cases import CASES, MEMORY_CASES, TIMES_GGML_WITH_CODEBOOKS
 from benchmarks.publish.figures import Figure, Figures
-from benchmarks.sweep import results as sweep
+from benchmarks.publish.pages import paragraph, table
 
 Cell = Figure | str | None
 
@@ -16,12 +15,7 @@ def _cell(cell: Cell) -> str:
 
 
 def _table(heads: str, rows: Iterable[Iterable[Cell]]) -> str:
-    lines = [f"| {heads} |", "|---" * (heads.count("|") + 1) + "|"]
-    return "\n".join(lines + [f"| {' | '.join(map(_cell, row))} |" for row in rows])
-
-
-def paragraph(text: str) -> str:
-    return textwrap.fill(text, 100, break_on_hyphens=False)
+    return table(heads.split(" | "), ([*map(_cell, row)] for row in rows))
 
 
 def _named(pattern: str) -> Iterator[str]:
@@ -206,21 +200,19 @@ def memory(figures: Figures) -> str:
     )
 
 
-def shapes(_: Figures) -> str:
-    setting, costs = sweep.published()
-    slow = sorted((case for case in costs if costs[case] > 4), key=costs.__getitem__, reverse=True)
-    text = paragraph(
-        f"In one run on {setting}, {len(costs) - len(slow)} of the {len(costs)} shapes cost at most"
-        " four times their function's usual case for each weight."
+def headline(figures: Figures) -> str:
+    uint4, gptq = (figures.least_speedup(case).value for case in ("quantize uint4 32", "gptq 4096"))
+    return paragraph(
+        f"On a 4096 x 4096 matrix, quantizing to 4-bit integers is {uint4:.1f} times as fast as in"
+        f" torch or NumPy. GPTQ is {gptq:.1f} times as fast as the paper's algorithm in torch."
+        f" Both were measured on {figures.setting.text}."
     )
-    rows = [(case, f"{costs[case]:.1f}") for case in slow]
-    return f"{text}\n\n{_table('The other shapes | Times the usual cost', rows)}" if rows else text
 
 
 SECTIONS = {
     section.__name__: section
     for section in (
         *(machine, streaming, searches, blocks, codebooks, microscaling, matmul_nbits),
-        *(drop_ins, results, gptq, hessian, files, threads, sizes, small_cast, memory, shapes),
+        *(drop_ins, results, gptq, hessian, files, threads, sizes, small_cast, memory, headline),
     )
 }

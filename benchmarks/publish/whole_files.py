@@ -1,14 +1,9 @@
-"""The results of `benchmarks.quantize_gguf`, and the manual's table that is made from them."""
+"""The results of `benchmarks.quantize_gguf`, and the manual's tables that are made from them."""
 
-import json
-import textwrap
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-from benchmarks.publish.pages import table, with_sections
-from devtools import ROOT
-
-PAGE, PUBLISHED = ROOT / "docs/gguf.md", ROOT / "docs/gguf.json"
+from benchmarks.publish.pages import Rows, paragraph, settings, table
 
 
 @dataclass(frozen=True)
@@ -33,29 +28,29 @@ def _cells(row: Row) -> list[str]:
     return [row.model, row.format, *costs, f"{row.ratio:.1f}", f"{row.kernel_ratio:.1f}"]
 
 
-def section(rows: Sequence[Row]) -> str:
+def _costs(rows: Sequence[Row]) -> str:
     heads = "Model", "Preset", "nqk", "llama-quantize", "Times faster", "The kernels alone"
     compared = [row for row in rows if row.kernel_ratio]
-    sentences = [f"On {'; '.join(dict.fromkeys(row.setting for row in compared))}."]
+    sentences = [f"On {settings(compared)}."]
     sentences += [
         f"On {row.model} to `{row.format}`, nqk peaks at {row.private_bytes['nqk'] / 1e6:.0f} MB."
         for row in rows
         if not row.kernel_ratio
     ]
-    text = textwrap.fill(" ".join(sentences), 100, break_on_hyphens=False)
+    text = paragraph(" ".join(sentences))
     return f"{table(heads, map(_cells, compared))}\n\n{text}"
 
 
-def published() -> list[Row]:
-    return [Row(**row) for row in json.loads(PUBLISHED.read_text(encoding="utf-8"))]
+def _headline(rows: Sequence[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        times = (f"{row.seconds[who]:.1f} s" for who in ("llama-quantize", "nqk"))
+        return [row.model, row.format, *times, f"{row.ratio:.1f}x", f"{row.kernel_ratio:.1f}x"]
+
+    compared = [row for row in rows if row.kernel_ratio]
+    heads = "Model", "Preset", "llama-quantize", "nqk", "Speed-up", "Of the kernels alone"
+    return f"{table(heads, map(cells, compared))}\n\nMeasured on {settings(compared)}."
 
 
-def filled_page(rows: Sequence[Row]) -> str:
-    return with_sections(PAGE, lambda _: section(rows))
-
-
-def publish(new: Row) -> None:
-    """Puts the row into the manual, in place of any of the same model and preset."""
-    rows = list({(row.model, row.format): row for row in [*published(), new]}.values())
-    PUBLISHED.write_text(json.dumps(rows, default=asdict, indent=1) + "\n", encoding="utf-8")
-    PAGE.write_text(filled_page(rows), encoding="utf-8")
+RESULTS = Rows(
+    "gguf", {"costs": _costs, "headline": _headline}, row=Row, key=lambda r: (r.model, r.format)
+)

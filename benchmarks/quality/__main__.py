@@ -10,10 +10,9 @@ import re
 from pathlib import Path
 
 import nqk
-from benchmarks.publish import readme
 from benchmarks.quality import texts
 from benchmarks.quality.generated import save_blocks
-from benchmarks.quality.results import TABLES, Row, publish
+from benchmarks.quality.results import TABLES, Row
 from benchmarks.quality.runs import Runs
 from benchmarks.saved import setting_here
 from devtools import llama_cpp
@@ -121,10 +120,8 @@ def main() -> None:
     judges = judges if arguments.chunks else []
     rows = [measure(case, arguments, runs, text, judges) for case in arguments.cases]
     for name in TABLES if judges else ["time"]:
-        print(TABLES[name](rows), end="\n\n")
-        if name in arguments.publish:
-            publish(name, rows)
-            readme.refresh()
+        TABLES[name].report(rows, name in arguments.publish)
+        print()
 
 
 if __name__ == "__main__":

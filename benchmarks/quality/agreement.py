@@ -1,38 +1,65 @@
-"""The KL divergence of each preset by `nqk compare`, beside that by `llama-perplexity`."""
+"""The KL divergence of some presets by `nqk compare`, beside that by `llama-perplexity`."""
 
 import argparse
 import json
 import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import nqk
+from benchmarks.publish.pages import Rows, add_publish_flag, settings, table
 from benchmarks.quality.runs import Runs, run
+from benchmarks.quality.texts import python_manual
+from devtools import llama_cpp
 from nqk._calibration.settings import CONTEXT
 
-_PRESETS = "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M", "IQ3_XS", "IQ2_M"
-_CHUNKS_FOR_THE_MATRIX = 8
+_PRESETS = "Q8_0", "Q4_K_M", "Q3_K_M", "IQ2_M"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("gguf", type=Path, help="the model, in BF16 or F16")
-    parser.add_argument("text", type=Path)
-    parser.add_argument("--work", type=Path, default=Path("build/agreement"))
-    parser.add_argument("--chunks", type=int, default=4)
-    arguments = parser.parse_args()
-    arguments.work.mkdir(parents=True, exist_ok=True)
-    model, text, chunks = arguments.gguf, arguments.text, arguments.chunks
-    threads = nqk.get_num_threads()
-    runs = Runs(arguments.work, model, threads, _CHUNKS_FOR_THE_MATRIX, CONTEXT, chunks)
+@dataclass(frozen=True)
+class Row:
+    model: str
+    preset: str
+    setting: str
+    ours: float
+    peer: float
+
+
+def _table(rows: Sequence[Row]) -> str:
+    heads = "Model", "Preset", "`nqk compare`", "`llama-perplexity`"
+    cells = ((row.model, row.preset, f"{row.ours:.4f}", f"{row.peer:.4f}") for row in rows)
+    return f"{table(heads, cells)}\n\nOn {settings(rows)}."
+
+
+RESULTS = Rows("agreement", {"table": _table}, row=Row, key=lambda row: (row.model, row.preset))
+
+
+def measure(model: Path, name: str, chunks: int, folder: Path) -> Iterator[Row]:
+    (text := folder / "manual.txt").write_text(python_manual(), encoding="utf-8")
+    runs = Runs(folder, model, nqk.get_num_threads(), chunks, CONTEXT, chunks)
     guide = "--imatrix", runs.imatrix(text)[0]
     files = [runs.ours(f"{preset}.gguf", "--format", preset, *guide)[0] for preset in _PRESETS]
     options = "--text", text, "--chunks", chunks, "--json"
     output, *_ = run(sys.executable, "-m", "nqk", "compare", model, *files, *options)
     results, _ = json.JSONDecoder().raw_decode(output)
-    print("| Preset | `nqk compare` | `llama-perplexity` | Ratio |\n|---|---|---|---|")
+    setting = f"{chunks} chunks of Python's manual, with llama.cpp {llama_cpp.version()}"
     for preset, file, result in zip(_PRESETS, files, results, strict=True):
-        ours, theirs = result["kl_divergence"], runs.divergence(file, text)
-        print(f"| {preset} | {ours:.4f} | {theirs:.4f} | {ours / theirs:.2f} |")
+        yield Row(name, preset, setting, result["kl_divergence"], runs.divergence(file, text))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gguf", type=Path, help="the model, in BF16 or F16")
+    parser.add_argument("--name", help="the model's, in the table (default: its file's)")
+    parser.add_argument("--chunks", type=int, default=4, help=f"of {CONTEXT} tokens each")
+    add_publish_flag(parser)
+    arguments = parser.parse_args()
+    name = arguments.name or arguments.gguf.stem
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = list(measure(arguments.gguf, name, arguments.chunks, Path(scratch)))
+    RESULTS.report(rows, arguments.publish)
 
 
 if __name__ == "__main__":

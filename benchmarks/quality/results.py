@@ -1,15 +1,11 @@
 """The results, and the manual's tables and chart that are made from them."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.publish.pages import table, with_sections
-from devtools import ROOT
-
-PAGE, PUBLISHED, CHART = (ROOT / f"docs/calibration.{ending}" for ending in ("md", "json", "svg"))
+from benchmarks.publish.pages import Rows, settings, table
 
 _CHARTED_MODEL = "GPT-2"
 _LABELS = {
@@ -40,7 +36,6 @@ class Row:
     """The KL divergence on each text."""
     ours: dict[str, float]
 
-    @property
     def key(self) -> tuple[str, str, str]:
         return self.model, self.preset, self.way
 
@@ -68,29 +63,18 @@ def time_table(rows: Sequence[Row]) -> str:
         return [*facts, f"{row.seconds:,.0f}", *beside, f"{row.peak_bytes / 1e9:.1f}"]
 
     heads = "Model", "Tokens", "Preset", "Run", "Seconds", "`llama-imatrix`", "Ratio", "Peak GB"
-    settings = "; ".join(dict.fromkeys(row.setting for row in rows))
-    return f"{table(heads, map(cells, rows))}\n\nOn {settings}."
+    return f"{table(heads, map(cells, rows))}\n\nOn {settings(rows)}."
 
 
-TABLES = {"quality": quality_table, "time": time_table}
+def headline(rows: Sequence[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        divergences = (f"{mean(each.values()):.3f}" for each in (row.peer, row.ours))
+        worst = max(row.ours[text] / row.peer[text] for text in row.peer)
+        size = f"{row.peer_bytes / 1e6:,.0f} MB"
+        return [row.model, row.preset, size, *divergences, f"{worst:.2f}"]
 
-
-def published() -> dict[str, list[Row]]:
-    found = json.loads(PUBLISHED.read_text(encoding="utf-8"))
-    return {name: [Row(**row) for row in rows] for name, rows in found.items()}
-
-
-def filled_page(tables: dict[str, list[Row]]) -> str:
-    return with_sections(PAGE, lambda name: TABLES[name](tables[name]))
-
-
-def publish(name: str, rows: Sequence[Row]) -> None:
-    """Adds the rows to one of the manual's tables, in place of any of the same cases."""
-    tables = published()
-    tables[name] = list({row.key: row for row in [*tables[name], *rows]}.values())
-    PUBLISHED.write_text(json.dumps(tables, default=asdict, indent=1) + "\n", encoding="utf-8")
-    PAGE.write_text(filled_page(tables), encoding="utf-8")
-    draw(tables["quality"], CHART)
+    heads = "Model", "Preset", "Size", "llama-quantize", "nqk", "Ratio on nqk's worst text"
+    return table(heads, (cells(row) for row in rows if row.way == "size"))
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:
@@ -118,3 +102,11 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     axes.legend(frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "nqk"}):
         figure.savefig(path, metadata={"Date": None})
+
+
+TABLES = {
+    "quality": Rows(
+        "calibration", {"quality": quality_table, "headline": headline}, draw, row=Row, key=Row.key
+    ),
+    "time": Rows("calibration_time", {"costs": time_table}, row=Row, key=Row.key),
+}

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks.onnx_goals.measure import speech_distance
-from benchmarks.onnx_goals.results import goals, published
+from benchmarks.onnx_goals.results import RESULTS, goals
 
 
 def notes(*hertz_and_samples):
@@ -20,7 +20,9 @@ def test_speech_may_change_its_pace_but_not_its_sounds():
 
 
 def test_a_cpu_with_vnni_has_a_stricter_goal():
-    row = replace(published()[0], kind="encoder", run_seconds={"float": 10, "int8": 8, "int4": 9})
+    row = replace(
+        RESULTS.stored()[0], kind="encoder", run_seconds={"float": 10, "int8": 8, "int4": 9}
+    )
     for has_vnni in (False, True):
         missed = [
             what for what, ratio, most in goals(replace(row, has_vnni=has_vnni)) if ratio > most

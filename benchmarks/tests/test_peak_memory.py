@@ -1,5 +1,7 @@
 """Memory follows neither the size of a tensor nor the depth of a model."""
 
+import re
+
 import pytest
 
 from benchmarks.tests.support import run_python
@@ -10,8 +12,9 @@ from benchmarks.tests.support import run_python
 def test_tensor_larger_than_the_limit(format):
     sizes = "--layers=0", "--width=6144"
     output = run_python("-m", "benchmarks.checkpoint_memory", *sizes, "--format", format).stdout
-    assert "301,989,888 in the largest tensor" in output
-    assert int(output.split()[-2]) < 500
+    sentence = " ".join(output.split())
+    assert "302 million weights in one tensor" in sentence
+    assert int(re.search(r"peaks at (\d+) MB", sentence)[1]) < 500
 
 
 @pytest.mark.torch

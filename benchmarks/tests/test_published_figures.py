@@ -6,15 +6,16 @@ import re
 import pytest
 
 from benchmarks.cases import CASES, MEMORY_CASES
-from benchmarks.onnx_goals import results as onnx_results
-from benchmarks.publish import readme, whole_files
+from benchmarks.publish import kernels, pages
 from benchmarks.publish.chart import draw
+from benchmarks.publish.everything import RESULTS
 from benchmarks.publish.figures import Figures
-from benchmarks.publish.pages import CHART, PAGE, PUBLISHED_RUNS, filled
+from benchmarks.publish.pages import PAGES, SECTION
 from benchmarks.publish.sections import SECTIONS
 from benchmarks.quality import results as quality
 from benchmarks.ratios import Measurements
-from benchmarks.saved import SavedRun, Setting, add_run, load, runs_in
+from benchmarks.saved import SavedRun, Setting, add_run, runs_in
+from devtools import ROOT
 
 pytestmark = pytest.mark.torch
 
@@ -36,26 +37,81 @@ def chart_labels(path):  # The drawing itself varies with matplotlib.
     return sorted(re.findall(r">([^<>]+)</text>", path.read_text(encoding="utf-8")))
 
 
-def test_the_kernels_page_is_up_to_date():
-    assert PAGE.read_text(encoding="utf-8") == filled(Figures(load(PUBLISHED_RUNS)))
+def text_of(page):
+    return page.read_text(encoding="utf-8")
 
 
-def test_the_readme_is_up_to_date():
-    page = readme.PAGE.read_text(encoding="utf-8")
-    assert page == readme.filled_page(), "run `python -m benchmarks.publish.readme`"
-    assert re.findall(r"<!-- generated: (\w+)", page) == ["files", "arrays", "quality"]
+def filled(figures):
+    return kernels.RESULTS.filled(text_of(ROOT / "docs/performance.md"), figures)
+
+
+def check(results, page):
+    assert results.path.exists(), f"{results.name} is not measured yet: see CONTRIBUTING.md"
+    text = text_of(page)
+    assert text == results.filled(text, results.stored()), "run benchmarks.publish.everything"
+    own = (found for found in SECTION.finditer(text) if found["results"] == results.name)
+    assert not [found["name"] for found in own if not found["text"].strip()], "not measured yet"
+
+
+MARKS = [(page, found) for page in PAGES for found in SECTION.finditer(text_of(page))]
+SHOWN = {f"{page.name}-{found['results']}": (page, found["results"]) for page, found in MARKS}
+
+
+@pytest.mark.parametrize(("page", "name"), SHOWN.values(), ids=SHOWN)
+def test_a_page_is_up_to_date(page, name):
+    check(RESULTS[name], page)
+
+
+def test_every_section_has_one_mark_and_every_stored_file_is_shown():
+    marked = sorted((found["results"], found["name"]) for _, found in MARKS)
+    assert marked == sorted((name, part) for name in RESULTS for part in RESULTS[name].sections)
+    assert len(marked) == sum(text_of(page).count("<!-- generated") for page in PAGES)
+    assert {path.stem for path in pages.FOLDER.iterdir()} <= set(RESULTS)
+
+
+@pytest.mark.parametrize("name", [name for name in RESULTS if RESULTS[name].draw])
+def test_a_chart_is_up_to_date(name, tmp_path):
+    results = RESULTS[name]
+    results.draw(results.stored(), tmp_path / "chart.svg")
+    assert chart_labels(results.chart) == chart_labels(tmp_path / "chart.svg") != []
+
+
+@dataclasses.dataclass
+class Measured:
+    model: str
+    value: int
+
+
+def test_publishing_replaces_rows_and_any_other_change_fails_the_check(tmp_path, monkeypatch):
+    def values(rows):
+        return " ".join(f"{row.model}={row.value}" for row in rows)
+
+    results = pages.Rows("made_up", {"values": values}, row=Measured, key=lambda row: row.model)
+    other = "<!-- generated: other.values -->kept<!-- end -->"
+    (page := tmp_path / "page.md").write_text(other.replace("other", "made_up") + other)
+    monkeypatch.setattr(pages, "PAGES", [page])
+    monkeypatch.setattr(pages, "FOLDER", tmp_path)
+    with pytest.raises(AssertionError, match="not measured yet"):
+        check(results, page)
+    results.publish([])
+    with pytest.raises(AssertionError, match="not measured yet"):
+        check(results, page)
+    results.publish([Measured("a", 1), Measured("b", 2)])
+    results.publish([Measured("a", 3)])
+    assert text_of(page).endswith(f"\n\na=3 b=2\n\n<!-- end -->{other}")
+    for file in page, results.path:
+        check(results, page)
+        file.write_text(text_of(file).replace("3", "4"))
+        with pytest.raises(AssertionError, match=r"run benchmarks\.publish"):
+            check(results, page)
+        results.refresh()
 
 
 def test_the_readme_shows_calibrated_sizes_with_their_worst_text():
     sizes, divergences = (50e6, 49e6), ({"a": 0.4, "b": 0.1}, {"a": 0.1, "b": 0.08})
     row = quality.Row("M", "Q4_K_M", "size", "", 1, 1.0, 1.0, 1, *sizes, *divergences)
-    table = readme.quality([dataclasses.replace(row, way="calibrate"), row])
+    table = quality.headline([dataclasses.replace(row, way="calibrate"), row])
     assert table.splitlines()[2:] == ["| M | Q4_K_M | 50 MB | 0.250 | 0.090 | 0.80 |"]
-
-
-def test_the_chart_is_up_to_date(tmp_path):
-    draw(Figures(load(PUBLISHED_RUNS)), tmp_path / "chart.svg")
-    assert chart_labels(CHART) == chart_labels(tmp_path / "chart.svg") != []
 
 
 def test_every_case_shows_in_the_pages():
@@ -73,7 +129,7 @@ def test_a_figure_is_the_median_of_the_saved_runs_with_their_range(tmp_path):
         add_run(made_up(seconds), tmp_path)
     figures = Figures(runs_in(tmp_path))
     assert "| q4_k | 100 | 12.0 (10.5 to 17.0) |" in SECTIONS["blocks"](figures)
-    assert "GPTQ is 12.0 times" in " ".join(readme.arrays(figures).split())
+    assert "GPTQ is 12.0 times" in " ".join(SECTIONS["headline"](figures).split())
     assert "3 runs on A CPU with AVX2 vectors" in SECTIONS["machine"](figures)
     draw(figures, tmp_path / "chart.svg")
     assert "12.0x" in chart_labels(tmp_path / "chart.svg")
@@ -97,20 +153,3 @@ def test_only_three_whole_runs_of_the_same_code_and_setting_are_published():
         with pytest.raises(ValueError, match=reason):
             Figures(runs)
     assert Figures([*others, *[made_up()] * 4, part, small]).runs == [made_up()] * 4
-
-
-def test_the_onnx_tables_are_up_to_date():
-    page = onnx_results.PAGE.read_text(encoding="utf-8")
-    assert page == onnx_results.filled_page(onnx_results.published())
-
-
-def test_the_table_of_whole_files_is_up_to_date():
-    page = whole_files.PAGE.read_text(encoding="utf-8")
-    assert page == whole_files.filled_page(whole_files.published())
-
-
-def test_calibrations_tables_and_chart_are_up_to_date(tmp_path):
-    tables = quality.published()
-    assert quality.PAGE.read_text(encoding="utf-8") == quality.filled_page(tables)
-    quality.draw(tables["quality"], tmp_path / "chart.svg")
-    assert chart_labels(quality.CHART) == chart_labels(tmp_path / "chart.svg") != []

@@ -216,7 +216,7 @@ def test_start_up_gives_a_verdict_for_every_figure(monkeypatch, capsys):
 
 
 def test_gptq_beats_plain_rounding_on_held_out_tokens_of_a_real_model():
-    outcome = run_python("benchmarks/gptq_real_layer.py")
-    rows = (line.rsplit(maxsplit=2) for line in outcome.stdout.splitlines() if line.endswith("%"))
-    held_out = {name: float(unseen.rstrip("%")) for name, _, unseen in rows}
-    assert held_out["GPTQ"] < 0.9 * held_out["plain rounding"]
+    outcome = run_python("-m", "benchmarks.gptq_real_layer")
+    rows = (line.strip("|% ").split(" | ") for line in outcome.stdout.splitlines() if "%" in line)
+    held_out = {name: float(unseen) for name, _, unseen in rows}
+    assert held_out["GPTQ"] < 0.9 * held_out["Round-to-nearest"]
