@@ -76,7 +76,13 @@ class MissingExtraError(ImportError):
 
 NO_SUCH_FILE = "no such file; check the path"
 FETCH_AGAIN = "download or copy it again"
+EXPORT_AGAIN = "download or export the model again"
+MEND_CONFIG = "use the config.json that was saved with these weights, or mend it"
+USE_THE_ORIGINAL = "start from the model's float weights"
+WRITE_SAFETENSORS = "write safetensors instead"
 NAME_THE_ORIGINAL = "name first the model that the others were made from"
+CHECK_IT_RUNS = "see whether it runs outside nqk, and if not, use an undamaged copy"
+OVERFLOW = f"the model's activations overflow float32; {CHECK_IT_RUNS}"
 
 
 def _as_in_python(name: str, value: object) -> str:
@@ -90,6 +96,28 @@ SPELLING: ContextVar[Callable[[str, object], str]] = ContextVar("spelling", defa
 def keyword(name: str, value: object = None) -> str:
     """An option, and perhaps a value for it, as the caller would write them."""
     return SPELLING.get()(name, value)
+
+
+def damage_error(cause: str) -> CheckpointError:
+    """For a file that is damaged, or a model that lacks a part."""
+    return CheckpointError(f"{cause}; {FETCH_AGAIN}")
+
+
+def limit_error(cause: str) -> CheckpointError:
+    """For a file that is past one of the limits that guard memory."""
+    return CheckpointError(f"{cause}; no option raises that, so check that this is the right file")
+
+
+def config_error(cause: str) -> CheckpointError:
+    """For a checkpoint whose config is malformed, or contradicts its weights."""
+    return CheckpointError(f"{cause}; {MEND_CONFIG}")
+
+
+def cannot_run_error(cause: str) -> CheckpointError:
+    """For a model that may be sound, but that nqk cannot run."""
+    return CheckpointError(
+        f"{cause}; only {keyword('calibrate')} and `nqk compare` run a model, so do without them"
+    )
 
 
 def how_to_install(extra: str) -> str:

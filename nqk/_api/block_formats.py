@@ -70,14 +70,15 @@ def refuse_block(x: Array, row: BlockFormat, block: int, name: str = "x") -> NoR
     blocks = x.reshape(-1, row.block_size)
     index = tuple(map(int, np.unravel_index(block * row.block_size, x.shape)))
     raise QuantizationError(
-        f"the block of {name} that starts at index {index} reaches "
-        f"{largest_magnitude(blocks[block]):g}, which needs a scale too large for {row.name}"
+        f"the block of {name} that starts at index {index} reaches"
+        f" {largest_magnitude(blocks[block]):g}, which needs a scale too large for {row.name};"
+        " check the values, or take a format such as int8:32"
     )
 
 
 def _float32_importance(importance: Array, row: BlockFormat) -> Array:
     if not row.uses_importance:
-        raise ValueError(f"{row.name} has no search, so it takes no importance")
+        raise ValueError(f"{row.name} has no search, so it takes no importance; leave that out")
     if importance.max(initial=0) > _LARGEST_IMPORTANCE:
         index = first_index(importance, lambda piece: piece > _LARGEST_IMPORTANCE)
         raise ValueError(

@@ -18,7 +18,9 @@ def squared_error(original: object, restored: object) -> tuple[float, float, flo
     """The sum of squared differences, the sum of the original's squares, the largest difference."""
     before, after = as_floats(original, "original"), as_floats(restored, "restored")
     if before.shape != after.shape:
-        raise ValueError(f"shapes {before.shape} and {after.shape} cannot be compared")
+        raise ValueError(
+            f"shapes {before.shape} and {after.shape} cannot be compared; pass arrays of one shape"
+        )
     sums = np.zeros((-(-before.size // PIECE), 3))
     parallel_for(compare_pieces, len(sums), source(before), source(after), sums, cost=PIECE)
     return _totals(sums)

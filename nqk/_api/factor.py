@@ -38,11 +38,14 @@ class Factored(NamedTuple):
     def warn(self, wanted_damp: float) -> None:
         """Tell the caller of a public function where the factor is not what was asked for."""
         if not self.is_live.any():
-            message = "the Hessian is all zero, so the weights are only rounded to nearest"
+            message = (
+                "the Hessian is all zero, so the weights are only rounded to nearest; add"
+                " activations to it first"
+            )
         elif self.damp != wanted_damp:
             message = (
-                f"the Hessian is singular with damp={wanted_damp:g},"
-                f" so damping was raised to {self.damp:g}"
+                f"the Hessian is singular with damp={wanted_damp:g}, so damping was raised to"
+                f" {self.damp:g}; add more activations, or pass that damp"
             )
         else:
             return
@@ -148,5 +151,8 @@ def factor_hessian(hessian: Array, damp: float, run: int) -> Factored:
         if _factor_in_place(panels, damped):
             break
     else:
-        raise QuantizationError(f"the Hessian is not positive definite, even with damp={tried:g}")
+        raise QuantizationError(
+            f"the Hessian is not positive definite, even with damp={tried:g}; pass X'X, or an"
+            " nqk.Hessian"
+        )
     return Factored(panels, order, is_live[order], unit, tried, float(shift))

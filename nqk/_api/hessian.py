@@ -29,8 +29,8 @@ def _check_room(columns: int, nbytes: int) -> None:
         return
     if nbytes > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise MemoryError(
-            f"a Hessian of {columns:,} columns needs {nbytes // 10**9:,} GB, and the limit is"
-            f" this machine's memory, {memory / 1e9:,.0f} GB"
+            f"a Hessian of {columns:,} columns needs {nbytes // 10**9:,} GB, and the limit is this"
+            f" machine's memory, {memory / 1e9:,.0f} GB; check that columns is the number of inputs"
         )
 
 
@@ -110,7 +110,8 @@ class Hessian:
                 self._bound = float(self._tiles.diagonal(axis1=1, axis2=2).max())
             if self._bound + growth > _LARGEST_SUM:
                 raise QuantizationError(
-                    f"activations as large as {largest:g} would overflow the float32 Hessian"
+                    f"activations as large as {largest:g} would overflow the float32 Hessian;"
+                    " divide them all by a constant"
                 )
             self._bound, self._last_factor = self._bound + growth, None
             if self._waiting_count + len(rows) > _FEW_SAMPLES:

@@ -66,7 +66,10 @@ def matmul_nbits(q: AffineTensor, block: int, *, has_zero_points: bool) -> dict[
 
 def _gptq(q: AffineTensor, *, is_second_version: bool) -> dict[str, Array]:
     bits, zeros = _bits(q), _from_zero(q.zero_point, _bits(q))
-    _need(all(n * bits % 32 == 0 for n in q.shape), f"whole words on both axes, not {q.shape}")
+    _need(
+        all(n * bits % 32 == 0 for n in q.shape),
+        f"whole words on both axes, not {q.shape}; pad each to a multiple of 32",
+    )
     if not is_second_version:
         _need(
             bool(zeros.all()),

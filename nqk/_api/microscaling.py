@@ -42,7 +42,9 @@ def checked_global_scale(given: Any, scale_dtype: np.dtype[Any]) -> float | None
     if given is None:
         return None
     if not has_two_levels(scale_dtype):
-        raise ValueError("global_scale applies only to NVFP4, whose scales are float8_e4m3fn")
+        raise ValueError(
+            "global_scale applies only to NVFP4, whose scales are float8_e4m3fn; leave it out"
+        )
     if not (isinstance(given, numbers.Real) and _LEAST_NORMAL <= float(given) <= _LARGEST):
         raise ValueError(
             f"global_scale must be a positive number in float32's range, not {given!r}"
@@ -79,7 +81,8 @@ def _refuse(x: Array, global_scale: float | None) -> NoReturn:
     refuse_non_finite(x, "x")
     largest = largest_magnitude(x)
     limit = "float32" if largest > _LARGEST else f"a global_scale of {global_scale:g}"
-    raise QuantizationError(f"x reaches {largest:g}, which is too large for {limit}")
+    advice = "scale x down" if largest > _LARGEST else "leave that out, to have one chosen"
+    raise QuantizationError(f"x reaches {largest:g}, which is too large for {limit}; {advice}")
 
 
 def microscale(
@@ -106,7 +109,10 @@ def microscale(
     if any(parallel_for(encode, len(rows), *arrays, *facts, cost=length, multiple=4 * LANES)):
         _refuse(x, global_scale)
     if is_given and scale.view(np.uint8).max(initial=0) < _LEAST_FINE_SCALE and x.any():
-        message = f"a global_scale of {global_scale:g} is too small for x, and loses much of it"
+        message = (
+            f"a global_scale of {global_scale:g} is too small for x, and loses much of it; leave it"
+            " out, to have one chosen"
+        )
         warnings.warn(message, QuantizationWarning, stacklevel=_CALLER_OF_QUANTIZE)
     codes = codes.reshape(x.shape) if is_in_runs else _from_rows(codes, x.shape, grid, block)
     return codes, scale, global_scale

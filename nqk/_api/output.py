@@ -87,9 +87,11 @@ class Output:
                 f"the result needs shape {shape} and dtype {dtype}"
             )
         if not array.flags.c_contiguous and _may_overlap_itself(array):
-            raise ValueError("out is a broadcast or strided view whose elements share memory")
+            raise ValueError(
+                "out is a broadcast or strided view whose elements share memory; pass a new array"
+            )
         if not array.flags.writeable:
-            raise ValueError("out is read-only")
+            raise ValueError("out is read-only; pass a writable array")
         return array
 
     def reorder_for(self, x: Array) -> list[int] | None:

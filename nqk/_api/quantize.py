@@ -88,7 +88,9 @@ def quantize(
         sizes = block_shape(block, values.shape)
         return quantize_affine(values, row, sizes, symmetric, dtype, weights)
     if weights is not None:
-        raise ValueError(f"{dtype} scales have no search, so they take no importance")
+        raise ValueError(
+            f"{dtype} scales have no search, so they take no importance; leave that out"
+        )
     sizes = block_shape(MICROSCALED[dtype.name].block if block is None else block, values.shape)
     codes, scale, global_scale = microscale(clean(values), row, sizes, dtype, global_scale)
     zero_point = np.zeros(scale.shape, np.uint8).view(row.dtype)

@@ -60,8 +60,9 @@ def solve(
                 else solve_panel(problem, work, grid, scale_type, scales, origins, losses[first:])
             ):
                 raise QuantizationError(
-                    f"in rows {first} to {last - 1}, the weights with their error feedback are "
-                    f"too large for float32 values with {groups.scale.dtype} scales"
+                    f"in rows {first} to {last - 1}, the weights with their error feedback are too"
+                    f" large for float32 values with {groups.scale.dtype} scales; raise damp, or"
+                    " scale the weights down"
                 )
             store_panel(work[0], positions, target(codes), first, last)
             if not groups.are_given:

@@ -77,7 +77,8 @@ class Calibration:
             if not (request.budget or self._solvable(targets_of(own[0] for own in candidates))):
                 raise OptionError(
                     f"{keyword('calibrate')} has nothing to do: no layer changes to a format that"
-                    f" GPTQ serves (int4, int8, {', '.join(SOLVABLE)})"
+                    f" GPTQ serves (int4, int8, {', '.join(SOLVABLE)}); choose one of those, or"
+                    " leave it out"
                 )
             self._tokenizer = model.source.tokenizer()
             if text:

@@ -90,7 +90,9 @@ def better_of(plan: Plan, fitted_plan: Plan, fitted: float, plain: float) -> Pla
     """The fitted plan, unless its divergence is more than that of the plain one."""
     formats = {step.storage.format.name for step in plan.steps if step.storage}
     if math.isinf(min(fitted, plain)):
-        raise nqk.QuantizationError("the quantized model's predictions are not finite")
+        raise nqk.QuantizationError(
+            "the quantized model's predictions are not finite; choose a larger format or size"
+        )
     if fitted > plain and formats & NEED_IMPORTANCE:
         raise nqk.QuantizationError(
             f"calibration did worse than none, which {min(formats & NEED_IMPORTANCE)} cannot do"

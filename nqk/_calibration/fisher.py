@@ -18,6 +18,7 @@ from nqk._calibration.row_feedback import RowFeedback
 from nqk._calibration.smoothing import Scales, Smoothing
 from nqk._calibration.store import Store
 from nqk._calibration.wiring import Wiring, stream_of
+from nqk._errors import OVERFLOW
 from nqk._formats import ACTIVATION_BLOCKS
 from nqk._inference.layers import Experts, Layer, Linear, Matrix, layers_of, product
 from nqk._inference.model import StreamedModel, forwards_replaced, rounded
@@ -123,7 +124,7 @@ class BackwardPass:
         gradient = self._through_head(hidden.detach())
         (gradient,) = torch.autograd.grad(hidden, embedded, gradient)
         if not gradient.isfinite().all():
-            raise nqk.QuantizationError("the model's activations overflow float32")
+            raise nqk.QuantizationError(OVERFLOW)
         counts = tokens.flatten().bincount(minlength=model.embedding.num_embeddings)
         self._add_table(model.embedding_name, gain * gradient.flatten(0, 1), counts)
         for name in self.tables if self._has_layers else ():
@@ -174,7 +175,7 @@ class BackwardPass:
                 with torch.enable_grad(), forwards_replaced(forwards):
                     logits = model.network(inputs_embeds=idle, use_cache=False).logits[0]
                 if not (surprise := logits.detach().softmax(-1)).isfinite().all():
-                    raise nqk.QuantizationError("the model's activations overflow float32")
+                    raise nqk.QuantizationError(OVERFLOW)
                 draws = torch.rand(len(part), 1, generator=generator)
                 labels = torch.searchsorted(surprise.cumsum(-1), draws).clamp(max=len(by_token) - 1)
                 surprise.scatter_add_(1, labels, -torch.ones_like(draws))

@@ -17,6 +17,7 @@ import nqk
 from nqk._api import products
 from nqk._api.factor import Factored, Factoring, factor_hessian
 from nqk._api.products import pack
+from nqk._errors import OVERFLOW
 from nqk._inference.layers import product
 
 USUAL_DAMP = 0.2
@@ -99,7 +100,7 @@ class Moments:
         """The sum so far. It is not a copy, since a wide layer's takes most of a gigabyte."""
         hessian = torch.from_numpy(products.mirror(self._lower))
         if not (hessian.diagonal().isfinite().all() and self.cross.sum().isfinite()):
-            raise nqk.QuantizationError("the model's activations overflow float32")
+            raise nqk.QuantizationError(OVERFLOW)
         return hessian
 
 

@@ -1,13 +1,20 @@
 """The options of a calibration. This file needs no torch."""
 
 import importlib.util
-import stat
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nqk._errors import MissingExtraError, OptionError, how_to_install, keyword
+from nqk._errors import (
+    NO_SUCH_FILE,
+    CheckpointError,
+    MissingExtraError,
+    OptionError,
+    how_to_install,
+    keyword,
+)
 from nqk._model.options import Options, as_path, at_least, option, positive_up_to
 
 SAMPLES, CONTEXT = 64, 512
@@ -75,7 +82,12 @@ class Settings(Options):
         if has_executor:
             raise OptionError(f"{option} runs on one machine, so it takes no {keyword('executor')}")
         require_extra(option)
-        if self.text and stat.S_ISDIR(self.text.stat().st_mode):  # before any download
+        if self.text and not os.path.exists(self.text):  # noqa: PTH110 (Path's raises on a long name)
+            raise CheckpointError(
+                f"{self.text!s:.200}: {NO_SUCH_FILE}. {option} takes a local file's name, and not"
+                " a data set's, or the text itself"
+            )
+        if self.text and self.text.is_dir():  # before any download
             raise OptionError(f"{option}: {self.text} is a folder; name a text file")
 
 

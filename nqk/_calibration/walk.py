@@ -16,7 +16,7 @@ from greenlet import getcurrent, greenlet
 
 from nqk._api.products import Packed, pack
 from nqk._calibration.wiring import Kind, Wiring, kind_of, release, stream_of
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, keyword
 from nqk._inference.layers import Experts, Layer, Linear, layers_of, product
 from nqk._inference.model import StreamedModel, forwards_replaced, rounded
 
@@ -120,7 +120,7 @@ class Walk:
             if batch.dead or batch.layers != self._batches[0].layers:
                 raise CheckpointError(
                     f"{self._model.source.path}: which layers run depends on the text, so nqk"
-                    " cannot calibrate it"
+                    f" cannot calibrate it; leave out {keyword('calibrate')}"
                 )
         return batch.layers
 

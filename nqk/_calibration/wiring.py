@@ -58,7 +58,10 @@ class Wiring:
 def check_calibratable(model: StreamedModel) -> None:
     config, path = model.network.config, model.source.path
     if model.has_experts and not any(map(has_plain_experts, model.network.modules())):
-        raise CheckpointError(f"{path} has experts of a kind that nqk cannot calibrate")
+        raise CheckpointError(
+            f"{path} has experts of a kind that nqk cannot calibrate; leave out"
+            f" {keyword('calibrate')}"
+        )
     for name in ("hidden_size_per_layer_input", "num_kv_shared_layers"):
         if getattr(config, name, None):
             raise CheckpointError(
@@ -84,7 +87,8 @@ def find_wiring(model: StreamedModel, width: int) -> Wiring:
                 if tuple(sorted(role for role, _ in inputs)) != kind:
                     raise CheckpointError(
                         f"{model.source.path}: a block does not run each of its layers once on"
-                        " every token, so nqk cannot calibrate it"
+                        " every token, so nqk cannot calibrate it; leave out"
+                        f" {keyword('calibrate')}"
                     )
                 _find_residuals(wiring, run, given, stream_of(outputs[kind]), random)
                 _find_unread(wiring, run, given, stream_of(outputs[kind]))

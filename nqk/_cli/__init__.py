@@ -11,9 +11,15 @@ from nqk._cli.lifetime import run_briefly
 from nqk._errors import SPELLING, HubUnreachableError, MissingExtraError, OptionError, printable
 
 _FAILED, _NO_NETWORK, _INTERRUPTED, _CLOSED_PIPE = 1, 3, 130, 141
+_NO_MEMORY = "out of memory; free some, and run this again"
 _ADVICE: dict[int | None, str] = {
     errno.ENOENT: "; check the path",
     errno.EACCES: "; check its permissions and its folder's",
+    errno.ENOTDIR: "; check the path",
+    errno.EEXIST: "; write elsewhere",
+    errno.EISDIR: "; name a file",
+    errno.ENAMETOOLONG: "; choose a shorter one",
+    errno.ENOSPC: "; make room, or write to another disk",
     errno.EROFS: "; write elsewhere",
 }
 
@@ -43,10 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if sys.platform == "win32" and error.errno == errno.EINVAL and not error.filename:
             return _CLOSED_PIPE  # how Windows reports one
         place = f"{error.filename}: " if error.filename else ""
-        advice = _ADVICE.get(error.errno, "") if error.filename else ""
+        is_bare = error.filename and error.strerror == os.strerror(error.errno or 0)
+        advice = _ADVICE.get(error.errno, "") if is_bare else ""
         return _fail(f"error: {place}{error.strerror or error}{advice}", _FAILED)
     except (ValueError, MemoryError, MissingExtraError) as error:
-        return _fail(f"error: {str(error) or 'out of memory'}", _FAILED)
+        return _fail(f"error: {str(error) or _NO_MEMORY}", _FAILED)
     return 0
 
 
@@ -58,7 +65,9 @@ def _run(argv: Sequence[str] | None) -> None:
 
     spelling = SPELLING.set(spelled)
     try:
-        arguments = build_parser().parse_args(argv)
+        arguments, unknown = build_parser().parse_known_args(argv)
+        if unknown:  # argparse would point to the help of `nqk`, and not of the subcommand.
+            arguments.refuse(f"unrecognized arguments: {' '.join(unknown)}")
         try:
             with permission.allowed(say_compiling if "is_warmup" not in arguments else None):
                 arguments.run(arguments)

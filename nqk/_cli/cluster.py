@@ -22,11 +22,19 @@ def cluster_client(address: str) -> Iterator[Executor]:
     try:
         client = Client(address, timeout=_PATIENCE_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise ValueError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+        raise ValueError(
+            f"cannot reach a Dask scheduler at {address}: {error}; check the address, and that"
+            " `dask scheduler` runs there"
+        ) from None
     with client:
         if not client.nthreads():
-            raise ValueError(f"the Dask scheduler at {address} has no workers")
+            raise ValueError(
+                f"the Dask scheduler at {address} has no workers; start one with `dask worker"
+                f" {address}`"
+            )
         try:
             yield client
         except (KilledWorker, CancelledError, ImportError, RuntimeError) as error:
-            raise ValueError(f"the Dask cluster at {address} failed: {error!r}") from None
+            raise ValueError(
+                f"the Dask cluster at {address} failed: {error!r}; see the workers' logs"
+            ) from None

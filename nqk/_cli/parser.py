@@ -12,6 +12,8 @@ _COMMANDS = (quantize, report, compare, modelfile, run, warmup)
 
 class _OneLineParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.endswith("DESTINATION"):  # `--calibrate` may have taken one for its text.
+            message += "; name the source and the destination before any option"
         self.exit(2, f"nqk: error: {printable(message)} (see `{self.prog} --help`)\n")
 
 

@@ -116,4 +116,4 @@ def run(arguments: argparse.Namespace) -> None:
     if names := {damage.name for damage in report.damaged or ()}:
         count = counted(len(names), "damaged tensor", "damaged tensors")
         unplotted = ", so no plot was drawn" if arguments.plot else ""
-        raise CheckpointError(f"{arguments.model} has {count}{unplotted}")
+        raise CheckpointError(f"{arguments.model} has {count}{unplotted}; use an undamaged copy")

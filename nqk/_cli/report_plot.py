@@ -34,7 +34,9 @@ def draw(report: "Report") -> "Figure":
     )
     if not points:
         cause = "no format has any error" if report.formats else "it holds no matrix of floats"
-        raise CheckpointError(f"there is nothing to plot for {report.model}: {cause}")
+        raise CheckpointError(
+            f"there is nothing to plot for {report.model}: {cause}; leave out --plot"
+        )
     height = max(5.0, 1.5 * _LABEL_INCHES * len(points))
     figure = Figure(figsize=(6.5, height))
     axes = figure.add_axes((0, 0, 1, 1), yscale="log")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import nqk
+from nqk._errors import OptionError
 
 # It loads this very nqk, and leaves neither that folder nor the current one on the path.
 _START = """\
@@ -41,6 +42,8 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> None:
 
 def _run(arguments: argparse.Namespace) -> NoReturn:
     words = arguments.words[1:] if arguments.words[0] == "--" else arguments.words
+    if words[0] in ("python", "python3"):
+        raise OptionError(f"`nqk run` takes the place of `{words[0]}`, so leave that word out")
     Path(words[0]).open("rb").close()
     # A new interpreter: this one has loaded NumPy, and handles signals and errors in its own way.
     command = [sys.executable, "-c", _START, str(Path(nqk.__file__).parents[1]), *words]

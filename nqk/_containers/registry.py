@@ -145,7 +145,8 @@ def open_model(
         return MergedCheckpoint(adapter, _base_of(adapter, source, base), in_float32=in_float32)
     if base is not None:
         raise OptionError(
-            f"{keyword('base')} applies only to an adapter's folder, and {source} is not one"
+            f"{keyword('base')} applies only to an adapter's folder, and {source} is not one; name"
+            " the folder that has adapter_config.json as the source, or leave the option out"
         )
     if is_export:
         return Export.within(folder, ANY if onnx_file is None else onnx_file)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from nqk._containers.safetensors.model import Checkpoint
-from nqk._errors import NAME_THE_ORIGINAL, CheckpointError
+from nqk._errors import CHECK_IT_RUNS, NAME_THE_ORIGINAL, CheckpointError
 from nqk._inference.chats import prepared
 from nqk._inference.model import StreamedModel, borrowed_torch, check_runnable
 from nqk._inference.sampling import sample_batches
@@ -116,7 +116,9 @@ def _predictions(model: StreamedModel, batch: torch.Tensor) -> torch.Tensor:
     with model.streaming(), model.rounding_activations():
         output = model.network(input_ids=batch, use_cache=False, logits_to_keep=kept)
     if not (logits := output.logits[:, -kept:-1]).isfinite().all():
-        raise CheckpointError(f"{model.source.path} predicts NaN or infinity on this text")
+        raise CheckpointError(
+            f"{model.source.path} predicts NaN or infinity on this text; {CHECK_IT_RUNS}"
+        )
     return logits
 
 

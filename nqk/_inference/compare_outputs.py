@@ -49,7 +49,10 @@ def compare_outputs(
     """The first model is the original. One session is open at a time."""
     exports = [(name, export) for name, model in models if (export := export_of(model))]
     for name in (name for name, _ in models if name not in dict(exports)):
-        raise OptionError(f"{keyword('inputs')} applies only to ONNX, and {name} is not that")
+        raise OptionError(
+            f"{keyword('inputs')} applies only to ONNX, and {name} is not that; pass"
+            f" {keyword('text')} instead"
+        )
     arrays, runs = _read(inputs), list[tuple[Arrays, Arrays, float]]()
     for name, export in exports:
         progress("Comparing", len(runs), len(exports))
@@ -101,8 +104,8 @@ def _feed(session: Session, arrays: Arrays, path: Path) -> Arrays:
                 feed[name] = cast
                 continue
         raise CheckpointError(
-            f"{path}: the {array.dtype} values of {name} do not fit the {dtype} that"
-            f" {session.name} takes"
+            f"{path}: the {array.dtype} values of {name} do not fit the {dtype} that {session.name}"
+            " takes; save them in that type"
         )
     return feed
 
@@ -138,5 +141,8 @@ def _errors(expected: Arrays, found: Arrays, model: str, notes: list[str]) -> It
             finite = np.isfinite(ours)  # A mask may hold infinities.
             pair = ours[finite].astype(np.float64), theirs[finite].astype(np.float64)
             if not np.isfinite(pair[1]).all() or (ours.size and np.isnan(ours).all()):
-                raise CheckpointError(f"{model} gives NaN or infinity in {name} on this input")
+                raise CheckpointError(
+                    f"{model} gives NaN or infinity in {name} on this input; check the inputs, or"
+                    " if it is the quantized model, choose a larger format"
+                )
             yield OutputError(name, relative_error(*pair), largest_error(*pair))

@@ -17,7 +17,7 @@ from nqk._containers.safetensors.float8 import with_float8_restored
 from nqk._containers.safetensors.model import Checkpoint
 from nqk._containers.safetensors.model_types import is_block_layer
 from nqk._containers.safetensors.names import CONFIG, is_vocabulary
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, cannot_run_error, config_error, damage_error
 from nqk._inference.adapters import KeptAdapter
 from nqk._inference.source import Source, Weight
 from nqk._inference.tokens import Tokenizer
@@ -28,7 +28,10 @@ _SWITCHES = ("return_dict", "output_hidden_states", "output_attentions", "quanti
 def folder_source(model: Checkpoint, *, is_encoder: bool = False) -> Source:
     folder = model.folder.describe()
     if (settings := model.config()) is None:
-        raise CheckpointError(f"{model.folder.describe(CONFIG)} is missing, so nqk cannot run it")
+        raise CheckpointError(
+            f"{model.folder.describe(CONFIG)} is missing, so nqk cannot run it; name the folder"
+            " that `save_pretrained` wrote"
+        )
     inner, tensors, notes = naming.text_config(settings), model.tensors, []
     if inner and str(inner["model_type"]) in FAMILIES:
         tensors = [tensor for tensor in tensors if naming.is_of_language_model(tensor.name)]
@@ -89,22 +92,22 @@ def transformers_config(settings: dict[str, Any], place: str, *, is_encoder: boo
     if not isinstance(name, str) or name not in transformers.CONFIG_MAPPING:
         raise CheckpointError(
             f"{place}: transformers does not know the model type {name!r}, and nqk runs no code"
-            " that comes with a model"
+            " that comes with a model; a newer transformers may know it"
         )
     kind = transformers.CONFIG_MAPPING[name]
     try:
         check_sizes(settings)
         config = kind.from_dict({k: v for k, v in settings.items() if not _is_switch(k)})
     except SettingError as error:
-        raise CheckpointError(f"{place} {error}") from None
+        raise config_error(f"{place} {error}") from None
     except Exception as error:  # Each config class has checks, and errors, of its own.
-        raise CheckpointError(f"transformers refuses {place}: {error}") from None
+        raise config_error(f"transformers refuses {place}: {error}") from None
     if is_encoder:
         return config
     is_masked = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
     is_causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if is_masked or not is_causal or getattr(config, "is_encoder_decoder", False):
-        raise CheckpointError(
+        raise cannot_run_error(
             f"{place} is of a {name} model; nqk runs only decoders that predict the next token,"
             " and compares text encoders too"
         )
@@ -164,8 +167,10 @@ def load_tokenizer(folder: Path) -> Any:
         )
     except Exception as error:  # The tokenizers library raises Exception itself.
         cause = " ".join(str(error).split())
+        refusal = damage_error
         if "trust_remote_code" in cause:
             cause = "it needs the checkpoint's own code, which nqk never runs"
+            refusal = cannot_run_error
         elif isinstance(error, json.JSONDecodeError):
             cause = f"one of its files is not valid JSON ({cause})"
-        raise CheckpointError(f"{folder} has a tokenizer that does not load: {cause}") from error
+        raise refusal(f"{folder} has a tokenizer that does not load: {cause}") from error

@@ -14,7 +14,7 @@ from nqk._containers.gguf.families.settings import SettingError
 from nqk._containers.gguf.metadata import decoded
 from nqk._containers.gguf.model import GgufModel, layer_of
 from nqk._containers.gguf.tensor_types import DECODABLE, activations_of
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, cannot_run_error, damage_error
 from nqk._inference.folder_source import transformers_config
 from nqk._inference.gguf_tokenizer import gguf_tokenizer
 from nqk._inference.source import Floats, Source, Weight
@@ -35,7 +35,7 @@ def gguf_source(model: GgufModel) -> Source:
         settings = config_of(family, keys, {n: t.shape for n, t in tensors.items()}, tables)
         parts = family.parts(family.settings(settings))
     except SettingError as error:
-        raise CheckpointError(f"{path} {error}") from None
+        raise cannot_run_error(f"{path} {error}") from None
     config = transformers_config(
         {"model_type": family.model_type, "pad_token_id": None, **settings}, str(path)
     )
@@ -62,7 +62,7 @@ def gguf_encoder_source(model: GgufModel) -> Source:
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         settings, parts = encoder_of(model.architecture, _own_keys(model), shapes)
     except SettingError as error:
-        raise CheckpointError(f"{path} {error}") from None
+        raise cannot_run_error(f"{path} {error}") from None
     config = transformers_config(dict(settings), str(path), is_encoder=True)
     weights = {p.name: _weight(tensors[n], p, model) for n, p in parts.items() if n in tensors}
     return Source(path, config, weights, {*tensors}, partial(gguf_tokenizer, model.metadata, path))
@@ -77,7 +77,7 @@ def _own_keys(model: GgufModel) -> dict[str, Any]:
 
 def _decodable(model: GgufModel) -> dict[str, StoredTensor]:
     for tensor in (tensor for tensor in model.tensors if tensor.type not in DECODABLE):
-        raise CheckpointError(
+        raise cannot_run_error(
             f"{model.path}: nqk cannot decode {tensor.name}, a {tensor.type.name}"
         )
     return {tensor.name: tensor for tensor in model.tensors}
@@ -100,7 +100,7 @@ def _other_expert_layouts(parts: dict[str, Part]) -> Iterator[tuple[str, Part]]:
 def _weight(tensor: StoredTensor, part: Part, model: GgufModel) -> Weight:
     needed = part.change.shape_in_file(part.shape)
     if [n for n in tensor.shape if n != 1] != [n for n in needed if n != 1]:
-        raise CheckpointError(
+        raise damage_error(
             f"{model.path}: {tensor.name} has shape {tensor.shape}, and the model's settings need"
             f" {needed}"
         )

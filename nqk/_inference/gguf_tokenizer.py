@@ -7,7 +7,7 @@ from typing import Any
 
 from nqk._containers.gguf.families.vocabularies import END_MARKS, RULES
 from nqk._containers.gguf.metadata import Metadata, decoded, first_string
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, cannot_run_error, damage_error
 from nqk._inference.byte_pairs import byte_pair_encoder, character_pair_encoder
 from nqk._inference.sentence_pieces import sentence_piece_encoder
 from nqk._inference.tokens import Tokenizer
@@ -23,9 +23,9 @@ _FALLBACK_RULE = "dbrx"
 def gguf_tokenizer(metadata: Metadata, path: Path) -> Tokenizer:
     model = decoded(metadata, f"{_PREFIX}model")
     if model in (None, "none", "no_vocab"):
-        raise CheckpointError(f"{path} has no tokenizer")
+        raise cannot_run_error(f"{path} has no tokenizer")
     if model not in list(_DEFAULT_BOS):
-        raise CheckpointError(
+        raise cannot_run_error(
             f"{path} has a tokenizer of the kind {model!r}; nqk reads {', '.join(_DEFAULT_BOS)}"
         )
     try:
@@ -35,7 +35,7 @@ def gguf_tokenizer(metadata: Metadata, path: Path) -> Tokenizer:
 
 
 def _damaged(path: Path, cause: ValueError) -> CheckpointError:
-    return CheckpointError(f"{path} has a damaged tokenizer: {cause}")
+    return damage_error(f"{path} has a damaged tokenizer: {cause}")
 
 
 def _tokenizer(metadata: Metadata, model: str, path: Path) -> Tokenizer:

@@ -15,7 +15,14 @@ from nqk._containers.gguf.converter.model import ConvertedModel
 from nqk._containers.gguf.families.naming import usual_name
 from nqk._containers.gguf.model import GgufModel
 from nqk._containers.safetensors.model import Checkpoint
-from nqk._errors import CheckpointError, OptionError, keyword
+from nqk._errors import (
+    CheckpointError,
+    OptionError,
+    cannot_run_error,
+    config_error,
+    damage_error,
+    keyword,
+)
 from nqk._inference.adapters import Lora
 from nqk._inference.converted_source import converted_source
 from nqk._inference.folder_source import folder_source
@@ -45,7 +52,7 @@ class StreamedModel:
         self.outer = [name for name in self.weights if name not in in_blocks]
         placed = {name for w in self.weights.values() for name in (w.name, *w.pieces)}
         for name in sorted(source.required - placed):
-            raise CheckpointError(f"{source.path}: its settings have no place for {name}")
+            raise cannot_run_error(f"{source.path}: its settings have no place for {name}")
         self.loras: dict[str, Lora] = {}
         if source.adapter:
             tables = {self.head_name, self.embedding_name}
@@ -55,14 +62,14 @@ class StreamedModel:
         self._checked: set[str] = set()
         for name, divisors in source.divisors.items():
             if (buffer := self.network.get_buffer(name)).shape != divisors.shape:
-                raise CheckpointError(f"{source.path}: its rope factors do not fit its heads")
+                raise damage_error(f"{source.path}: its rope factors do not fit its heads")
             buffer /= torch.from_numpy(divisors)
 
     def _find_blocks(self) -> list[Any]:
         count = getattr(self.network.config, "num_hidden_layers", None)
         lists = [m for m in self.body.modules() if isinstance(m, torch.nn.ModuleList)]
         if self.head is None or not count or len(lists) != 1 or len(lists[0]) != count:
-            raise CheckpointError(
+            raise cannot_run_error(
                 f"{self.source.path} is not one plain stack of blocks, so nqk cannot run it"
             )
         return list(lists[0])
@@ -86,9 +93,9 @@ class StreamedModel:
             weight = next((stored[s] for s in spellings if s in stored), None)
             weight = weight or stacked_experts(usual_name(name), tuple(tensor.shape), stored)
             if weight is None:
-                raise CheckpointError(f"{path} has no weight for {name}, so nqk cannot run it")
+                raise config_error(f"{path} has no weight for {name}, so nqk cannot run it")
             if weight.shape != tuple(tensor.shape):
-                raise CheckpointError(
+                raise config_error(
                     f"{path}: {weight.name} has shape {weight.shape}, and the model's settings"
                     f" need {tuple(tensor.shape)}"
                 )
@@ -112,13 +119,15 @@ class StreamedModel:
         longest = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
         if longest and context > longest:
             raise OptionError(
-                f"{keyword('context')} is {context:,}, and the model takes {longest:,} at most"
+                f"{keyword('context')} is {context:,}, and the model takes {longest:,} at most;"
+                " lower it"
             )
 
     def check_tokens(self, tokens: Any) -> None:
         if (largest := int(tokens.max())) >= (size := self.embedding.num_embeddings):
             raise CheckpointError(
-                f"{self.source.path} has {size:,} tokens, but its tokenizer gave number {largest:,}"
+                f"{self.source.path} has {size:,} tokens, but its tokenizer gave number"
+                f" {largest:,}; use the model's own tokenizer"
             )
 
     @contextmanager
@@ -189,7 +198,7 @@ class StreamedModel:
 
 def _decoder_source(model: Model) -> Source:
     if not isinstance(model, GgufModel | Checkpoint):
-        raise CheckpointError(f"{model.path}: nqk runs only GGUF and safetensors models")
+        raise cannot_run_error(f"{model.path}: nqk runs only GGUF and safetensors models")
     if isinstance(model, ConvertedModel):
         return converted_source(model)
     return gguf_source(model) if isinstance(model, GgufModel) else folder_source(model)
@@ -261,4 +270,4 @@ def _skeleton(source: Source) -> Any:
             build = getattr(transformers, source.auto_class).from_config
             return build(source.config, dtype=torch.float32, trust_remote_code=False).eval()
         except Exception as error:  # Each architecture has checks, and errors, of its own.
-            raise CheckpointError(f"transformers cannot build {source.path}: {error}") from None
+            raise cannot_run_error(f"transformers cannot build {source.path}: {error}") from None

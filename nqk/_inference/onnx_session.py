@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 import nqk
 from nqk._containers.onnx_folders.model import Export
-from nqk._errors import CheckpointError
+from nqk._errors import EXPORT_AGAIN, CheckpointError, cannot_run_error
 
 _ONLY_FATAL = 4
 
@@ -27,19 +27,21 @@ class Session:
         try:
             self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         except Exception as error:  # Its errors share no other class.
-            raise self._failure("does not load", error) from None
+            raise self._failure(
+                "does not load", error, f"upgrade that, or {EXPORT_AGAIN}"
+            ) from None
         self.inputs = {given.name: given for given in self._session.get_inputs()}
         self.outputs = [output.name for output in self._session.get_outputs()]
 
-    def _failure(self, what: str, error: Exception) -> CheckpointError:
+    def _failure(self, what: str, error: Exception, advice: str) -> CheckpointError:
         cause = " ".join(str(error).split())
-        return CheckpointError(f"{self.name} {what} in ONNX Runtime: {cause:.600}")
+        return CheckpointError(f"{self.name} {what} in ONNX Runtime: {cause:.600}; {advice}")
 
     def dtype_of(self, name: str) -> np.dtype[Any]:
         """The type of an input, which must be a tensor."""
         kind = self.inputs[name].type.removeprefix("tensor(").removesuffix(")").upper()
         if kind not in TensorProto.DataType.keys():  # noqa: SIM118 (it is no mapping)
-            raise CheckpointError(f"{self.name}: its input {name} is not a tensor")
+            raise cannot_run_error(f"{self.name}: its input {name} is not a tensor")
         return helper.tensor_dtype_to_np_dtype(TensorProto.DataType.Value(kind))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,7 +49,9 @@ class Session:
         try:
             outputs = self._session.run(None, inputs)
         except Exception as error:
-            raise self._failure("fails on this input", error) from None
+            raise self._failure(
+                "fails on this input", error, "check the input's shapes and values"
+            ) from None
         self._seconds.append(time.perf_counter() - start)
         return dict(zip(self.outputs, outputs, strict=True))
 

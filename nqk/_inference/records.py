@@ -14,6 +14,7 @@ Message = dict[str, Any]
 
 DEEPEST = 64
 TOO_DEEP = f"is nested too deeply; the limit is {DEEPEST} levels"
+MEND_RECORD = "mend or remove that record"
 
 # Each group has the names under which datasets keep one thing.
 _TEXT = ("text", "content")
@@ -58,7 +59,7 @@ def field_name(name: str) -> str:
 def passage_of(place: str, record: Any) -> Passage:
     """A chat wins over a `text` beside it, which was written for some other model's template."""
     if not isinstance(record, dict):
-        raise CheckpointError(f'{place} is not an object with a "text" field')
+        raise CheckpointError(f'{place} is not an object with a "text" field; {MEND_RECORD}')
     fields = {field_name(key): value for key, value in record.items()}
     if messages := _messages(place, fields):
         variables = _variables(place, fields)
@@ -78,7 +79,7 @@ def without_layout(place: str, names: list[str]) -> CheckpointError:
     return CheckpointError(
         f'{place} has no "text" field that is a string, and no "messages", "conversations",'
         ' "prompt" with "completion", or "instruction" with "output"; its fields:'
-        f" {json.dumps(names, ensure_ascii=False):.200}"
+        f" {json.dumps(names, ensure_ascii=False):.200}; rename them, or save plain text"
     )
 
 
@@ -99,7 +100,9 @@ def _listed(place: str, fields: dict[str, Any], *names: str) -> list[Any]:
     value = _parsed(_first(fields, names)) or []
     if not isinstance(value, list | dict):
         name = next(name for name in names if fields.get(name))
-        raise CheckpointError(f'{place} has a "{name}" field that is not a JSON list')
+        raise CheckpointError(
+            f'{place} has a "{name}" field that is not a JSON list; {MEND_RECORD}'
+        )
     return value if isinstance(value, list) else [value]
 
 
@@ -108,7 +111,9 @@ def _variables(place: str, fields: dict[str, Any]) -> dict[str, Any]:
     tools = list(map(_parsed, _listed(place, fields, *_TOOLS)))
     documents = _listed(place, fields, "documents")
     if not all(isinstance(value, dict) for value in (options, *tools)):
-        raise CheckpointError(f'{place} has "tools" or "chat_template_kwargs" that are not objects')
+        raise CheckpointError(
+            f'{place} has "tools" or "chat_template_kwargs" that are not objects; {MEND_RECORD}'
+        )
     lists = {
         "tools": [_function(tool) if "name" in tool else tool for tool in tools],
         "documents": [each if isinstance(each, dict) else {"text": each} for each in documents],
@@ -175,7 +180,7 @@ def _message(place: str, message: Any) -> Message:
     reasoning = _first(fields, _REASONING)
     if not isinstance(role, str) or not (said or calls or reasoning or "content" in message):
         raise CheckpointError(
-            f'{place} has a message without a "role" and a "content" that are text'
+            f'{place} has a message without a "role" and a "content" that are text; {MEND_RECORD}'
         )
     role, content = field_name(role).replace("-", "_"), "".join(_content(place, s) for s in said)
     if role in ("function_call", "tool_call"):
@@ -183,7 +188,9 @@ def _message(place: str, message: Any) -> Message:
         if all(map(_is_call, called := called if isinstance(called, list) else [called])):
             calls, content = calls + called, ""
     if not all(map(_is_call, calls)):
-        raise CheckpointError(f'{place} has a tool call without a function\'s "name"')
+        raise CheckpointError(
+            f'{place} has a tool call without a function\'s "name"; {MEND_RECORD}'
+        )
     fields = {k: v for k, v in fields.items() if k not in ("tool_calls", "function_call")}
     fields |= {"tool_calls": list(map(_call, calls))} if calls else {}
     fields |= {"reasoning_content": _content(place, reasoning)} if reasoning else {}
@@ -222,10 +229,10 @@ def _check(place: str, value: Any, depth: int = 0) -> None:
     if isinstance(value, str):
         if not value.isascii() and (half := _SURROGATE.search(value)):
             raise CheckpointError(
-                f"{place} has \\u{ord(half[0]):x}, which is half of a surrogate pair"
+                f"{place} has \\u{ord(half[0]):x}, which is half of a surrogate pair; {MEND_RECORD}"
             )
     elif isinstance(value, list | dict):
         if depth > DEEPEST:
-            raise CheckpointError(f"{place} {TOO_DEEP}")
+            raise CheckpointError(f"{place} {TOO_DEEP}; {MEND_RECORD}")
         for item in value if isinstance(value, list) else (*value, *value.values()):
             _check(place, item, depth + 1)

@@ -9,7 +9,7 @@ import torch
 from transformers.cache_utils import DynamicLayer
 
 import nqk
-from nqk._errors import CheckpointError
+from nqk._errors import CHECK_IT_RUNS, CheckpointError
 from nqk._inference.model import StreamedModel
 from nqk._inference.tokens import Tokenizer, Tokens
 
@@ -131,7 +131,9 @@ def _draw(logits: torch.Tensor, barred: torch.Tensor, draws: Any) -> Any:
     logits[:, barred] = -torch.inf
     totals = logits.softmax(-1).cumsum_(-1)
     if not totals[:, -1].isfinite().all():
-        raise nqk.QuantizationError("the model's activations overflow float32, so it gives no text")
+        raise nqk.QuantizationError(
+            f"the model's activations overflow float32, so it gives no text; {CHECK_IT_RUNS}"
+        )
     # The first total that reaches a goal above 0 belongs to a token that can be drawn.
     goals = torch.from_numpy(1 - draws).float()[:, None] * totals[:, -1:]
     return torch.searchsorted(totals, goals)[:, 0].numpy()

@@ -42,7 +42,10 @@ def rendered(
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "crashes"
         cause = f"runs past its limit of {_SECONDS} seconds" if is_late else cause
         place = chats[min(len(texts), len(chats) - 1)].place
-        raise CheckpointError(f"{place}: the model's chat template {cause:.300}")
+        raise CheckpointError(
+            f"{place}: the model's chat template {cause:.300}; mend that chat or the template, or"
+            " use plain text"
+        )
     return texts
 
 

@@ -13,7 +13,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nqk._errors import NO_SUCH_FILE, CheckpointError
-from nqk._inference.records import FIELDS, TOO_DEEP, Passage, field_name, passage_of, without_layout
+from nqk._inference.records import (
+    FIELDS,
+    MEND_RECORD,
+    TOO_DEEP,
+    Passage,
+    field_name,
+    passage_of,
+    without_layout,
+)
 from nqk._inference.tokens import MOST_CHARACTERS_IN_A_TOKEN
 
 LARGEST_RECORD = 4_000_000
@@ -26,7 +34,8 @@ _LEAST_KEPT = 2_000_000
 _PIECE, _BLOCK, _PARTS = 4096, 1 << 16, 256
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _JSON_LINES = (".jsonl", ".ndjson")
-_TOO_LARGE = f"is over the limit of {LARGEST_RECORD:,} characters for a record"
+_NOT_JSON = "is not valid JSON: {}; mend it"
+_TOO_LARGE = f"is over the limit of {LARGEST_RECORD:,} characters for a record; split it"
 _NOT_SPACE = re.compile(r"[^\s\ufeff]|\Z")  # Files that were joined keep their marks.
 
 Record = tuple[str, Any, int]
@@ -53,7 +62,9 @@ class _NotJson(CheckpointError):
 def read_text(path: Path, tokens: int | None = None, *, spread: bool = False) -> Text:
     """Passages for that many tokens, from the start or from all over. `path` may be a pipe."""
     if path.is_dir() or not path.exists():
-        raise CheckpointError(f"{path} is a folder" if path.exists() else f"{path}: {NO_SUCH_FILE}")
+        raise CheckpointError(
+            f"{path} is a folder; name a text file" if path.exists() else f"{path}: {NO_SUCH_FILE}"
+        )
     enough = max((tokens or MOST_READ) * MOST_CHARACTERS_IN_A_TOKEN, _LEAST_KEPT)
     kept: list[tuple[float, Passage]] = []
     draw, share, size = random.Random(0).random, 1.0, 0
@@ -123,7 +134,10 @@ def _passages(path: Path, spread: bool) -> Iterator[Passage]:
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         if "straddling" in (cause := " ".join(str(error).split())):
             raise CheckpointError(f"{path} has an open quote, or a row that {_TOO_LARGE}") from None
-        raise CheckpointError(f"{path} cannot be read as its name says: {cause:.300}") from None
+        raise CheckpointError(
+            f"{path} cannot be read as its name says: {cause:.300}; mend it, or name it for its"
+            " format"
+        ) from None
 
 
 def _limited(path: Path, items: Iterable[T], cost: Callable[[T], int]) -> Iterator[T]:
@@ -206,10 +220,10 @@ def _json_values(path: Path, texts: Iterator[str], unit: str = "line") -> Iterat
             found, at = decode(text, start)
         except json.JSONDecodeError as error:
             is_cut = has_more and (error.pos > len(text) - 10 or "Unterminated" in error.msg)
-            cause = _TOO_LARGE if is_cut else f"is not valid JSON: {error.msg.removesuffix(' at')}"
+            cause = _TOO_LARGE if is_cut else _NOT_JSON.format(error.msg.removesuffix(" at"))
             raise _NotJson(f"{place} {cause}", bool(item) or text[start] == "{") from None
         except RecursionError:
-            raise _NotJson(f"{place} {TOO_DEEP}") from None
+            raise _NotJson(f"{place} {TOO_DEEP}; {MEND_RECORD}") from None
         return place, {"text": found} if item and isinstance(found, str) else found, at - start
 
     while mark := following():
@@ -224,7 +238,7 @@ def _json_values(path: Path, texts: Iterator[str], unit: str = "line") -> Iterat
                 break
             yield value(item)
             if (mark := following()) not in (",", "]"):
-                raise _NotJson(f"{path}, {unit} {line} is not valid JSON: Expecting ','")
+                raise _NotJson(f"{path}, {unit} {line} " + _NOT_JSON.format("Expecting ','"))
         at += 1
 
 

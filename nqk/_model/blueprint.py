@@ -68,7 +68,10 @@ class Slot:
 def _check_wanted(path: Path) -> None:
     """A run that fails removes its files, which also tells its workers to stop."""
     if not path.exists():
-        raise CheckpointError(f"{path} was removed, or is on storage that a worker does not share")
+        raise CheckpointError(
+            f"{path} was removed, or is on storage that a worker does not share; write where all"
+            " can reach it, and run this again"
+        )
 
 
 @dataclass

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from nqk._errors import CheckpointError, some_of
+from nqk._errors import FETCH_AGAIN, CheckpointError, some_of
 
 EMBEDDING = re.compile(r"(embed\w*|wte|wpe|shared|relative_attention_bias)\.weight$")
 _MOST_BLOCKS = 100_000
@@ -44,5 +44,6 @@ def refuse_missing(place: object, missing: Sequence[str]) -> None:
     if missing:
         raise CheckpointError(
             f"{place} is not a whole model: its settings or its other blocks call for"
-            f" {some_of(list(dict.fromkeys(missing)))}, which it lacks"
+            f" {some_of(list(dict.fromkeys(missing)))}, which it lacks; {FETCH_AGAIN}, or mend its"
+            " settings"
         )

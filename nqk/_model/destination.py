@@ -84,7 +84,9 @@ def _check_replaceable(
     is_folder = blueprint is not None and blueprint.names is not None
     if not (target.is_dir() if is_folder else target.is_file()):
         kind = "folder" if is_folder else "plain file"
-        raise CheckpointError(f"{path} exists, and is not a {kind} as the output will be")
+        raise CheckpointError(
+            f"{path} exists, and is not a {kind} as the output will be; choose another name"
+        )
     if _same(target, Path.cwd()):
         raise CheckpointError(f"{path} is the current folder; name a new folder")
     if is_folder and blueprint and (cause := blueprint.reason_not_to_replace(target)):

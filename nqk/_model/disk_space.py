@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+_ADVICE = "make room, or write to another disk"
+
 
 class Need(NamedTuple):
     place: Path
@@ -27,7 +29,7 @@ def check_disk_space(*needs: Need) -> None:
             parts = ", ".join(f"{need.nbytes:,} for {need.purpose}" for need in own)
             what = f"({parts})" if own[1:] else f"for {own[0].purpose}"
             cause = f"the run needs {needed:,} bytes {what}, and this disk has {free:,} free"
-            advice = (need.advice for need in own if need.advice)
+            advice = [need.advice for need in own if need.advice] or [_ADVICE]
             raise OSError(errno.ENOSPC, "; ".join([cause, *advice]), str(own[0].place))
 
 

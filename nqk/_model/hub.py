@@ -77,7 +77,10 @@ class HubFolder(Folder):
             self._commit = info.sha or self._revision
             self._sizes = {file.rfilename: file.size for file in info.siblings or ()}
         for outside in (n for n in (self._commit, *self._sizes) if not is_within_folder(n)):
-            raise CheckpointError(f"{name} lists a file outside its folder: {outside}")
+            raise CheckpointError(
+                f"{name} lists a file outside its folder: {outside}; download the files that you"
+                " trust, and name their folder"
+            )
         super().__init__(self._snapshot)
         if self._outage:
             self.notes = [f"Read from the cache, at commit {self._commit:.12}: {self._outage}."]
@@ -184,7 +187,8 @@ class HubFolder(Folder):
         if len(content := self._ask(request, name)) != count:
             raise CheckpointError(
                 f"{self.describe(name)}: the hub sent {len(content):,} bytes for a range of"
-                f" {count:,}, and {keyword('shard_by_shard')} must read parts of files"
+                f" {count:,}, and {keyword('shard_by_shard')} must read parts of files; leave that"
+                " out"
             )
         return content
 
@@ -250,15 +254,24 @@ class HubFolder(Folder):
     def _explained(self, error: Exception, file: str) -> Exception:
         match error:
             case errors.HFValidationError():
-                cause = "no such file or folder, and not a valid hub name"
+                cause = (
+                    "no such file or folder, and not a valid hub name; give a path, or a hub name"
+                    " as owner/model"
+                )
             case errors.GatedRepoError():
                 cause = "the model is gated; accept its terms on the hub, then run `hf auth login`"
             case errors.DisabledRepoError():
-                cause = "the hub has disabled this model"
+                cause = "the hub has disabled this model; use another copy"
             case errors.RevisionNotFoundError():
-                cause = f"the hub has no revision {self._revision} of this model"
+                cause = (
+                    f"the hub has no revision {self._revision} of this model; check"
+                    f" {keyword('revision')}"
+                )
             case errors.SafetensorsParsingError():
-                cause = f"{file} has a damaged header, or one too large to read before a download"
+                cause = (
+                    f"{file} has a damaged header, or one too large to read before a download;"
+                    " download the model with `hf download`, and name its folder"
+                )
             case OSError(errno=int()) if not isinstance(error, ConnectionError | TimeoutError):
                 return error  # The cache's disk is full or read-only.
             case _:
@@ -296,9 +309,15 @@ def _asked_wait(error: Exception) -> int:
 def _refusal(status: int, message: str | None, file: str) -> str:
     if status == 402:
         said = f" ({message})" if message else ""
-        return f"the hub asks for payment, for this model or for more downloads{said}"
+        return (
+            f"the hub asks for payment, for this model or for more downloads{said}; see the model's"
+            " page there"
+        )
     if file:
-        return f"the hub refuses its file {file} (HTTP {status}); it may be gated or paid"
+        return (
+            f"the hub refuses its file {file} (HTTP {status}); it may be gated or paid, so see its"
+            " page there, and run `hf auth login`"
+        )
     return (
         f"no such file or folder, and the hub has no such model for you (HTTP {status});"
         " check the name, or run `hf auth login` if it is private"

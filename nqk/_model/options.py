@@ -3,7 +3,7 @@
 import numbers
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from inspect import get_annotations
@@ -74,13 +74,27 @@ class Options:
 
 
 def as_path(value: Any, name: str) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        kind = type(value).__name__
+        raise TypeError(f"{keyword(name)} must be a path, not {kind}; save it, and name the file")
     if not os.fspath(value):
         raise OptionError(f"{keyword(name)}: the file's name is empty")
     return Path(value)
 
 
-def as_names(value: Any, _: str) -> tuple[str, ...]:
+def as_names(value: Any, name: str) -> tuple[str, ...]:
+    if not isinstance(value, Iterable):
+        raise TypeError(f"{keyword(name)} must be a name or a list of names, not {value!r:.80}")
     return (value,) if isinstance(value, str) else tuple(value)
+
+
+def having(method: str, wanted: str) -> Convert:
+    def convert(value: Any, name: str) -> Any:
+        if value and not hasattr(value, method):
+            raise TypeError(f"{keyword(name)} must be {wanted}, not {value!r:.80}")
+        return value
+
+    return convert
 
 
 def at_least(least: int) -> Convert:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from nqk._errors import FETCH_AGAIN, NO_SUCH_FILE, CheckpointError
+from nqk._errors import FETCH_AGAIN, NO_SUCH_FILE, CheckpointError, limit_error
 
 LARGEST_JSON = 100_000_000  # the safetensors library's limit on a header
 MOST_JSON_VALUES = 5_000_000  # The largest tokenizers have about half as many.
@@ -41,10 +41,11 @@ class SourceFile:
     @classmethod
     def at(cls, path: Path) -> Self:
         if not path.is_file():  # Opening a pipe would wait for ever.
-            kind = "a dead link" if path.is_symlink() and not path.exists() else "not a plain file"
-            raise CheckpointError(
-                f"{path} is {kind}" if os.path.lexists(path) else f"{path}: {NO_SUCH_FILE}"
-            )
+            if path.exists():
+                raise CheckpointError(f"{path} is not a plain file; name a file in its place")
+            if path.is_symlink():
+                raise CheckpointError(f"{path} is a dead link; put the file in its place")
+            raise CheckpointError(f"{path}: {NO_SUCH_FILE}")
         status = path.stat()
         return cls(path, status.st_size, path.absolute(), _times(status))
 
@@ -85,7 +86,7 @@ def refuse_lookalike(path: Path, head: bytes) -> None:
 def read_bytes(source: SourceFile, limit: int = LARGEST_JSON) -> bytes:
     """The whole file, which may have `limit` bytes."""
     if source.size > limit:
-        raise CheckpointError(f"{source.path} is over the limit of {limit:,} bytes")
+        raise limit_error(f"{source.path} is over the limit of {limit:,} bytes")
     with source.open() as file:
         return file.read()
 
@@ -94,11 +95,13 @@ def read_text_file(path: Path) -> str:
     """A small file of UTF-8 or UTF-16 text, which may be a pipe."""
     with path.open("rb") as file:
         if len(content := file.read(LARGEST_JSON + 1)) > LARGEST_JSON:
-            raise CheckpointError(f"{path} is over the limit of {LARGEST_JSON:,} bytes")
+            raise limit_error(f"{path} is over the limit of {LARGEST_JSON:,} bytes")
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        raise CheckpointError(f"{path} is not UTF-8 or UTF-16 text: {error}") from None
+        raise CheckpointError(
+            f"{path} is not UTF-8 or UTF-16 text: {error}; save it as UTF-8"
+        ) from None
 
 
 def read_json(source: SourceFile) -> Any:
@@ -109,19 +112,21 @@ def read_json(source: SourceFile) -> Any:
 def check_json_size(content: bytes, path: Path, limit: int = MOST_JSON_VALUES) -> None:
     """Before it is parsed, since a value of two bytes takes dozens in memory."""
     if sum(map(content.count, b",[{")) > limit:
-        raise CheckpointError(f"{path} has over {limit:,} JSON values, the limit")
+        raise limit_error(f"{path} has over {limit:,} JSON values, the limit")
 
 
 def parse_json(content: bytes, path: Path) -> Any:
     check_json_size(content, path)
-    too_deep = CheckpointError(f"{path} nests its JSON over {DEEPEST_JSON} deep, the limit")
+    too_deep = limit_error(f"{path} nests its JSON over {DEEPEST_JSON} deep, the limit")
     try:
         level = [value := json.loads(content)]
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         refuse_lookalike(path, content)
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+        raise CheckpointError(
+            f"{path} is not valid JSON: {error}; mend it, or {FETCH_AGAIN}"
+        ) from None
     for _ in range(DEEPEST_JSON + 1):
         nested = [item for item in level if isinstance(item, (dict, list))]
         if not nested:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nqk._model.options import Options, as_names, as_path, as_size, option, positive_up_to
+from nqk._model.options import Options, as_names, as_path, as_size, having, option, positive_up_to
 from nqk._model.selection import Selection
 
 Progress = Callable[[int, int], None]
@@ -69,9 +69,11 @@ class Request(Options):
     shard_by_shard: bool = option(
         False, "keep one of a hub model's shards on the disk at a time, and none afterwards"
     )
-    executor: Executor | None = option(None)
-    progress: Progress | None = option(None)
-    calibration_progress: StageProgress | None = option(None)
+    executor: Executor | None = option(None, convert=having("submit", "an Executor or a Client"))
+    progress: Progress | None = option(None, convert=having("__call__", "a function"))
+    calibration_progress: StageProgress | None = option(
+        None, convert=having("__call__", "a function")
+    )
 
     @property
     def selection(self) -> Selection:

@@ -63,6 +63,11 @@ vars(quantize_file)["__signature__"] = _signature()
 
 def start(source: PathName, destination: PathName, format: Formats, **options: Any) -> Conversion:
     """The run that these arguments ask for, checked and planned."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"source must be a path or a hub name, not {type(source).__name__}; save a loaded model"
+            " and its tokenizer with `save_pretrained`, and name that folder"
+        )
     source, destination = os.fspath(source), os.fspath(destination)
     options |= registry.implied_options(source, destination, options)
     try:

@@ -65,7 +65,10 @@ class Measurements:
 
     @classmethod
     def parse(cls, content: str | bytes, path: Path) -> Self:
-        damaged = CheckpointError(f"{path} is not a file of nqk's measurements, or is damaged")
+        damaged = CheckpointError(
+            f"{path} is not a file of nqk's measurements, or is damaged; give"
+            f" {keyword('measurements')} a new name"
+        )
         try:
             found = json.loads(content)
             is_ours, is_newer = found["kind"] == _KIND, found["version"] > _VERSION

@@ -1,5 +1,6 @@
 """The one flow from a model to its smaller copy, for every container."""
 
+import difflib
 import os
 import re
 from collections import ChainMap
@@ -59,7 +60,12 @@ class Conversion:
             for group in option_groups()
         }
         for name in options:
-            raise TypeError(f"quantize_file() got an unexpected keyword argument {name!r}")
+            known = [own for group in given for own, *_ in group.declared()]
+            nearest = difflib.get_close_matches(name, known, n=1)
+            advice = f"did you mean {nearest[0]!r}?" if nearest else "`help` on it lists them"
+            raise TypeError(
+                f"quantize_file() got an unexpected keyword argument {name!r}; {advice}"
+            )
         groups: Any = {
             group: group(**ChainMap(*(given.get(base, {}) for base in group.__mro__)))
             for group in given

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import nqk
 from nqk._containers.registry import container_of_model, outputs_for
-from nqk._errors import CheckpointError
+from nqk._errors import USE_THE_ORIGINAL, CheckpointError
 from nqk._formats import short_name
 from nqk._model.damage import Damage, find_damage
 from nqk._model.plan import Step
@@ -93,7 +93,7 @@ def make_report(
     tensors, coded = model.tensors, model.quantized_matrices()
     searches_all = model.is_searched_for_damage
     if searches_all and not tensors:
-        raise CheckpointError(f"{source} holds no tensors")
+        raise CheckpointError(f"{source} holds no tensors; name the model's weights")
     scales = [tensor for matrix in coded for tensor in matrix.scales]
     searched = tensors if searches_all else scales
     set_aside = dict.fromkeys((tensor.name for tensor in scales), "a quantized matrix's scales")
@@ -115,7 +115,9 @@ def make_report(
             matrices.append(tensor)
     if not matrices and not searched:
         example = f" ({skipped[0].name} is {skipped[0].reason})" if skipped else ""
-        raise CheckpointError(f"{source} holds no matrix of floats to quantize{example}")
+        raise CheckpointError(
+            f"{source} holds no matrix of floats to quantize{example}; {USE_THE_ORIGINAL}"
+        )
     kept_bytes = sum(tensor.bytes for tensor in skipped)
     with hiding_warnings(storages):
         tallies = _measure(matrices, storages, advance) if matrices else {}

@@ -167,6 +167,12 @@ def _hessians(root: Any, layers: Sequence[_Layer], samples: Sequence[Any]) -> li
                 root(**sample)
             else:
                 root(*sample if isinstance(sample, tuple | list) else [sample])
+    except (AttributeError, RuntimeError, TypeError) as error:
+        error.add_note(
+            "Each of samples must be a batch that the module takes: a tensor, a tuple of arguments"
+            " or a mapping of keywords. Tokenize any text first."
+        )
+        raise
     finally:
         for hook in hooks:
             hook.remove()
@@ -204,7 +210,8 @@ def round_layers(
     layers = [layer for layer in every if layer.matrix.shape[-1] % storage.row_multiple == 0]
     if not layers:
         more = "".join(f"; {what}: {names[0]}" for what, names in causes.items() if names)
-        raise ValueError(f"the module has no linear layer that {storage} fits{more}")
+        advice = "take a format with shorter blocks" if every else "check the module, and exclude"
+        raise ValueError(f"the module has no linear layer that {storage} fits{more}; {advice}")
     with torch.no_grad():
         for group in _in_groups(layers):
             hessians: Any = _hessians(root, group, batches) if batches else [None] * len(group)
@@ -222,7 +229,6 @@ def round_layers(
         (unreached, "rounded without GPTQ, since no sample was seen to reach them"),
     ):
         if names:
-            warnings.warn(
-                f"{what}: {', '.join(names)}", nqk.QuantizationWarning, stacklevel=_CALLER
-            )
+            message = f"{what}: {', '.join(names)}; to leave any with no warning, use exclude"
+            warnings.warn(message, nqk.QuantizationWarning, stacklevel=_CALLER)
     return results

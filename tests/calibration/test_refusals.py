@@ -131,7 +131,7 @@ def test_context_beyond_an_mpts_own_limit(tmp_path, refusal, capsys):
 
 
 def test_text_is_looked_for_before_a_download(tmp_path, refusal):
-    assert "typo.txt: No such file" in refusal("owner/model", "int4", text=tmp_path / "typo.txt")
+    assert "typo.txt: no such file" in refusal("owner/model", "int4", text=tmp_path / "typo.txt")
     assert "is a folder" in refusal("owner/model", "int4", text=tmp_path, status=2)
 
 

@@ -186,14 +186,14 @@ def test_layers_that_share_memory():
     for name, result in results.items():
         assert torch.equal(module.get_parameter(name), ours.dequantize(result))
     assert torch.equal(torch.stack([crossed, table]), before[2:])
-    named = [str(warning.message).partition(": ")[2] for warning in caught]
+    named = [str(warning.message).partition(": ")[2].partition(";")[0] for warning in caught]
     assert named == ["7.weight, 5.weight, 6.weight", "0.weight, 2.weight"]
 
 
 def test_large_parameters_outside_linear_layers_are_named():
     module = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Conv1d(32, 32, 3))
     module.mixer, module.small = (torch.nn.Parameter(torch.ones(n, n)) for n in (64, 2))
-    with pytest.warns(nqk.QuantizationWarning, match=r"unknown layout: mixer, 1\.weight$"):
+    with pytest.warns(nqk.QuantizationWarning, match=r"unknown layout: mixer, 1\.weight; to leave"):
         ours.round_weights(module, "int4")
     assert list(ours.round_weights(module, "int4", exclude=["mixer", "1"])) == ["0.weight"]
 

@@ -50,4 +50,4 @@ def test_only_the_command_line_spells_flags():
         for flag in re.findall(r"(?<![\w/-])--[a-z][\w-]+", node.value)
     }
     converters = {"--mmproj", "--no-mtp", "--outtype", "--sentence-transformers-dense-modules"}
-    assert flags == {"--reranking", *converters}  # All are those of llama.cpp's programs.
+    assert flags == {"--lora", "--reranking", *converters}  # All are llama.cpp's.

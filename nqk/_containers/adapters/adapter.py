@@ -12,7 +12,7 @@ from nqk._containers.gguf.families.naming import experts_apart, usual_name
 from nqk._containers.safetensors.model_types import BASE_PREFIXES, HEAD
 from nqk._containers.safetensors.names import ADAPTER_CONFIG, ADAPTER_FILES
 from nqk._containers.safetensors.shards import any_shard_in
-from nqk._errors import CheckpointError, keyword
+from nqk._errors import CheckpointError, damage_error, keyword
 from nqk._model.folders import Folder
 from nqk._model.tensors import StoredTensor
 
@@ -48,13 +48,16 @@ class Adapter:
         folder.download([name])
         shard = any_shard_in(folder, name)
         if not shard.tensors:
-            raise CheckpointError(f"{shard.file.path} holds no tensors")
+            raise damage_error(f"{shard.file.path} holds no tensors")
         self.files = [self.settings.file, shard.file]
         self.tensors: Parts = {}
         for tensor in (t for t in shard.tensors if not _FOR_TRAINING.search(t.name)):
             key = _WRAPPERS.sub("", tensor.name).removeprefix("base_model.model.")
             if is_wanted(key) and self.tensors.setdefault(key, tensor) is not tensor:
-                raise CheckpointError(f"{shard.file.path} holds {key} under two names")
+                raise CheckpointError(
+                    f"{shard.file.path} holds {key} under two names; save the adapter again with"
+                    " `save_pretrained`"
+                )
 
     def changes(self, shapes: Mapping[str, Shape], model_type: str, base: str) -> dict[str, Change]:
         """By the names in `shapes`, which lists the floats of the model that is called `base`."""
@@ -174,7 +177,7 @@ class _Matcher:
             if not (name := self._find(f"{target}.bias")) or self._shape(name) != bias.shape:
                 raise CheckpointError(
                     f"{settings.file.path} sets lora_bias, and {self._base} has no bias in {target}"
-                    " to add it to"
+                    f" to add it to; name the model that it was trained on with {keyword('base')}"
                 )
             self._change(name, bias=(bias, scale))
 

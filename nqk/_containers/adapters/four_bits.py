@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 import nqk
 from nqk._containers.safetensors.header import BYTES, TYPE_OF_DTYPE
-from nqk._errors import CheckpointError
+from nqk._errors import damage_error
 from nqk._model.tensors import Bytes, Reader, StoredTensor
 
 _STATE = re.compile(r"(?s)(.+)\.quant_state\.bitsandbytes__[nf][fp]4")
@@ -67,7 +67,7 @@ def with_four_bits_restored(tensors: Sequence[StoredTensor]) -> list[StoredTenso
             try:
                 found[match[1]] = _restored(match[1], found.pop(state.name), found)
             except (LookupError, TypeError, ValueError, RecursionError):
-                raise CheckpointError(
+                raise damage_error(
                     f"{state.file.path}: {state.name} does not fit the tensors that it describes"
                 ) from None
     return list(found.values())

@@ -24,7 +24,10 @@ Floats = NDArray[np.float32]
 def _floats(tensor: StoredTensor) -> Floats:
     tensor.read_floats(values := np.empty(tensor.shape, np.float32))
     if not np.isfinite(values).all():
-        raise CheckpointError(f"{tensor.file.path}: {tensor.name} holds NaN or infinity")
+        raise CheckpointError(
+            f"{tensor.file.path}: {tensor.name} holds NaN or infinity; if the training diverged,"
+            " use an earlier checkpoint"
+        )
     return values
 
 

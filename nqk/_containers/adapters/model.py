@@ -148,7 +148,8 @@ class MergedCheckpoint(Checkpoint):
             if name not in by_token:
                 raise CheckpointError(
                     f"{place} gives {name} the shape {merged[name].shape}, which differs from that"
-                    f" in {self._base_name}"
+                    f" in {self._base_name}; name the model that it was trained on with"
+                    f" {keyword('base')}"
                 )
             rows = merged[name].shape[0]
             for other in (other for other in by_token if merged[other].shape[0] != rows):

@@ -8,6 +8,7 @@ from nqk._errors import CheckpointError
 from nqk._model.reading import SourceFile, read_json
 
 MERGE_IT_ELSEWHERE = "merge it with PEFT's `merge_and_unload`, and save that"
+_MEND = "use the adapter_config.json that was saved with these weights, or mend it"
 _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("base_model_name_or_path", "revision", "task_type"), (str,)),
     **dict.fromkeys(("use_dora", "use_rslora", "fan_in_fan_out", "lora_bias"), (bool,)),
@@ -58,7 +59,7 @@ class Settings:
         return CheckpointError(f"{self.file.path} {cause}; {MERGE_IT_ELSEWHERE}")
 
     def _bad(self, key: str, value: object) -> CheckpointError:
-        return CheckpointError(f"{self.file.path} has a bad {key}: {value!r:.100}")
+        return CheckpointError(f"{self.file.path} has a bad {key}: {value!r:.100}; {_MEND}")
 
     def _compiled(self, key: str) -> list[tuple[re.Pattern[str], Any]]:
         compiled = []
@@ -82,7 +83,7 @@ class Settings:
         )
         if expected != rank or type(alpha) not in (int, float) or not abs(alpha) < 1e30:
             raise CheckpointError(
-                f"{self.file.path}: r or lora_alpha does not fit {target}, of rank {rank}"
+                f"{self.file.path}: r or lora_alpha does not fit {target}, of rank {rank}; {_MEND}"
             )
         return float(alpha / (math.sqrt(rank) if self.get("use_rslora") else rank))
 

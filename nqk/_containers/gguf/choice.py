@@ -102,7 +102,10 @@ class TypePolicy:
         has_entry = not is_left_out and (self._request.is_calibrated or name in self._in_imatrix)
         kinds = [kind for kind in self._allowed if has_entry or kind.name not in NEED_IMPORTANCE]
         if not (kinds or is_left_out):
-            raise OptionError(f"{keyword('types')}: for {name}, they all need {self._ways}")
+            raise OptionError(
+                f"{keyword('types')}: for {name}, they all need {self._ways}; pass that, or add a"
+                " type such as q2_k"
+            )
         reason = None if kinds else "the types that were listed need importance"
         kinds = kinds or [TYPES["q2_k"]]
         if not (fitting := [kind for kind in kinds if tensor.shape[-1] % kind.block_size == 0]):

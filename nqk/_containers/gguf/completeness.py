@@ -13,7 +13,7 @@ from nqk._model.completeness import absent_blocks, absent_layers, refuse_missing
 _NOT_MODELS = {
     "imatrix": "an importance matrix, not a model; name the model, and pass this as {}",
     "adapter": "an adapter, not a model; merge it into its model with llama-export-lora first",
-    "controlvector": "a control vector, not a model",
+    "controlvector": "a control vector, not a model; name the model",
 }
 _IN_A_GGUF_BLOCK = re.compile(r"(?:^|\.)blk\.(\d{1,9})\.")
 
@@ -23,12 +23,14 @@ def check_gguf(model: GgufModel) -> None:
         if kind := _NOT_MODELS.get(first_string(model.metadata, key) or ""):
             raise CheckpointError(f"{model.path} is {kind.format(keyword('imatrix'))}")
     if not (names := [tensor.name for tensor in model.tensors]):
-        raise CheckpointError(f"{model.path} holds no tensors")
+        raise CheckpointError(
+            f"{model.path} holds no tensors; name a file with the model's weights"
+        )
     limit = architectures.longest_name(model.architecture)
     for name in (name for name in names if len(to_bytes(name)) > limit):
         raise CheckpointError(
             f"{model.path}: the tensor name {name} has {len(to_bytes(name))} bytes, and its loaders"
-            f" take {limit} at most"
+            f" take {limit} at most; convert the model again, with shorter names"
         )
     if not (count := model.setting("block_count")):
         return

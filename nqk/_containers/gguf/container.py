@@ -25,6 +25,7 @@ from nqk._containers.gguf.roles import Architecture
 from nqk._containers.gguf.tensor_types import DECODABLE, type_of
 from nqk._containers.gguf.writer import Layout, shard_pattern
 from nqk._errors import (
+    USE_THE_ORIGINAL,
     CheckpointError,
     HubUnreachableError,
     MissingExtraError,
@@ -164,7 +165,9 @@ class Gguf(MixedContainer):
         for tensor in (step.tensor for step in steps if step.storage):
             stored = f"{tensor.file.path}: the tensor {tensor.name} is already {tensor.type.name}"
             if tensor.type not in DECODABLE:
-                raise CheckpointError(f"{stored}, which nqk can copy but not decode")
+                raise CheckpointError(
+                    f"{stored}, which nqk can copy but not decode; {USE_THE_ORIGINAL}"
+                )
             if tensor.type.is_quantized and not self._options.allow_requantize:
                 raise CheckpointError(
                     f"{stored}, and quantizing again adds to its error; start from floats, or pass"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NoReturn
 
-from nqk._errors import FETCH_AGAIN, CheckpointError
+from nqk._errors import FETCH_AGAIN, CheckpointError, damage_error, limit_error
 from nqk._model.reading import SourceFile
 
 LONGEST_NAME = 65_535
@@ -28,7 +28,7 @@ class Cursor:
         self._end = self.size if limit is None else min(self.size, limit)
 
     def refuse(self, cause: str) -> NoReturn:
-        raise CheckpointError(f"{self.path} has a damaged header: {cause}")
+        raise damage_error(f"{self.path} has a damaged header: {cause}")
 
     def require(self, nbytes: int, what: str) -> None:
         """Checked before any loop or allocation that a count from the file would size."""
@@ -38,9 +38,7 @@ class Cursor:
                 f" {FETCH_AGAIN}"
             )
         if self.position + nbytes > self._end:
-            raise CheckpointError(
-                f"{self.path} has a header of over {self._end:,} bytes, the limit"
-            )
+            raise limit_error(f"{self.path} has a header of over {self._end:,} bytes, the limit")
 
     def peek(self, nbytes: int) -> bytes:
         data = self._file.read(nbytes)

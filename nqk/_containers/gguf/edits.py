@@ -57,7 +57,7 @@ def without_layers(model: GgufModel, pruned: Collection[int]) -> GgufModel:
     kept = [layer for layer in range(count) if layer not in pruned]
     first_mtp = count - (model.setting(_MTP) or 0)
     if not (main := [layer for layer in kept if layer < first_mtp]):
-        raise OptionError(f"{keyword('prune_layers')} would leave no layer")
+        raise OptionError(f"{keyword('prune_layers')} would leave no layer; name fewer")
     prefix = f"{model.architecture}."
     lists = {
         key: elements
@@ -91,16 +91,23 @@ def without_layers(model: GgufModel, pruned: Collection[int]) -> GgufModel:
 def _check_depth_may_change(model: GgufModel, old: int, new: int) -> None:
     name, refusal = model.architecture, f"{keyword('prune_layers')}: {model.path}"
     for key in filter(model.setting, _BY_NUMBER):
-        raise OptionError(f"{refusal} has layers that depend on their numbers ({key})")
+        raise OptionError(
+            f"{refusal} has layers that depend on their numbers ({key}); leave that option out"
+        )
     if name in gguf.NUMBERED:
-        raise OptionError(f"{refusal} is a {name}, whose layers depend on their numbers")
+        raise OptionError(
+            f"{refusal} is a {name}, whose layers depend on their numbers; leave that option out"
+        )
     if name not in gguf.RUN_BY_LLAMA_CPP:
-        raise OptionError(f"{refusal} is a {name}, and nqk does not know if its layers may move")
+        raise OptionError(
+            f"{refusal} is a {name}, and nqk does not know if its layers may move; leave that"
+            " option out"
+        )
     for depth in gguf.KNOWN_BY_DEPTH.get(name, ()):
         if (old == depth) != (new == depth):
             raise OptionError(
                 f"{refusal} would go from {old} layers to {new}, and llama.cpp computes otherwise"
-                f" for a {name} of {depth}"
+                f" for a {name} of {depth}; prune another number of layers"
             )
 
 
@@ -151,7 +158,9 @@ def with_overrides(model: GgufModel, overrides: Mapping[str, Override]) -> GgufM
     edited = _with_metadata(model, {key: value_of(value) for key, value in overrides.items()})
     edited.architecture = name
     if name != model.architecture and model.setting("block_count") != edited.setting("block_count"):
-        raise _bad_override(f"{model.path} has no settings for a {name}")
+        raise _bad_override(
+            f"{model.path} has no settings for a {name}; leave general.architecture as it is"
+        )
     changed = {k: value for k, value in overrides.items() if value != decoded(model.metadata, k)}
     if changed:
         _check_sizes(model, edited, changed)
@@ -186,12 +195,15 @@ def _check_sizes(model: GgufModel, edited: GgufModel, changed: Collection[str]) 
     """A size may change only to mend a file whose tensors it contradicts."""
     before, after = _tensors_that_fit(model), _tensors_that_fit(edited)
     for tensor in sorted(before - after):
-        raise _bad_override(f"with these settings, {tensor} would not fit the model")
+        raise _bad_override(
+            f"with these settings, {tensor} would not fit the model; leave its sizes as they are"
+        )
     for key in changed if before == after else ():
         prefix, _, setting = key.partition(".")
         if prefix == model.architecture and key in model.metadata and _SIZE.fullmatch(setting):
             raise OptionError(
-                f"{keyword('override_kv')} cannot change {key}, which gives tensors' shapes"
+                f"{keyword('override_kv')} cannot change {key}, which gives tensors' shapes; leave"
+                " it out"
             )
 
 
@@ -248,7 +260,7 @@ def _number_fault(model: GgufModel, key: str, value: Override) -> str | None:
 
 def _check_override(key: str, value: Override, old: Any, architecture: str) -> None:
     if not key or _LAYOUT_KEYS.fullmatch(key):
-        raise OptionError(f"{keyword('override_kv')} cannot set {key!r}")
+        raise OptionError(f"{keyword('override_kv')} cannot set {key!r}; leave it out")
     if type(value) not in (bool, int, float, str):
         raise TypeError(f"override_kv: {key} must be a bool, int, float or str, not {value!r}")
     needed = gguf.key_type(architecture, key) if old is None else type(old)

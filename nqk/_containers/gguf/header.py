@@ -11,7 +11,7 @@ from pathlib import Path
 from nqk._containers.gguf.cursor import Cursor, open_cursor
 from nqk._containers.gguf.metadata import Metadata, first_integer, read_value
 from nqk._containers.gguf.tensor_types import TYPE_OF_NUMBER
-from nqk._errors import FETCH_AGAIN, CheckpointError
+from nqk._errors import FETCH_AGAIN, USE_THE_ORIGINAL, CheckpointError, limit_error
 from nqk._model.reading import SourceFile, refuse_lookalike
 from nqk._model.tensors import StoredTensor
 
@@ -67,16 +67,19 @@ def read_header(source: SourceFile) -> Header:
 def _read_counts(cursor: Cursor) -> tuple[int, int]:
     if not (head := cursor.peek(64)).startswith(MAGIC):
         refuse_lookalike(cursor.path, head)
-        raise CheckpointError(f"{cursor.path} is not a GGUF file")
+        raise CheckpointError(f"{cursor.path} is not a GGUF file; check the path, or {FETCH_AGAIN}")
     _, version, tensors, keys = cursor.fields("4sIQQ", "a header")
     if version not in _VERSIONS:
         is_swapped = version >> 24 in _VERSIONS
         kind = "a big-endian GGUF file" if is_swapped else f"of GGUF version {version}"
-        raise CheckpointError(f"{cursor.path} is {kind}; nqk reads little-endian versions 2 and 3")
+        raise CheckpointError(
+            f"{cursor.path} is {kind}; nqk reads little-endian versions 2 and 3, so convert the"
+            " checkpoint again"
+        )
     counts = f"{tensors:,} tensors and {keys:,} metadata keys"
     cursor.require(tensors * _SMALLEST_TENSOR_BYTES + keys * _SMALLEST_KEY_BYTES, counts)
     if max(tensors, keys) > MOST_ENTRIES:
-        raise CheckpointError(f"{cursor.path} has {counts}; the limit is {MOST_ENTRIES:,} of each")
+        raise limit_error(f"{cursor.path} has {counts}; the limit is {MOST_ENTRIES:,} of each")
     return tensors, keys
 
 
@@ -105,7 +108,8 @@ def _locate(cursor: Cursor, start: int, alignment: int, entry: _Entry) -> Stored
     name, shape, number, offset = entry
     if (kind := TYPE_OF_NUMBER.get(number)) is None:
         raise CheckpointError(
-            f"{cursor.path}: the tensor {name} has ggml type {number}, which nqk does not know"
+            f"{cursor.path}: the tensor {name} has ggml type {number}, which nqk does not know;"
+            f" upgrade nqk, or {USE_THE_ORIGINAL}"
         )
     if (columns := math.prod(shape[-1:])) % kind.block_size:
         cursor.refuse(f"the rows of {name}, {columns:,} long, do not fill {kind.name} blocks")

@@ -41,7 +41,7 @@ class Entry:
             if (bad := means[~(np.isfinite(means) & (means >= 0))]).size:
                 raise CheckpointError(
                     f"{self.sums.file.path} is damaged: it gives {self.name} an importance of"
-                    f" {bad[0]:g}"
+                    f" {bad[0]:g}; make it again with llama-imatrix"
                 )
         return np.reshape(means, (-1, columns))
 
@@ -86,10 +86,16 @@ def _from_gguf(source: SourceFile) -> Imatrix:
             and 0 < counts.size <= sums.size
             and sums.size % counts.size == 0
         ):
-            raise CheckpointError(f"{path} is damaged: the sums and counts of {name} do not match")
+            raise CheckpointError(
+                f"{path} is damaged: the sums and counts of {name} do not match; make it again with"
+                " llama-imatrix"
+            )
         entries[name] = Entry(name, sums, counts)
     if not entries:
-        raise CheckpointError(f"{path} is a GGUF file, but not an importance matrix")
+        raise CheckpointError(
+            f"{path} is a GGUF file, but not an importance matrix; name the file that llama-imatrix"
+            " wrote"
+        )
     dataset = first_string(header.metadata, "imatrix.datasets")
     chunks = first_integer(header.metadata, "imatrix.chunk_count") or 0
     return Imatrix(path, entries, dataset, chunks)
@@ -100,7 +106,10 @@ def _from_dat(cursor: Cursor) -> Imatrix:
     head = cursor.peek(64)
     if not 0 < int.from_bytes(head[:4], "little") <= MOST_ENTRIES:
         refuse_lookalike(cursor.path, head)
-        raise CheckpointError(f"{cursor.path} is not an importance matrix, in GGUF or .dat form")
+        raise CheckpointError(
+            f"{cursor.path} is not an importance matrix, in GGUF or .dat form; name the file that"
+            " llama-imatrix wrote"
+        )
     entries = {}
     for _ in range(*cursor.fields("I", "a count of entries")):
         name = cursor.name("I", "an entry's name")

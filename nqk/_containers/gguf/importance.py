@@ -20,7 +20,10 @@ def load_imatrix(options: GgufOptions) -> Imatrix | None:
     option = keyword("include_weights" if includes else "exclude_weights")
     parts = options.include_weights or options.exclude_weights
     for part in (part for part in parts if not any(part in name for name in imatrix.entries)):
-        raise OptionError(f"{option} {part!r} is part of no name in {imatrix.path}")
+        raise OptionError(
+            f"{option} {part!r} is part of no name in {imatrix.path}; give a part of a tensor's"
+            " name, such as attn_v"
+        )
     entries = {n: e for n, e in imatrix.entries.items() if any(p in n for p in parts) == includes}
     if not entries:
         raise OptionError(
@@ -39,8 +42,8 @@ def entry_for(steps: Sequence[Step], imatrix: Imatrix | None) -> Entry | None:
     size, needed = entry.sums.size, shape[-1] * (1, *shape)[-3]
     if size != needed and role_of(name) is not Role.EMBEDDING:
         raise CheckpointError(
-            f"{imatrix.path} was made for another model: it has {size:,} values for {name},"
-            f" which needs {needed:,}"
+            f"{imatrix.path} was made for another model: it has {size:,} values for {name}, which"
+            f" needs {needed:,}; make one for this model with llama-imatrix"
         )
     if size != needed or not any(step.uses_importance for step in steps):
         return None
@@ -69,7 +72,10 @@ def check(
     if step := first_missing(steps, preset):
         what = f"{preset}, with {step.storage} tensors,"
         if imatrix:
-            raise CheckpointError(f"{imatrix.path} lacks {step.tensor.name}, which {what} needs")
+            raise CheckpointError(
+                f"{imatrix.path} lacks {step.tensor.name}, which {what} needs; make one that has"
+                " it, or choose a larger preset"
+            )
         if not ways:
             raise OptionError(
                 f"{what} needs an importance matrix, which no tool makes for this model; use"

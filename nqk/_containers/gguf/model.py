@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nqk._containers.gguf.header import MOST_ENTRIES, Header, read_header
 from nqk._containers.gguf.metadata import first_integer, first_string, split_keys
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, damage_error, limit_error
 from nqk._model.reading import SourceFile
 from nqk._model.tensors import Model, StoredTensor
 
@@ -42,18 +42,22 @@ class GgufModel(Model):
         for number, file in enumerate(self.files):
             header = read_header(file) if number else first
             if number and first_integer(header.metadata, "split.no") != number:
-                raise CheckpointError(
+                raise damage_error(
                     f"{file.path} is not shard {number + 1} of a model, as its name says"
                 )
             for tensor in header.tensors:
                 if tensors.setdefault(tensor.name, tensor) is not tensor:
-                    raise CheckpointError(f"{file.path} holds a second tensor named {tensor.name}")
+                    raise CheckpointError(
+                        f"{file.path} holds a second tensor named {tensor.name}; use the shards of"
+                        " one model"
+                    )
             if len(tensors) > MOST_ENTRIES:
-                raise CheckpointError(f"{path} has over {MOST_ENTRIES:,} tensors, the limit")
+                raise limit_error(f"{path} has over {MOST_ENTRIES:,} tensors, the limit")
         expected = first_integer(first.metadata, "split.tensors.count")
         if len(self.files) > 1 and expected not in (None, len(tensors)):
             raise CheckpointError(
-                f"{path} promises {expected} tensors, and its shards hold {len(tensors)}"
+                f"{path} promises {expected} tensors, and its shards hold {len(tensors)}; use the"
+                " shards of one model"
             )
         self.tensors = in_file_order(tensors.values())
 
@@ -85,6 +89,6 @@ def _split_files(path: Path, header: Header) -> list[Path]:
     for number in range(1, count + 1):
         name = f"{path.name.removesuffix(ending)}-{number:05}-of-{count:05}.gguf"
         if not (file := path.with_name(name)).is_file():
-            raise CheckpointError(f"{path.parent} is missing the shard {name}")
+            raise damage_error(f"{path.parent} is missing the shard {name}")
         files.append(file)
     return files

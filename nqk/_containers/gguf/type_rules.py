@@ -20,7 +20,9 @@ def split_rule(text: str) -> Rule:
 def read_rules(path: Path) -> list[Rule]:
     """Reads a file of rules. As in llama-quantize, any white space separates them."""
     if path.is_dir() or not path.exists():
-        raise OptionError(f"{path} is a folder" if path.exists() else f"{path}: {NO_SUCH_FILE}")
+        raise OptionError(
+            f"{path} is a folder; name a file" if path.exists() else f"{path}: {NO_SUCH_FILE}"
+        )
     rules: list[Rule] = []
     for number, line in enumerate(read_text_file(path).replace("\ufeff", "").splitlines(), 1):
         try:

@@ -64,7 +64,8 @@ class Layout:
         if limit < (needed := max(used, later + largest)):
             what = "the metadata" if needed == used else name
             raise OptionError(
-                f"{keyword('split_max_size')}: {what} needs a file of {needed:,} bytes"
+                f"{keyword('split_max_size')}: {what} needs a file of {needed:,} bytes; allow at"
+                " least that"
             )
         shards: list[list[StoredTensor]] = [[]]
         for tensor, size in zip(tensors, sizes, strict=True):

@@ -36,10 +36,14 @@ _TYPES = {*TensorProto.DataType.values()} - {TensorProto.UNDEFINED}
 _ERRORS = checker.ValidationError, shape_inference.InferenceError, RuntimeError, ValueError
 
 
+class VersionError(ValueError):
+    """The model is too old or too new. The message has its own next step."""
+
+
 def check_operators(model: ModelProto) -> None:
     """Raises `ValueError` with the cause."""
     if (opset := standard_opset(model)) < _OLDEST_OPSET:
-        raise ValueError(
+        raise VersionError(
             f"it has opset {opset}, and ONNX Runtime needs {_OLDEST_OPSET} or later; convert it"
             " with onnx.version_converter"
         )
@@ -50,7 +54,7 @@ def check_operators(model: ModelProto) -> None:
         ("IR version", model.ir_version, onnx.IR_VERSION),
     ):
         if version > newest:
-            raise ValueError(
+            raise VersionError(
                 f"it has {what} {version}, and onnx {onnx.__version__} knows none after {newest};"
                 " it is damaged, or needs a newer onnx"
             )

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from nqk._containers.onnx.options import OnnxOptions
 from nqk._errors import (
+    EXPORT_AGAIN,
     CheckpointError,
     MissingExtraError,
     OptionError,
@@ -55,10 +56,10 @@ class Onnx(MixedContainer):
     @classmethod
     def check_request(cls, request: Request) -> None:
         if request.is_calibrated:
-            raise OptionError(f"{keyword('calibrate')} does not apply to ONNX")
+            raise OptionError(f"{keyword('calibrate')} does not apply to ONNX; leave it out")
 
     def __init__(self, model: "OnnxModel", request: Request) -> None:
-        from nqk._containers.onnx.checks import check_operators
+        from nqk._containers.onnx.checks import VersionError, check_operators
         from nqk._containers.onnx.forms import Scheme
         from nqk._containers.onnx.graph import standard_opset
 
@@ -71,7 +72,8 @@ class Onnx(MixedContainer):
         try:
             check_operators(model.proto)
         except ValueError as error:
-            raise CheckpointError(f"{model.path} cannot be run: {error}") from None
+            advice = "" if isinstance(error, VersionError) else f"; {EXPORT_AGAIN}"
+            raise CheckpointError(f"{model.path} cannot be run: {error}{advice}") from None
         self._forms: dict[tuple[str, Storage | None], Form] = {}
         self._twins: dict[str, list[str]] = {}
         """For each matrix that is quantized, the tensors that hold it, starting with its own."""

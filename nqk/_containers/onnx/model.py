@@ -16,7 +16,7 @@ from nqk._containers.onnx.functions import without_functions
 from nqk._containers.onnx.graph import MOST_AXES, Scope, check_wiring
 from nqk._containers.onnx.parsing import is_in_own_file, parse
 from nqk._containers.onnx.weights import Weight, find_weights, gain_before
-from nqk._errors import FETCH_AGAIN, CheckpointError
+from nqk._errors import EXPORT_AGAIN, FETCH_AGAIN, CheckpointError
 from nqk._model.reading import SourceFile, refuse_lookalike
 from nqk._model.tensors import (
     FLOATS,
@@ -47,7 +47,7 @@ class _InlineTensor(StoredTensor):
             stored = b""
         if len(data := np.frombuffer(stored, np.uint8)) < self.nbytes:
             raise CheckpointError(
-                f"{self.file.path}: {self.name} has too little data for its shape"
+                f"{self.file.path}: {self.name} has too little data for its shape; {EXPORT_AGAIN}"
             )
         yield lambda first, slab: np.copyto(slab, data[self.type.nbytes(first) :][: len(slab)])
 
@@ -146,7 +146,9 @@ class OnnxModel(Model):
             for scope in self.root.walk():
                 check_wiring(scope)
         except ValueError as error:
-            raise CheckpointError(f"{path} is not a valid ONNX model: {error}") from None
+            raise CheckpointError(
+                f"{path} is not a valid ONNX model: {error}; {EXPORT_AGAIN}"
+            ) from None
         self._data_files: dict[PurePosixPath, SourceFile] = {}
         self._data_folders = _data_folders(path)
         self.weights: dict[str, Weight] = {}
@@ -208,7 +210,8 @@ class OnnxModel(Model):
         shape, place = tuple(proto.dims), {entry.key: entry.value for entry in proto.external_data}
         if len(shape) > MOST_AXES or max(shape, default=0) > _LONGEST_AXIS:
             raise CheckpointError(
-                f"{self.path}: {name} has over {MOST_AXES} axes, or one over 2^40 long"
+                f"{self.path}: {name} has over {MOST_AXES} axes, or one over 2^40 long;"
+                f" {EXPORT_AGAIN}"
             )
         try:
             kind, offset = _type_of(proto, math.prod(shape)), int(place.get("offset", 0))
@@ -216,18 +219,22 @@ class OnnxModel(Model):
                 raise ValueError
         except (ValueError, KeyError):
             raise CheckpointError(
-                f"{self.path}: {name} has an unknown type, shape or place"
+                f"{self.path}: {name} has an unknown type, shape or place; {EXPORT_AGAIN}"
             ) from None
         if proto.data_location != proto.EXTERNAL:
             tensor: StoredTensor = _InlineTensor(name, shape, kind, self._source, 0, proto)
             if not _holds(proto, tensor):
-                raise CheckpointError(f"{self.path}: the data of {name} does not fit its shape")
+                raise CheckpointError(
+                    f"{self.path}: the data of {name} does not fit its shape; {EXPORT_AGAIN}"
+                )
             return tensor
         is_own = is_in_own_file(proto)
         file = self._source if is_own else self._data_file(name, place.get("location", ""))
         tensor = StoredTensor(name, shape, kind, file, offset)
         if place.get("length", str(tensor.nbytes)) != str(tensor.nbytes):
-            raise CheckpointError(f"{self.path}: the length of {name} does not fit its shape")
+            raise CheckpointError(
+                f"{self.path}: the length of {name} does not fit its shape; {EXPORT_AGAIN}"
+            )
         if offset + tensor.nbytes > file.size:
             with file.open() as data:
                 refuse_lookalike(file.path, data.read(64))
@@ -236,12 +243,14 @@ class OnnxModel(Model):
 
     def _data_file(self, name: str, spelled: str | bytes) -> SourceFile:
         if not isinstance(spelled, str):
-            raise CheckpointError(f"{self.path}: the name of {name}'s data file is not UTF-8")
+            raise CheckpointError(
+                f"{self.path}: the name of {name}'s data file is not UTF-8; {EXPORT_AGAIN}"
+            )
         location = PurePosixPath(spelled.replace("\\", "/"))
         if location not in self._data_files:
             outside = f"{self.path}: the data of {name} is not within the model's folder"
             if location.is_absolute() or ".." in location.parts or not location.parts:
-                raise CheckpointError(outside)
+                raise CheckpointError(f"{outside}; export the model again, with its data beside it")
             if self._fetch:
                 self._fetch(str(location))
             self._data_files[location] = file = SourceFile.at(self.path.parent / location)
@@ -250,7 +259,9 @@ class OnnxModel(Model):
                 real.parent == linked and linked.name == "blobs"
             )
             if not is_twin and self._data_folders.isdisjoint(real.parents):
-                raise CheckpointError(f"{outside}: a link takes {location} out of it")
+                raise CheckpointError(
+                    f"{outside}: a link takes {location} out of it; put a copy in the link's place"
+                )
         return self._data_files[location]
 
     def quantized_matrices(self) -> list[QuantizedMatrix]:

@@ -44,7 +44,9 @@ class PairedStorage(Storage):
             peaks = (np.maximum(a.max(1), -a.min(1)) for a in (x, x[:, :-1:2] + x[:, 1::2]))
             scale = np.maximum(np.maximum(*peaks) / np.float32(_LARGEST), _LEAST_SCALE)[:, None]
         if not np.isfinite(scale).all():
-            raise nqk.QuantizationError("a weight is NaN, infinite or too large for float32")
+            raise nqk.QuantizationError(
+                "a weight is NaN, infinite or too large for float32; use an undamaged copy"
+            )
         scale = _searched(x, scale) if self.searches else scale
         codes = nqk.quantize_linear(x, scale.ravel(), format="int8", axis=0)
         return nqk.AffineTensor(codes, scale, np.zeros_like(scale, np.int8), "int8", x[:1].shape)

@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from nqk._containers.onnx.graph import DEEPEST_GRAPH
-from nqk._errors import CheckpointError
+from nqk._errors import EXPORT_AGAIN, CheckpointError
 from nqk._model.reading import SourceFile, refuse_lookalike
 
 _OWN_FILE = "nqk_own_file"
@@ -77,7 +77,7 @@ def is_in_own_file(tensor: TensorProto) -> bool:
 def parse(source: SourceFile) -> ModelProto:
     if source.size > _LARGEST_PROTO:
         raise CheckpointError(
-            f"{source.path} is over 2 GB, which ONNX allows only as external data"
+            f"{source.path} is over 2 GB, which ONNX allows only as external data; {EXPORT_AGAIN}"
         )
     with source.open() as file:
         head = file.read(64)
@@ -91,5 +91,5 @@ def parse(source: SourceFile) -> ModelProto:
     refuse_lookalike(source.path, head)
     raise CheckpointError(
         f"{source.path} is not an ONNX model, or is truncated or damaged, or has subgraphs nested"
-        f" more than {DEEPEST_GRAPH} deep"
+        f" more than {DEEPEST_GRAPH} deep; {EXPORT_AGAIN}"
     )

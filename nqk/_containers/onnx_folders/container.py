@@ -21,7 +21,7 @@ from nqk._containers.onnx_folders.names import (
 from nqk._containers.safetensors.companions import Companions, find_companions
 from nqk._containers.safetensors.names import CONFIG, base_of, is_companion
 from nqk._containers.safetensors.writer import config_file, reason_not_to_replace
-from nqk._errors import CheckpointError, OptionError, keyword
+from nqk._errors import CheckpointError, OptionError, config_error, keyword
 from nqk._model.blueprint import Blueprint
 from nqk._model.plan import Plan, Step, check_some_quantized, targets_of
 from nqk._model.reading import read_json
@@ -57,7 +57,7 @@ class OnnxFolder(Onnx):
         self._home, self._destination = home, request.destination
         self._config = read_json(file := self._export.fetch(home + CONFIG))
         if not isinstance(self._config, dict):
-            raise CheckpointError(f"{file.path} does not hold a JSON object")
+            raise config_error(f"{file.path} does not hold a JSON object")
         first, *others = self._export.graphs
         super().__init__(first, request)
         stems = [*map(graph_of, names)] if names[1:] or is_part(names[0]) else ["model"]

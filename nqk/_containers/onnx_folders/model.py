@@ -24,7 +24,7 @@ class Export(Model):
     @classmethod
     def within(cls, folder: Folder, pattern: str = ANY) -> Self:
         if not folder.keeps_downloads:
-            raise OptionError(f"{keyword('shard_by_shard')} does not apply to ONNX")
+            raise OptionError(f"{keyword('shard_by_shard')} does not apply to ONNX; leave it out")
         return cls(folder, choose_graphs(folder, pattern))
 
     @classmethod

@@ -111,5 +111,6 @@ def check_loadable(steps: Sequence[Step]) -> None:
     for step in (s for s in kept if ".experts." in s.tensor.name and is_block_layer(s.tensor.name)):
         raise CheckpointError(
             "transformers loads a quantized model only if all its experts are quantized, and"
-            f" {step.tensor.name} would not be: {step.reason}"
+            f" {step.tensor.name} would not be: {step.reason}; choose options that cover it, or"
+            " write GGUF"
         )

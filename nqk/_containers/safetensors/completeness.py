@@ -7,7 +7,7 @@ from typing import Any
 from nqk._containers.safetensors import model_types
 from nqk._containers.safetensors.model import Checkpoint
 from nqk._containers.safetensors.model_types import HEAD, IN_A_BLOCK
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, config_error
 from nqk._model.completeness import Stack, absent_blocks, absent_layers, refuse_missing, stacks_of
 from nqk._model.reading import read_json
 
@@ -37,13 +37,13 @@ def check_contents(model: Checkpoint, model_type: str) -> None:
             axis, length = own
             if len(tensor.shape) == 2 and tensor.shape[axis] != length:
                 given = ", ".join(f"{key} to {sizes[key]}" for key in _HEAD_KEYS if sizes.get(key))
-                raise CheckpointError(
+                raise config_error(
                     f"{folder.describe('config.json')} sets {given}, and {tensor.name} has shape"
                     f" {tensor.shape}, where they call for {length} {('rows', 'columns')[axis]}"
                 )
         for key, length in zip(_SHAPES.get(name, ()), tensor.shape, strict=False):
             if sizes.get(key) not in (None, length):
-                raise CheckpointError(
+                raise config_error(
                     f"{folder.describe('config.json')} sets {key} to {sizes[key]}, and"
                     f" {tensor.name} has shape {tensor.shape}"
                 )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 import nqk
 from nqk._containers.safetensors.header import BYTES, TYPE_OF_DTYPE, Entry
-from nqk._errors import CheckpointError
+from nqk._errors import USE_THE_ORIGINAL, CheckpointError, damage_error
 from nqk._formats import E8M0, ROW
 from nqk._model.tensors import QuantizedMatrix, StoredTensor
 from nqk._storage import FLOAT8, Storage
@@ -83,7 +83,7 @@ class CompressedMatrix:
             raise
         except (ValueError, TypeError, ZeroDivisionError) as error:
             path = self.pieces["_scale"].file.path
-            raise CheckpointError(f"{path}: {self.name} is damaged: {error}") from None
+            raise damage_error(f"{path}: {self.name} is damaged: {error}") from None
 
     def _tensor(self) -> "nqk.AffineTensor":
         scale = np.atleast_2d(_read(self.pieces["_scale"]))
@@ -110,9 +110,7 @@ def _read(tensor: StoredTensor) -> NDArray[Any]:
     if tensor.type == BYTES:
         tensor = replace(tensor, type=replace(BYTES, dtype=np.dtype(np.uint8)))
     if tensor.type.dtype is None or not tensor.size:
-        raise CheckpointError(
-            f"{tensor.file.path}: {tensor.name} is empty or of an unexpected type"
-        )
+        raise damage_error(f"{tensor.file.path}: {tensor.name} is empty or of an unexpected type")
     return tensor.read()
 
 
@@ -126,14 +124,15 @@ def find_compressed(
     if format is None or any(name.endswith("_g_idx") for name in by_name):
         raise CheckpointError(
             f"{folder} is quantized in a way that nqk cannot read; it reads compressed-tensors"
-            " checkpoints with weights alone in int4, int8, float8, MX or NVFP4"
+            " checkpoints with weights alone in int4, int8, float8, MX or NVFP4, so"
+            f" {USE_THE_ORIGINAL}"
         )
     matrices, needed = [], {"" if format == FLOAT8 else "_packed"}
     needed |= {"_shape"} if format.startswith("int") else set()
     for name in (name.removesuffix("_scale") for name in by_name if name.endswith(".weight_scale")):
         pieces = {end: by_name[name + end] for end in _SUFFIXES if name + end in by_name}
         for suffix in needed - set(pieces):
-            raise CheckpointError(f"{folder} has scales for {name}, but no {name}{suffix}")
+            raise damage_error(f"{folder} has scales for {name}, but no {name}{suffix}")
         matrices.append(CompressedMatrix(name, _shape_of(pieces, format), format, pieces))
     return matrices
 

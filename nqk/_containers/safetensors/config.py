@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from nqk._containers.safetensors import model_types as known
 from nqk._containers.safetensors.model import Config
-from nqk._errors import CheckpointError, keyword, some_of
+from nqk._errors import CheckpointError, config_error, keyword, some_of
 from nqk._formats import COMPRESSED_MINIFLOATS, ROW
 from nqk._model.plan import Step
 from nqk._model.tensors import StoredTensor
@@ -69,7 +69,7 @@ def _check_values(config: Config, place: str, model_type: str) -> None:
         if key in (*_SIZES, *_OPTIONAL_SIZES, *_EXPERTS_SIZES):
             is_right, wanted = type(value) is int and value >= 0, "a whole number"
         if not is_right:
-            raise CheckpointError(f"{place}: {key} must be {wanted}, not {reprlib.repr(value)}")
+            raise config_error(f"{place}: {key} must be {wanted}, not {reprlib.repr(value)}")
 
 
 def check_experts(config: Config, storage: Storage) -> None:

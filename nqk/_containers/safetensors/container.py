@@ -56,7 +56,7 @@ class Safetensors(Container):
         # These come before any header is fetched.
         self._configs = _read_configs(model, storage, to_folder=request.is_folder)
         if not (stored := model.tensors):
-            raise CheckpointError(f"{request.source} holds no tensors")
+            raise CheckpointError(f"{request.source} holds no tensors; name the model's weights")
         if not storage.is_cast:
             model_type = self._configs[""]["model_type"]
             if request.options.symmetric is None and model_type in model_types.MIXTURES:

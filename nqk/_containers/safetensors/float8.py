@@ -9,7 +9,7 @@ import numpy as np
 
 import nqk
 from nqk._containers.safetensors.header import TYPE_OF_DTYPE
-from nqk._errors import CheckpointError
+from nqk._errors import USE_THE_ORIGINAL, CheckpointError, damage_error
 from nqk._model.tensors import Bytes, Reader, StoredTensor
 from nqk._storage import CASTS
 
@@ -35,7 +35,7 @@ class _Restored(StoredTensor):
         counts = [-(-length // size) for length, size in zip(self.shape, self.block, strict=True)]
         scales = self.scales.read().astype(np.float32).reshape(counts)
         if not np.isfinite(scales).all():
-            raise CheckpointError(f"{self.scales.file.path}: {self.scales.name} is not finite")
+            raise damage_error(f"{self.scales.file.path}: {self.scales.name} is not finite")
 
         def read(first: int, slab: Bytes) -> None:
             out = self.type.decode(slab).reshape(-1, self.grain)
@@ -48,7 +48,7 @@ class _Restored(StoredTensor):
                 nqk.dequantize(nqk.AffineTensor(*fields), dtype=out.dtype.name, out=out)
             except ValueError as error:
                 place = f"{self.file.path}: {self.name}"
-                raise CheckpointError(f"{place} cannot be restored: {error}") from None
+                raise damage_error(f"{place} cannot be restored: {error}") from None
 
         with self.codes.reader() as read_codes:
             yield read
@@ -88,7 +88,9 @@ def with_float8_restored(
     for codes in (t for t in tensors if t.type.name in _CODES and len(t.shape) > 1 and t.size):
         scales = next((found.pop(codes.name + e) for e in _SCALES if codes.name + e in found), None)
         if scales is None or not (scales.type.is_float or scales.type.name == "F8_E8M0"):
-            raise CheckpointError(f"{codes.file.path}: {codes.name} is float8, and has no scales")
+            raise CheckpointError(
+                f"{codes.file.path}: {codes.name} is float8, and has no scales; {USE_THE_ORIGINAL}"
+            )
         fields = codes.name, codes.shape, kind, codes.file, codes.offset
         found[codes.name] = _Restored(*fields, codes, scales, _block_of(codes, scales, block))
     return [t for t in found.values() if not (given and t.name.endswith(_FOR_ACTIVATIONS))]
@@ -105,7 +107,7 @@ def _block_of(codes: StoredTensor, scales: StoredTensor, named: list[Any]) -> tu
             block.append(length // count)
         else:
             raise CheckpointError(
-                f"{scales.file.path}: {scales.name} has shape {scales.shape}, which does not fit"
-                f" a matrix of shape {codes.shape}"
+                f"{scales.file.path}: {scales.name} has shape {scales.shape}, which does not fit a"
+                f" matrix of shape {codes.shape}; {USE_THE_ORIGINAL}"
             )
     return tuple(block)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import ml_dtypes
 import numpy as np
 
-from nqk._errors import FETCH_AGAIN, CheckpointError
+from nqk._errors import FETCH_AGAIN, CheckpointError, damage_error, limit_error
 from nqk._model.folders import Folder
 from nqk._model.reading import (
     LARGEST_JSON,
@@ -83,9 +83,7 @@ def _checked_origin(file: RemoteShard, entries: Mapping[str, Any]) -> int:
         (start, stop), kind = entry["data_offsets"], entry["dtype"]
         bits = re.search(r"\d+", "8" if kind == "BOOL" else kind)
         if start != end or not bits or math.prod(entry["shape"]) * int(bits[0]) != 8 * (stop - end):
-            raise CheckpointError(
-                f"{file.path} has a damaged header: {name} does not fit its bytes"
-            )
+            raise damage_error(f"{file.path} has a damaged header: {name} does not fit its bytes")
         end = stop
     if origin + end != file.size:
         raise _misfit(file)
@@ -122,12 +120,12 @@ def shard_of(
 ) -> Shard:
     """Checks a parsed header, whose offsets count from `origin`, and lists its tensors."""
     if len(entries) > _MOST_TENSORS:
-        raise CheckpointError(f"{file.path} has over {_MOST_TENSORS:,} tensors, the limit")
+        raise limit_error(f"{file.path} has over {_MOST_TENSORS:,} tensors, the limit")
     tensors = []
     for name, entry in entries.items():
         (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
         if len(shape) > _MOST_AXES:
-            raise CheckpointError(f"{file.path}: {name} has over {_MOST_AXES} axes, the limit")
+            raise limit_error(f"{file.path}: {name} has over {_MOST_AXES} axes, the limit")
         kind = _TYPES.get(entry["dtype"])
         kind = kind or StoredType.opaque(entry["dtype"], math.prod(shape), stop - start)
         tensors.append(StoredTensor(name, shape, kind, file, origin + start))
@@ -140,15 +138,18 @@ def _explain(source: SourceFile, head: bytes, complaint: str) -> NoReturn:
     if head[LENGTH_BYTES : LENGTH_BYTES + 1] != b"{":
         refuse_lookalike(path, head)
         if len(head) > LENGTH_BYTES:
-            raise CheckpointError(f"{path} is not a safetensors file")
+            raise CheckpointError(
+                f"{path} is not a safetensors file; name a model's folder, or its .safetensors,"
+                " .gguf or .onnx file"
+            )
     if size <= LENGTH_BYTES or size < LENGTH_BYTES + length:
         raise CheckpointError(
             f"{path} is truncated: it ends inside its header, at byte {size:,}; {FETCH_AGAIN}"
         )
     if length > LARGEST_JSON:
-        raise CheckpointError(
+        raise limit_error(
             f"{path} has a header of {length:,} bytes, and the limit is {LARGEST_JSON:,}"
         )
     if "not fully covered" in complaint:
         raise _misfit(source)
-    raise CheckpointError(f"{path} has a damaged header: {complaint.partition(': ')[2]}")
+    raise damage_error(f"{path} has a damaged header: {complaint.partition(': ')[2]}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from nqk._containers.safetensors import model_types as known
 from nqk._containers.safetensors.model import Checkpoint
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, damage_error
 from nqk._model.selection import matches
 from nqk._model.tensors import Reader, StoredTensor
 
@@ -53,7 +53,10 @@ def as_loaders_name_them(model: Checkpoint, model_type: str, exclude: Sequence[s
     view.shards = {"": {n: replace(s, tensors=[*shown(s.tensors)]) for n, s in shards.items()}}
     view.tensors = view.tensors_of("")
     if len({tensor.name for tensor in view.tensors}) < len(view.tensors):
-        raise CheckpointError(f"{model.folder.describe()} holds some tensors under two names")
+        raise CheckpointError(
+            f"{model.folder.describe()} holds some tensors under two names; load it in"
+            " transformers, and save it again"
+        )
     return view
 
 
@@ -75,7 +78,7 @@ def _experts(stack: StoredTensor) -> Iterator[StoredTensor]:
     parent, _, leaf = stack.name.rpartition(".")
     (count, rows, columns), layers = stack.shape, _STACKS[leaf]
     if count > _MOST_EXPERTS or rows % len(layers):
-        raise CheckpointError(
+        raise damage_error(
             f"{stack.file.path}: {stack.name} has shape {stack.shape}, which is not that of a"
             f" stack of at most {_MOST_EXPERTS:,} experts"
         )

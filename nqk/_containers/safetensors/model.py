@@ -29,7 +29,7 @@ from nqk._containers.safetensors.shards import (
     read_shards,
     without_weights,
 )
-from nqk._errors import CheckpointError, some_of
+from nqk._errors import CheckpointError, config_error, some_of
 from nqk._model.folders import Folder
 from nqk._model.reading import SourceFile, read_json
 from nqk._model.tensors import Model, QuantizedMatrix, StoredTensor
@@ -81,7 +81,7 @@ class Checkpoint(Model):
         if part not in self._configs and self.folder.has(part + CONFIG):
             file = self.folder.fetch(part + CONFIG)
             if not isinstance(config := read_json(file), dict):
-                raise CheckpointError(f"{file.path} does not hold a JSON object")
+                raise config_error(f"{file.path} does not hold a JSON object")
             self._configs[part] = file, config
         return dict(self._configs[part][1]) if part in self._configs else None
 

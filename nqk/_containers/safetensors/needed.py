@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from nqk._containers.safetensors import names
 from nqk._containers.safetensors.names import base_of
-from nqk._errors import CheckpointError
+from nqk._errors import FETCH_AGAIN, CheckpointError, limit_error
 from nqk._model.folders import Folder, is_within_folder
 from nqk._model.reading import read_bytes, read_json
 
@@ -65,7 +65,7 @@ def code_files(folder: Folder, found: Collection[str]) -> set[str]:
             continue
         needed.add(name)
         if len(needed) > _MOST_CODE_FILES:
-            raise CheckpointError(
+            raise limit_error(
                 f"{folder.describe()}: its code has over {_MOST_CODE_FILES:,} files, the limit"
             )
         if name.endswith(".py") and not folder.stray_link(name):
@@ -142,7 +142,8 @@ def _used_by(folder: Folder, name: str) -> Iterator[str]:
             tree = ast.parse(code)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise CheckpointError(
-            f"{folder.describe(name)} is the model's code, and is not valid Python: {error}"
+            f"{folder.describe(name)} is the model's code, and is not valid Python: {error}; mend"
+            f" it, or {FETCH_AGAIN}"
         ) from None
     tree.body = [statement for statement in tree.body if not _is_main_block(statement)]
     for node in ast.walk(tree):

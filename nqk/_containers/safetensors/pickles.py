@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from nqk._containers.safetensors.header import TYPE_OF_DTYPE, Shard
-from nqk._errors import CheckpointError, MissingExtraError
+from nqk._errors import CheckpointError, MissingExtraError, damage_error
 from nqk._model.reading import SourceFile
 from nqk._model.tensors import Bytes, Reader, StoredTensor, StoredType
 
@@ -72,7 +72,7 @@ def read_pickle(source: SourceFile) -> Shard:
     addresses = {storage.data_ptr(): storage.nbytes() for storage in storages if storage.nbytes()}
     origin = min(addresses, default=0) - min(records, default=0)
     if any(records.get(address - origin, 0) < size for address, size in addresses.items()):
-        raise CheckpointError(f"{source.path} is a damaged pickle checkpoint: it lacks some data")
+        raise damage_error(f"{source.path} is a damaged pickle checkpoint: it lacks some data")
     tensors = [
         _stored(name, tensor, source, tensor.data_ptr() - origin if tensor.numel() else 0)
         for name, tensor in state.items()
@@ -104,7 +104,7 @@ def _records(source: SourceFile) -> dict[int, int]:
         except CheckpointError:
             raise
         except Exception as error:  # zipfile raises many kinds for a damaged archive.
-            raise CheckpointError(
+            raise damage_error(
                 f"{path} is a truncated or damaged pickle checkpoint: {error!s:.200}"
             ) from None
     return records
@@ -124,7 +124,7 @@ def _loaded(source: SourceFile) -> dict[str, Any]:
             ) from None
         except Exception as error:  # The unpickler raises whatever a damaged file leads it to.
             cause = re.split(r"\. |\n", str(error))[0]
-            raise CheckpointError(
+            raise damage_error(
                 f"{source.path} is a pickle checkpoint that torch cannot read: {cause:.200}"
             ) from None
     for name, value in state.items() if isinstance(state, dict) else [(None, state)]:
@@ -133,6 +133,7 @@ def _loaded(source: SourceFile) -> dict[str, Any]:
             raise CheckpointError(
                 f"{source.path} is a pickle checkpoint, but not a dictionary of plain tensors"
                 + f", at {name!r:.80}" * bool(name)
+                + "; save the model's `state_dict()` alone"
             )
     return dict(state)
 
@@ -145,7 +146,9 @@ def _stored(name: str, tensor: Any, file: SourceFile, offset: int) -> StoredTens
     )
     kind = StoredType(_OPAQUE[dtype], 1, width) if dtype in _OPAQUE else TYPE_OF_DTYPE.get(dtype)
     if kind is None or tensor.numel() * width > file.size or tensor.is_neg() or tensor.is_conj():
-        raise CheckpointError(f"{file.path}: nqk cannot read {name}, a {dtype} of shape {shape}")
+        raise CheckpointError(
+            f"{file.path}: nqk cannot read {name}, a {dtype} of shape {shape}; {_ADVICE}"
+        )
     if tensor.is_contiguous():
         return StoredTensor(name, shape, kind, file, offset)
     strides = tuple(stride * width for stride in tensor.stride())

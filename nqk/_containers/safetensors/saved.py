@@ -16,7 +16,7 @@ from nqk._api.arrays import as_array, clean
 from nqk._api.results import with_arrays
 from nqk._containers.safetensors.header import BYTES, TYPE_OF_DTYPE, Entry, read_shard
 from nqk._containers.safetensors.writer import make_header
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, damage_error
 from nqk._model.output import atomic_output
 from nqk._model.reading import SourceFile
 from nqk._model.tensors import StoredTensor, StoredType
@@ -47,7 +47,10 @@ def _plain(value: object, name: str) -> NDArray[Any]:
         raise TypeError(f"{name!r} must be an array, or a result of quantize or gptq, not {kind}")
     array = as_array(value)
     if array.dtype.name not in _TYPES:
-        raise TypeError(f"{name!r} is an array of {array.dtype}, which safetensors cannot hold")
+        raise TypeError(
+            f"{name!r} is an array of {array.dtype}, which safetensors cannot hold; convert it with"
+            " astype"
+        )
     return clean(array)
 
 
@@ -176,5 +179,5 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     except CheckpointError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise CheckpointError(f"{path} is damaged: {error}") from None
+        raise damage_error(f"{path} is damaged: {error}") from None
     return results

@@ -10,7 +10,7 @@ from nqk._containers.safetensors import names
 from nqk._containers.safetensors.header import Shard, shard_in
 from nqk._containers.safetensors.names import NUMBERED, base_of, is_index, variant_of
 from nqk._containers.safetensors.pickles import SIGNATURE, read_pickle, require_torch
-from nqk._errors import CheckpointError, OptionError, keyword
+from nqk._errors import CheckpointError, OptionError, damage_error, keyword
 from nqk._model.folders import Folder, is_within_folder
 from nqk._model.reading import read_json
 
@@ -62,7 +62,7 @@ def _one_copy(folder: Folder, inner: str, found: list[str]) -> list[str]:
         first = 0 if f"{stem}-00000-of-{count}{end}" in found else 1
         for number in range(first, first + int(count)):
             if (shard := f"{stem}-{number:05}-of-{count}{end}") not in found:
-                raise CheckpointError(f"{folder.describe()} is missing the shard {shard}")
+                raise damage_error(f"{folder.describe()} is missing the shard {shard}")
     return indexes or [name for name in found if NUMBERED.match(name)] or found
 
 
@@ -116,7 +116,10 @@ def read_shards(folder: Folder, chosen: list[str]) -> tuple[dict[str, Shard], li
         held = {tensor.name for tensor in shards[file].tensors}
         if absent := wanted - held:
             index = folder.describe(chosen[0])
-            raise CheckpointError(f"{index} puts {min(absent)} in {file}, which does not hold it")
+            raise CheckpointError(
+                f"{index} puts {min(absent)} in {file}, which does not hold it; use the index and"
+                " the shards of one save"
+            )
         unlisted += sorted(held - everywhere)
         # Where two shards hold a tensor, the index says which one counts.
         kept = [t for t in shards[file].tensors if t.name in wanted or t.name not in everywhere]
@@ -130,13 +133,16 @@ def _read_index(folder: Folder, name: str) -> dict[str, set[str]]:
     index, place = read_json(folder.fetch(name)), folder.describe(name)
     weight_map = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(weight_map, dict) or not all(isinstance(s, str) for s in weight_map.values()):
-        raise CheckpointError(f"{place} has no weight_map from tensor names to file names")
+        raise damage_error(f"{place} has no weight_map from tensor names to file names")
     shards: dict[str, set[str]] = {}
     for tensor, shard in weight_map.items():
         if not is_within_folder(shard):
-            raise CheckpointError(f"{place} names a shard outside its folder: {shard}")
+            raise CheckpointError(
+                f"{place} names a shard outside its folder: {shard}; put the shard beside it, and"
+                " mend its name there"
+            )
         path = posixpath.normpath(posixpath.join(posixpath.dirname(name), shard))
         shards.setdefault(path, set()).add(tensor)
     for shard in (shard for shard in sorted(shards) if not folder.has(shard)):
-        raise CheckpointError(f"{folder.describe()} is missing the shard {shard}")
+        raise damage_error(f"{folder.describe()} is missing the shard {shard}")
     return dict(sorted(shards.items()))

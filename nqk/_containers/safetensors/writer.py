@@ -20,7 +20,7 @@ from nqk._containers.safetensors.names import (
     is_litter,
     is_written_name,
 )
-from nqk._errors import CheckpointError
+from nqk._errors import USE_THE_ORIGINAL, CheckpointError
 from nqk._model.blueprint import LONE_FILE, Blueprint, Slot
 from nqk._model.reading import SourceFile
 from nqk._model.tensors import StoredTensor
@@ -100,7 +100,9 @@ def _json_file(content: object) -> tuple[bytes, int]:
 
 
 def _clash(name: str) -> CheckpointError:
-    return CheckpointError(f"the model already has a tensor {name}; is it quantized?")
+    return CheckpointError(
+        f"the model already has a tensor {name}; if it is quantized, {USE_THE_ORIGINAL}"
+    )
 
 
 def _entries(tensor: StoredTensor, name: str, storage: Storage | None) -> Iterator[Entry]:

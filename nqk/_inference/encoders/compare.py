@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nqk._containers.registry import export_of
-from nqk._errors import NAME_THE_ORIGINAL, CheckpointError
+from nqk._errors import CHECK_IT_RUNS, NAME_THE_ORIGINAL, CheckpointError
 from nqk._inference.differences import rank_correlation, relative_error
 from nqk._inference.encoders.encoder import POOLINGS, Encoder
 from nqk._inference.encoders.tokens import TOKENIZER, Encode
@@ -55,8 +55,8 @@ def compare_encoders(
     for other in (other for other in others if other.is_reranker != first.is_reranker):
         scoring, embedding = (first, other) if first.is_reranker else (other, first)
         raise CheckpointError(
-            f"{scoring.name} gives scores and {embedding.name} embeddings, so they are not the"
-            " same model"
+            f"{scoring.name} gives scores and {embedding.name} embeddings, so they are not the same"
+            f" model; {NAME_THE_ORIGINAL}"
         )
     encode = _tokenizer(encoders, min(filter(None, [context, *(e.longest for e in encoders)])))
     pooling = (
@@ -70,7 +70,9 @@ def compare_encoders(
             found.append(np.array(POOLINGS[pooling or "mean"](np.atleast_2d(output)), np.float64))
             progress("Comparing", before + len(found), len(encoders) * len(texts))
         if not np.isfinite(vectors := np.stack(found)).all():
-            raise CheckpointError(f"{encoder.name} gives NaN or infinity on this text")
+            raise CheckpointError(
+                f"{encoder.name} gives NaN or infinity on this text; {CHECK_IT_RUNS}"
+            )
         lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
         return vectors / np.where(lengths, lengths, 1) if pooling else vectors
 
@@ -141,7 +143,7 @@ def _passages(path: Path, count: int, context: int) -> list[str]:
     if len(passages) < _FEWEST_PASSAGES:
         raise CheckpointError(
             f"{path}: a ranking needs {_FEWEST_PASSAGES} different passages or more, and it gave"
-            f" {len(passages)}; each line or record is one"
+            f" {len(passages)}; each line or record is one, so add some"
         )
     return passages
 

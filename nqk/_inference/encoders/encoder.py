@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nqk._containers.gguf.from_checkpoint.pooling import pooling_modes, sentence_modules
 from nqk._containers.gguf.from_checkpoint.side_files import SideFiles
-from nqk._errors import CheckpointError
+from nqk._errors import cannot_run_error
 from nqk._inference.encoders.tokens import Encode, Encoded
 from nqk._model.folders import Folder
 
@@ -52,7 +52,7 @@ class Encoder(ABC):
                 name, modes = pooling_modes(files, module)
                 self.pooling = "+".join(mode.split("_token")[0] for mode in modes)
                 if self.pooling not in POOLINGS:
-                    raise CheckpointError(
+                    raise cannot_run_error(
                         f"{folder.describe(name)} pools by {modes!r:.80}, and nqk compares by one"
                         f" of {', '.join(POOLINGS)}"
                     )

@@ -11,7 +11,7 @@ from nqk._containers.gguf.families.encoders import ENCODERS, POOLINGS
 from nqk._containers.gguf.from_checkpoint.side_files import SideFiles
 from nqk._containers.gguf.model import GgufModel
 from nqk._containers.safetensors.model import Checkpoint
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, cannot_run_error, keyword
 from nqk._inference.encoders.encoder import Encoder
 from nqk._inference.encoders.tokens import (
     TOKENIZER,
@@ -44,7 +44,9 @@ class _WholeEncoder(StreamedModel):
         is_t5 = source.config.model_type in (f.model_type for f in ENCODERS if "t5" in f.model_type)
         task = "ForTextEncoding" if is_t5 else "ForSequenceClassification" * self.is_reranker
         if is_t5 and self.is_reranker:
-            raise CheckpointError(f"{source.path} scores with T5's decoder, which nqk does not run")
+            raise cannot_run_error(
+                f"{source.path} scores with T5's decoder, which nqk does not run"
+            )
         super().__init__(model, replace(source, auto_class=f"AutoModel{task}"))
 
     def _find_blocks(self) -> list[Any]:
@@ -64,8 +66,9 @@ class TorchEncoder(Encoder):
     def __init__(self, name: str, model: Model) -> None:
         if not is_encoder(model):
             raise CheckpointError(
-                f"{name} is not a text encoder that nqk runs, so it cannot be compared with one,"
-                " or with ONNX"
+                f"{name} is not a text encoder that nqk runs, so it cannot be compared with one, or"
+                f" with ONNX; compare ONNX files alone with {keyword('inputs')}, and a decoder with"
+                " its GGUF or safetensors copies"
             )
         self.name, self._model = name, model.downloaded(None)
         with borrowed_torch():
@@ -109,6 +112,7 @@ class TorchEncoder(Encoder):
                     output = whole.network(input_ids=tokens, **more)[0][0]
                 except (IndexError, RuntimeError) as error:  # It may take fewer positions.
                     raise CheckpointError(
-                        f"{self.name} fails on a text of {len(ids):,} tokens: {error!s:.300}"
+                        f"{self.name} fails on a text of {len(ids):,} tokens: {error!s:.300}; lower"
+                        f" {keyword('context')}"
                     ) from None
                 yield output.numpy()

@@ -10,7 +10,7 @@ from tokenizers import models, normalizers, pre_tokenizers
 from nqk._containers.gguf.from_checkpoint.side_files import SideFiles
 from nqk._containers.gguf.from_checkpoint.token_lists import SPACE
 from nqk._containers.gguf.metadata import Metadata, decoded
-from nqk._errors import CheckpointError, MissingExtraError
+from nqk._errors import FETCH_AGAIN, CheckpointError, MissingExtraError, damage_error
 from nqk._inference.gguf_tokenizer import gguf_tokenizer
 
 TOKENIZER = "tokenizer.json"
@@ -39,7 +39,9 @@ def read_tokenizer(files: SideFiles, inner: str = "") -> Any:
     try:
         return tokenizers.Tokenizer.from_str(content)
     except Exception as error:  # The tokenizers library raises Exception itself.
-        raise files.error(inner + TOKENIZER, f"does not load: {error!s:.300}") from None
+        raise files.error(
+            inner + TOKENIZER, f"does not load: {error!s:.300}; {FETCH_AGAIN}"
+        ) from None
 
 
 def encode_with(tokenizer: Any, config: dict[str, Any], longest: int) -> Encode:
@@ -72,7 +74,7 @@ def encode_as_gguf(metadata: Metadata, path: Path, longest: int) -> Encode:
     except CheckpointError:
         raise
     except Exception as error:  # The tokenizers library raises Exception itself.
-        raise CheckpointError(f"{path} has a damaged tokenizer: {error!s:.300}") from None
+        raise damage_error(f"{path} has a damaged tokenizer: {error!s:.300}") from None
     between = after * (2 if key("add_sep_token") else 1)
 
     def encode(*texts: str) -> Encoded:

@@ -24,7 +24,13 @@ from nqk._containers.gguf.converter.job import (
 )
 from nqk._containers.gguf.metadata import Metadata, Value
 from nqk._containers.gguf.options import CONVERTER_SCRIPT
-from nqk._errors import CheckpointError, MissingExtraError, how_to_install, printable
+from nqk._errors import (
+    WRITE_SAFETENSORS,
+    CheckpointError,
+    MissingExtraError,
+    how_to_install,
+    printable,
+)
 from nqk._model.tensors import Bytes
 
 _OWN_CODE = "it needs the model's own code, which nqk never runs"
@@ -185,7 +191,10 @@ def _explained(error: Exception, place: str, checkout: Path) -> Exception:
     message = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
     cause = printable(" ".join(f"{type(error).__name__}: {message}".split()))
     cause = _OWN_CODE if "trust_remote_code" in cause or _OWN_CODE in cause else cause
-    return CheckpointError(f"{place}: the converter in {checkout} failed: {cause:.500}")
+    advice = "" if cause == _OWN_CODE else "check the model's files, update the checkout, or "
+    return CheckpointError(
+        f"{place}: the converter in {checkout} failed: {cause:.500}; {advice}{WRITE_SAFETENSORS}"
+    )
 
 
 def serve(checkout: Path) -> NoReturn:

@@ -10,12 +10,11 @@ from nqk._containers.gguf.from_checkpoint.side_files import SideFiles
 from nqk._containers.gguf.metadata import Metadata, decoded, first_string
 from nqk._containers.safetensors.model import Checkpoint
 from nqk._containers.safetensors.names import SENTENCE_MODULES
-from nqk._errors import some_of
+from nqk._errors import MEND_CONFIG, some_of
 
 _DENSE = re.compile(r"dense_\d\.weight")
 _DOWN = re.compile(r"blk\.\d+\.ffn_down\.weight")
 _WAY_ROUND = "write safetensors, which keeps it"
-MEND = "use the config.json that was saved with these weights, or mend it"
 
 
 def dense_modules(checkpoint: Checkpoint) -> int:
@@ -47,14 +46,14 @@ def faults(
     if (table := entries.get("token_embd.weight")) and table.shape[0] < tokens:
         yield (
             f"has {tokens:,} tokens by its vocab_size or its tokenizer, and {table.shape[0]:,} rows"
-            " in its embedding"
+            " in its embedding; use the model's own config and tokenizer"
         )
     yield from _feed_forward_faults(metadata, entries)
     yield from _size_faults(metadata, entries)
     yield from _bias_faults(metadata, entries)
     template = first_string(metadata, "tokenizer.chat_template")
     if template and (fault := template_fault(template, is_default=False)):
-        yield f"has a chat template that is cut off or damaged: {fault}"
+        yield f"has a chat template that is cut off or damaged: {fault}; mend it"
 
 
 def _feed_forward_faults(metadata: Metadata, entries: Mapping[str, Entry]) -> Iterator[str]:
@@ -64,7 +63,10 @@ def _feed_forward_faults(metadata: Metadata, entries: Mapping[str, Entry]) -> It
     widths = {entry.shape[-1] for name, entry in entries.items() if _DOWN.fullmatch(name)}
     is_dense = not any("_exps." in name for name in entries)
     if is_dense and widths and isinstance(size, int) and not widths & {size, size // 2}:
-        yield f"has a feed-forward size of {size:,} in its config, but weights of {min(widths):,}"
+        yield (
+            f"has a feed-forward size of {size:,} in its config, but weights of {min(widths):,};"
+            f" {MEND_CONFIG}"
+        )
 
 
 def _size_faults(metadata: Metadata, entries: Mapping[str, Entry]) -> Iterator[str]:
@@ -97,9 +99,9 @@ def _size_faults(metadata: Metadata, entries: Mapping[str, Entry]) -> Iterator[s
         own = [entry for name, entry in entries.items() if name.endswith(f".{layer}.weight")]
         if own and all(lengths) and not any(entry.shape[0] in lengths for entry in own):
             name, shape = own[0].name, own[0].shape
-            yield f"has {what} by its config, but {name} has the shape {shape}; {MEND}"
+            yield f"has {what} by its config, but {name} has the shape {shape}; {MEND_CONFIG}"
     if 0 < experts < (used := size("expert_used_count")):
-        yield f"has {experts:,} experts, and its config uses {used:,} for each token; {MEND}"
+        yield f"has {experts:,} experts, and its config uses {used:,} for each token; {MEND_CONFIG}"
 
 
 def _bias_faults(metadata: Metadata, entries: Mapping[str, Entry]) -> Iterator[str]:

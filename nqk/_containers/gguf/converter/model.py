@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from nqk._containers.gguf.converter.faults import MEND, dense_modules, faults
+from nqk._containers.gguf.converter.faults import dense_modules, faults
 from nqk._containers.gguf.converter.job import Entry, Job, NeedsWeights, data_files
 from nqk._containers.gguf.converter.moved import Moved
 from nqk._containers.gguf.converter.process import Computed, Converter, converter_in
@@ -15,7 +15,7 @@ from nqk._containers.gguf.model import GgufModel, in_file_order
 from nqk._containers.gguf.tensor_types import FLOAT_ALIASES, TYPE_OF_NUMBER
 from nqk._containers.safetensors.model import Checkpoint
 from nqk._containers.safetensors.names import is_companion
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, config_error
 from nqk._model.tensors import StoredTensor
 
 _NOT_IN_TRANSFORMERS = (
@@ -40,7 +40,7 @@ class ConvertedModel(GgufModel):
         for fault in () if "--mmproj" in flags else faults(checkpoint, self.metadata, self.entries):
             raise CheckpointError(f"{self.job.place} {fault}")
         for fault in (misfits := converter.misfits(self.job, checkpoint.config(), entries)) or ():
-            raise CheckpointError(f"{self.job.place} {fault}; {MEND}")
+            raise config_error(f"{self.job.place} {fault}")
         self.alignment = first_integer(self.metadata, "general.alignment") or DEFAULT_ALIGNMENT
         stored = {tensor.name: tensor for tensor in self.job.tensors}
         tensors = [self._tensor(entry, stored, converter) for entry in entries]
@@ -67,7 +67,8 @@ class ConvertedModel(GgufModel):
         if (kind := TYPE_OF_NUMBER.get(entry.ggml_type)) is None:
             raise CheckpointError(
                 f"{self.job.place}: the converter gives {entry.name} the ggml type"
-                f" {entry.ggml_type}, which nqk does not know"
+                f" {entry.ggml_type}, which nqk does not know; upgrade nqk, or use an older"
+                " checkout"
             )
         sources = [stored[name] for name in entry.sources]
         first = (sources or self.job.tensors)[0]

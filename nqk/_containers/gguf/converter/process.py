@@ -59,7 +59,7 @@ class Converter:
                     raise
                 raise CheckpointError(
                     f"{job.place}: the converter in {self._checkout} stopped, perhaps for lack of"
-                    " memory"
+                    " memory; free some, and run this again"
                 ) from None
         if isinstance(reply, BaseException):
             raise reply

@@ -25,9 +25,13 @@ def template_keys(files: SideFiles) -> dict[str, Any]:
     for file, name, text in _templates(files):
         if (length := length + len(text)) > LONGEST_TEMPLATES:
             limit = f"{LONGEST_TEMPLATES:,} characters"
-            raise files.error(file, f"takes the chat templates over the limit of {limit}")
+            raise files.error(
+                file, f"takes the chat templates over the limit of {limit}; shorten them"
+            )
         if fault := template_fault(text, is_default=name == "default"):
-            raise files.error(file, f"has a chat template that is cut off or damaged: {fault}")
+            raise files.error(
+                file, f"has a chat template that is cut off or damaged: {fault}; mend it"
+            )
         named[re.sub(r"[^A-Za-z0-9]", "_", name)] = text
     keys = {Keys.Tokenizer.CHAT_TEMPLATE: named.pop("default")} if "default" in named else {}
     keys |= {Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=n): named[n] for n in sorted(named)}

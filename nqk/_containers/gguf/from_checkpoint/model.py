@@ -24,7 +24,7 @@ from nqk._containers.gguf.tensor_types import TYPES
 from nqk._containers.safetensors.float8 import check_restorable, with_float8_restored
 from nqk._containers.safetensors.model import Checkpoint, Config
 from nqk._containers.safetensors.names import ADAPTER_CONFIG, ADAPTER_STEM, CONFIG
-from nqk._errors import CheckpointError, keyword
+from nqk._errors import WRITE_SAFETENSORS, CheckpointError, keyword
 from nqk._model.reading import SourceFile
 
 
@@ -50,7 +50,9 @@ class CheckpointAsGguf(GgufModel):
                 keys["context_length"] = stretched_context(s.rope, keys["context_length"])
             keys |= pooling.output_keys(self._side_files, self._config, s)
         except SettingError as error:
-            raise CheckpointError(f"{place} {error}") from None
+            raise CheckpointError(
+                f"{place} {error}; mend that if it is wrong, or {WRITE_SAFETENSORS}"
+            ) from None
         s.labels = keys.get(pooling.LABELS, ())
         self._notes = list(self._shortfalls(keys))
         self._ranks_by_tokens = bool(s.labels) and family.is_decoder
@@ -183,7 +185,7 @@ def _suppressed(files: SideFiles, generation: Config, count: int) -> list[int]:
     if not (isinstance(ids, list) and all(type(id) is int and 0 <= id < count for id in ids)):
         raise CheckpointError(
             f"{files.folder.describe('generation_config.json')} sets suppress_tokens to"
-            f" {ids!r:.60}, which is not a list of the model's token ids"
+            f" {ids!r:.60}, which is not a list of the model's token ids; mend or delete that"
         )
     return ids
 

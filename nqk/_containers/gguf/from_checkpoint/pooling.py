@@ -11,7 +11,7 @@ from nqk._containers.gguf.families.settings import Values, positive, unsupported
 from nqk._containers.gguf.from_checkpoint.computed import Joined
 from nqk._containers.gguf.from_checkpoint.side_files import SideFiles
 from nqk._containers.safetensors.names import CONFIG, SENTENCE_MODULES
-from nqk._errors import CheckpointError
+from nqk._errors import WRITE_SAFETENSORS, CheckpointError
 from nqk._model.folders import is_within_folder
 from nqk._model.tensors import StoredTensor
 
@@ -42,7 +42,8 @@ def output_keys(files: SideFiles, config: Values, s: Settings) -> dict[str, Any]
     if has_other_head(config):
         raise CheckpointError(
             f"{files.folder.describe(CONFIG)} sets architectures to"
-            f" {config['architectures']!r:.80}, and nqk writes no such head to GGUF"
+            f" {config['architectures']!r:.80}, and nqk writes no such head to GGUF;"
+            f" {WRITE_SAFETENSORS}"
         )
     if is_reranker:
         return {"pooling_type": RANK, LABELS: _ANSWERS}
@@ -80,7 +81,10 @@ def reranker_template(keys: Values) -> dict[str, Any]:
 def reranker_head(tensors: Sequence[StoredTensor], tokens: list[str], place: str) -> StoredTensor:
     """The output head's rows for the two answers. llama.cpp takes their softmax as the score."""
     for answer in (answer for answer in _ANSWERS if answer not in tokens):
-        raise CheckpointError(f"{place} is a Qwen3-Reranker, and has no token for {answer!r}")
+        raise CheckpointError(
+            f"{place} is a Qwen3-Reranker, and has no token for {answer!r}; use the model's own"
+            " tokenizer"
+        )
     named = {tensor.name: tensor for tensor in tensors}
     head = named.get("output.weight") or named["token_embd.weight"]
     width = head.shape[-1]
@@ -110,13 +114,15 @@ def _pooling_type(files: SideFiles, *, is_reranker: bool) -> int | None:
     for kind, module in sentence_modules(files):
         if kind not in _HELD and not (is_reranker and kind == "LogitScore"):
             place = files.folder.describe(SENTENCE_MODULES)
-            raise CheckpointError(f"{place} has a {kind} module, which GGUF cannot hold")
+            raise CheckpointError(
+                f"{place} has a {kind} module, which GGUF cannot hold; {WRITE_SAFETENSORS}"
+            )
         if kind == "Pooling":
             name, modes = pooling_modes(files, module)
             if len(modes) != 1 or not (found := POOLINGS.get(modes[0])):
                 what = f"pools by {' and '.join(modes)}" if modes else "names no pooling"
                 raise CheckpointError(
                     f"{files.folder.describe(name)} {what}, and GGUF holds one of mean, cls and"
-                    " lasttoken"
+                    f" lasttoken; {WRITE_SAFETENSORS}"
                 )
     return found

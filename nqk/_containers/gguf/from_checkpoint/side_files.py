@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from nqk._errors import CheckpointError
+from nqk._errors import CheckpointError, damage_error
 from nqk._model.folders import Folder
 from nqk._model.reading import LFS_POINTER, SourceFile, read_bytes, read_json, refuse_lookalike
 
@@ -63,6 +63,9 @@ class SideFiles:
     def error(self, name: str, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.folder.describe(name)} {cause}")
 
+    def damaged(self, name: str, cause: str) -> CheckpointError:
+        return damage_error(f"{self.folder.describe(name)} is damaged: {cause}")
+
     def json(self, name: str, shape: Any = dict) -> Any:
         """Empty if there is no such file. `shape` is as in `check_shape`."""
         if not self.has(name):
@@ -71,7 +74,7 @@ class SideFiles:
         try:
             check_shape(value, shape)
         except ValueError as error:
-            raise self.error(name, f"is damaged: {error}") from None
+            raise self.damaged(name, str(error)) from None
         return value
 
     def data(self, name: str) -> bytes:

@@ -12,7 +12,7 @@ from nqk._containers.gguf.families.parts import HEAD, Part, Settings
 from nqk._containers.gguf.from_checkpoint.computed import Joined, Rearranged
 from nqk._containers.gguf.roles import reason_to_keep
 from nqk._containers.gguf.tensor_types import FLOAT_ALIASES, TYPES
-from nqk._errors import CheckpointError, some_of
+from nqk._errors import MEND_CONFIG, USE_THE_ORIGINAL, CheckpointError, config_error, some_of
 from nqk._model.rearrangement import UNCHANGED
 from nqk._model.tensors import StoredTensor
 
@@ -32,7 +32,10 @@ class Placement:
         self._missing: list[str] = []
         for tensor in stored:
             if (twin := self._stored.setdefault(self._key(tensor.name), tensor)) is not tensor:
-                raise CheckpointError(f"{place} holds both {twin.name} and {tensor.name}")
+                raise CheckpointError(
+                    f"{place} holds both {twin.name} and {tensor.name}; load it in transformers,"
+                    " and save it again"
+                )
         parts, mtp = s.family.parts(s), s.family.mtp(s)
         # A config names the MTP block even if transformers dropped its tensors in saving.
         self.has_mtp = any(part.name in self._stored for part in mtp.values())
@@ -85,8 +88,8 @@ class Placement:
             where = f"no place in a GGUF file of its {s.family.model_type} config"
             causes.append(f"holds {some_of(strays)}, with {where}")
         if causes:
-            advice = "; merge its adapter first" if any(map(_ADAPTED.search, strays)) else ""
-            raise CheckpointError(f"{self._place} {', and '.join(causes)}{advice}")
+            advice = "merge its adapter first" if any(map(_ADAPTED.search, strays)) else MEND_CONFIG
+            raise CheckpointError(f"{self._place} {', and '.join(causes)}; {advice}")
 
     def _take(self, name: str, shape: tuple[int, ...]) -> StoredTensor | None:
         """The stored tensor, which must be of that shape."""
@@ -94,12 +97,14 @@ class Placement:
             return None
         self._used.add(key)
         if tensor.shape != shape:
-            raise CheckpointError(
+            raise config_error(
                 f"{self._place}: {tensor.name} has shape {tensor.shape}, and its config calls for"
                 f" {shape}"
             )
         if not tensor.type.is_float:
-            raise CheckpointError(f"{self._place}: {tensor.name} is {tensor.reason_to_leave}")
+            raise CheckpointError(
+                f"{self._place}: {tensor.name} is {tensor.reason_to_leave}; {USE_THE_ORIGINAL}"
+            )
         return replace(tensor, type=TYPES[FLOAT_ALIASES.get(str(tensor.type.dtype), "f64")])
 
     def _placed(self, name: str, part: Part) -> StoredTensor | None:

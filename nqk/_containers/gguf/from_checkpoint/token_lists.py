@@ -8,7 +8,7 @@ from typing import Any
 
 from nqk._containers.gguf.families.vocabularies import GPT2, RULES, rules_for
 from nqk._containers.gguf.from_checkpoint.side_files import SideFiles, Values, check_shape
-from nqk._errors import CheckpointError
+from nqk._errors import FETCH_AGAIN, CheckpointError
 
 SPACE = "\u2581"
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -99,7 +99,9 @@ def read_tokens(files: SideFiles, name: str, config: Json, sentence_pieces: str)
     try:
         _check_merges(model, most_unmerged=0.01)
     except ValueError as error:
-        raise files.error("merges.txt", f"is cut off, or is not {name}'s: {error}") from None
+        raise files.error(
+            "merges.txt", f"is cut off, or is not {name}'s: {error}; {FETCH_AGAIN}"
+        ) from None
     rule = "qwen2" if "Qwen" in config["tokenizer_class"] else "gpt-2"
     return TokenList(model["vocab"], {"model": "gpt2", "pre": rule, "merges": merges})
 

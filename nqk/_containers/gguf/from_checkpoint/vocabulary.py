@@ -96,7 +96,7 @@ class Vocabulary:
             raise
         except (LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-            raise files.error(self._file, f"is damaged: {cause:.300}") from None
+            raise files.damaged(self._file, cause[:300]) from None
         keeps_case = not self._list.keys.get("normalizer.lowercase")
         if pools and keeps_case and files.json(_SENTENCE_CONFIG).get("do_lower_case"):
             cause = "sets do_lower_case, and llama.cpp keeps the case with this tokenizer"
@@ -146,7 +146,7 @@ class Vocabulary:
         """Trainers list new tokens in any of three files. `texts` has the other tokens."""
         decoder = self._config.get("added_tokens_decoder", {})
         if not all(re.fullmatch("[0-9]{1,10}", id) for id in decoder):
-            raise self._files.error(_CONFIG, "is damaged: an added token's id is not a number")
+            raise self._files.damaged(_CONFIG, "an added token's id is not a number")
         listed = {int(id): token for id, token in decoder.items()}
         own = {token["id"]: token for token in self._list.added}
         # A tokenizer.model tells less of its tokens than the settings do, and they may rename one.
@@ -156,7 +156,10 @@ class Vocabulary:
             self._check_token(name, id, text := token["content"])
             if self._file != "tokenizer.model" and texts.get(id, text) != text:
                 cause = f"adds {text!r:.80} as token {id}, which is {texts[id]!r:.80}"
-                raise self._files.error(name, f"{cause} in the vocabulary of {self._file}")
+                raise self._files.error(
+                    name,
+                    f"{cause} in the vocabulary of {self._file}; use the files of one save",
+                )
         for id, text in texts.items():
             self._check_token(self._file, id, text)
         if "added_tokens_decoder" in self._config:  # Then transformers reads no older list.
@@ -180,13 +183,15 @@ class Vocabulary:
 
     def _check_token(self, name: str, id: int, text: str) -> None:
         if id < 0:
-            raise self._files.error(name, f"is damaged: {text!r:.80} has the id {id}")
+            raise self._files.damaged(name, f"{text!r:.80} has the id {id}")
         if len(text) > LONGEST_TOKEN:
             cause = f"is over the limit of {LONGEST_TOKEN:,} characters"
-            raise self._files.error(name, f"has a token, {id}, that {cause}")
+            raise self._files.error(name, f"has a token, {id}, that {cause}; shorten it")
         if odd := _UNWRITABLE.search(text):
             what = "a NUL" if odd[0] == "\0" else "half of a surrogate pair"
-            cause = f"has {what} in token {id}, {text!r:.80}, which llama.cpp cannot read"
+            cause = (
+                f"has {what} in token {id}, {text!r:.80}, which llama.cpp cannot read; respell it"
+            )
             raise self._files.error(name, cause)
 
     def _check_fit(self, texts: dict[int, str], added: dict[int, Json]) -> None:
