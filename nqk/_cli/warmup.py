@@ -111,9 +111,11 @@ def _weights(dtype: str, rows: int = 2) -> Any:
 
 
 def _round_trip(x: Any, row: Format, **options: Any) -> None:
-    from nqk._api.error import squared_error
+    from nqk._api.error import squared_error, squared_error_of_blocks
 
-    squared_error(x, nqk.dequantize(nqk.quantize(x, row.name, **options)))
+    squared_error(x, nqk.dequantize(q := nqk.quantize(x, row.name, **options)))
+    if isinstance(q, nqk.BlockTensor):
+        squared_error_of_blocks(x, q)
 
 
 def _scaled(dtype: str, row: IntegerFormat | MinifloatFormat | NormalFormat) -> None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 import nqk
 from nqk._errors import keyword
-from nqk._formats import BlockFormat
+from nqk._formats import BlockFormat, Format
 from nqk._model.damage import refuse_non_finite
 from nqk._model.plan import Step
 from nqk._model.tensors import Bytes, StoredTensor, StoredType
@@ -185,11 +185,8 @@ def rehearsals(steps: Iterable[Step]) -> Iterator[Rehearsal]:
     # Larger blocks have longer searches.
     for kind in sorted(kinds, key=lambda kind: -kind[0].row_multiple):
         yield partial(_warm_encoder, *kind)
-    for format in dict.fromkeys(storage.format for storage, _, _ in kinds):
-        if isinstance(format, BlockFormat):
-            yield partial(_warm_decoder, format)
-    for dtype in dict.fromkeys(dtype for storage, dtype, _ in kinds if not storage.is_cast):
-        yield partial(_error_sums, np.ones(1, dtype), np.ones(1, np.float32))
+    for storage, dtype in dict.fromkeys(kind[:2] for kind in kinds if not kind[0].is_cast):
+        yield partial(_warm_measure, storage.format, dtype)
 
 
 def _warm_encoder(storage: Storage, dtype: "np.dtype[Any]", has_importance: bool) -> None:
@@ -202,5 +199,9 @@ def _warm_encoder(storage: Storage, dtype: "np.dtype[Any]", has_importance: bool
         storage.quantize(x, np.ones(x.shape[1], np.float32) if has_importance else None)
 
 
-def _warm_decoder(format: BlockFormat) -> None:
-    nqk.dequantize(nqk.BlockTensor(np.zeros(format.block_bytes, np.uint8), format.name))
+def _warm_measure(format: Format, dtype: "np.dtype[Any]") -> None:
+    if isinstance(format, BlockFormat):
+        block = nqk.BlockTensor(np.zeros(format.block_bytes, np.uint8), format.name)
+        _error_sums(np.ones(format.block_size, dtype), block)
+    else:
+        _error_sums(np.ones(1, dtype), np.ones(1, np.float32))

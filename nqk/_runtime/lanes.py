@@ -110,13 +110,22 @@ least_lane = _reduction(lesser)
 greatest_lane = _reduction(greater)
 
 
-def _row_pointer(context: Any, builder: Any, array: Any, place: tuple[Any, ...], row: int) -> Any:
+def _row_pointer(
+    context: Any,
+    builder: Any,
+    array: Any,
+    place: tuple[Any, ...],
+    row: int,
+    column: int = 0,
+    lanes: int = LANES,
+) -> Any:
     value, at, stride = place
-    start = builder.add(at, builder.mul(stride, stride.type(row)))
-    if array.dtype != types.uint8:
-        return vector_pointer(context, builder, array, value, start, LANES)
-    row_bytes = vector_pointer(context, builder, array, value, start, 4 * LANES)
-    return builder.bitcast(row_bytes, ir.VectorType(I32, LANES).as_pointer())
+    width = 4 if array.dtype == types.uint8 else 1
+    start = builder.add(builder.add(at, builder.mul(stride, I64(row))), I64(width * column))
+    pointer = vector_pointer(context, builder, array, value, start, width * lanes)
+    return (
+        pointer if width == 1 else builder.bitcast(pointer, ir.VectorType(I32, lanes).as_pointer())
+    )
 
 
 def _pair_up(builder: Any, first: Any, second: Any, step: int) -> tuple[Any, Any]:
@@ -125,19 +134,20 @@ def _pair_up(builder: Any, first: Any, second: Any, step: int) -> tuple[Any, Any
     return shuffled(builder, first, second, picks), shuffled(builder, first, second, others)
 
 
-def _transposed_words(builder: Any, rows: list[Any]) -> list[Any]:
-    for step in range(4):
-        for i in (i for i in range(LANES) if not i >> step & 1):
-            partner = i | 1 << step
-            rows[i], rows[partner] = _pair_up(builder, rows[i], rows[partner], step)
-    return [rows[i & 12 | (i & 1) << 1 | (i & 2) >> 1] for i in range(LANES)]  # two bits swap
+def _joined(builder: Any, pieces: list[Any]) -> Any:
+    while len(pieces) > 1:
+        pairs = zip(pieces[::2], pieces[1::2], strict=True)
+        pieces = [shuffled(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return pieces[0]
 
 
-def _transposed_bytes(builder: Any, rows: list[Any]) -> list[Any]:
-    """Interleaves the two halves four times. For bytes, each shuffle is then one instruction."""
-    halves = [[half + i // 2 + i % 2 * LANES for i in range(LANES)] for half in (0, 8)]
-    for _ in range(4):
-        rows = [shuffled(builder, rows[i], rows[i + 8], p) for i in range(8) for p in halves]
+def _transposed_squares(builder: Any, rows: list[Any]) -> list[Any]:
+    """The rows hold squares side by side. Interleaving their two halves transposes each one."""
+    side, half = len(rows), len(rows) // 2
+    lows = [i - i % side + i % side // 2 + i % 2 * LANES for i in range(LANES)]
+    picks = lows, [lane + half for lane in lows]
+    for _ in range(half.bit_length()):
+        rows = [shuffled(builder, rows[i], rows[i + half], p) for i in range(half) for p in picks]
     return rows
 
 
@@ -145,15 +155,27 @@ def _transposed_bytes(builder: Any, rows: list[Any]) -> list[Any]:
 def transpose(source: Any, _: Any, __: Any, result: Any, *___: Any) -> Emitted:
     """`transpose(source, at, stride, result, at, stride)` copies a 16 x 16 tile, transposed.
 
-    An array of bytes is taken as 32-bit words, with its places still counted in bytes.
+    The two must not overlap. An array of bytes is taken as 32-bit words, with its places still
+    counted in bytes.
     """
+    # Loads put 128-bit pieces in their places, and shuffles stay within a piece. Few rows are
+    # held at once, so they fit AVX2's registers.
+    side = 4 if source.dtype == types.uint8 else 128 // source.dtype.bitwidth
 
     def generate(context: Any, builder: Any, *values: Any) -> None:
-        pointers = (_row_pointer(context, builder, source, values[:3], i) for i in range(LANES))
-        rows = [builder.load(pointer, align=1) for pointer in pointers]
-        transposed = _transposed_bytes if source.dtype == types.int8 else _transposed_words
-        for column, row in enumerate(transposed(builder, rows)):  # in order, as rows may overlap
-            builder.store(row, _row_pointer(context, builder, result, values[3:], column), align=1)
+        for left in range(0, LANES, side):
+            pieces = [
+                builder.load(
+                    _row_pointer(context, builder, source, values[:3], i, left, side), align=1
+                )
+                for i in range(LANES)
+            ]
+            rows = [_joined(builder, pieces[i::side]) for i in range(side)]
+            # In order, as the result's rows may overlap one another.
+            for column, row in enumerate(_transposed_squares(builder, rows), left):
+                builder.store(
+                    row, _row_pointer(context, builder, result, values[3:], column), align=1
+                )
 
     return types.none, generate
 

@@ -1,4 +1,4 @@
-"""The kernels that encode and decode a range of blocks. Each is built for one format."""
+"""The kernels that encode, decode and measure a range of blocks. Each is built for one format."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,7 @@ from nqk._kernels.blocks.statistics import sum_of_squares, with_row_variance
 from nqk._kernels.blocks.streamed import batch_encoder
 from nqk._kernels.blocks.tiles import WORDS, lane_items, load_blocks, load_tile, store_blocks
 from nqk._kernels.floats import itemsize_of, to_stored, to_working
+from nqk._kernels.measure import PIECE, RUN, add_run, no_sums, store_sums
 from nqk._runtime.arithmetic import absolute, bitcast, convert, maximum, select, splat
 from nqk._runtime.bitfields import bit_mover
 from nqk._runtime.jit import inline, kernel, specialized
@@ -128,28 +129,56 @@ def encoder(format: str, weighted: bool) -> Callable[..., tuple[int, float]]:
     return encode
 
 
-@specialized
-def decoder(format: str) -> Callable[..., bool]:
-    """`decode` returns true if a finite value overflowed the output's type."""
+def _batch_decoder(format: str) -> Callable[..., None]:
+    """A helper that restores 16 blocks, from block `first`, as float32."""
     recipe = RECIPES[format]
     scheme, block_bytes, unfold = recipe.scheme, recipe.block_bytes, recipe.unfold
     steps, levels, size, sub = recipe.steps, recipe.levels, scheme.size, scheme.sub
     unpack = bit_mover(move.reversed() for move in recipe.layout)
 
-    def decode(data: Array, out: Array, start: int, stop: int) -> bool:
-        square, blocks = scratch(256, np.float32), scratch(TILE, np.float32)
+    def decode_batch(data: Array, first: int, blocks: Array) -> None:
+        square = scratch(256, np.float32)
         fields, words = scratch(FIELDS, np.int32), scratch(WORDS, np.int32)
-        overflowed = lane_numbers(np.int32) < 0
+        load_blocks(data, block_bytes, first, words)
+        unpack(words, fields)
+        unfold(fields)
+        for column in range(0, size, LANES):
+            scale, offset = steps(fields, column // sub, scheme)
+            for i in range(LANES):
+                values = scale * levels(row(fields, column + i), scheme)
+                set_row(square, i, values - offset if scheme.has_minimum else values)
+            transpose(square, 0, LANES, blocks, column, size)
+
+    return inline(decode_batch)
+
+
+@specialized
+def comparer(format: str) -> Callable[..., None]:
+    """`measure.compare_pieces` for blocks, whose restored values never leave the cache."""
+    decode_batch, size = _batch_decoder(format), RECIPES[format].scheme.size
+
+    def compare(original: Array, data: Array, table: Array, start: int, stop: int) -> None:
+        blocks = scratch(TILE, np.float32)
+        for piece in range(start, stop):
+            sums, end = no_sums(), min((piece + 1) * PIECE, len(original))
+            for first in range(piece * PIECE, end, LANES * size):
+                decode_batch(data, first // size, blocks)
+                for at in range(0, min(LANES * size, end - first), RUN):
+                    sums = add_run(original, first + at, blocks, at, end - first - at, sums)
+            store_sums(table, piece, sums)
+
+    return compare
+
+
+@specialized
+def decoder(format: str) -> Callable[..., bool]:
+    """`decode` returns true if a finite value overflowed the output's type."""
+    decode_batch, size = _batch_decoder(format), RECIPES[format].scheme.size
+
+    def decode(data: Array, out: Array, start: int, stop: int) -> bool:
+        blocks, overflowed = scratch(TILE, np.float32), lane_numbers(np.int32) < 0
         for first in range(start, stop, LANES):
-            load_blocks(data, block_bytes, first, words)
-            unpack(words, fields)
-            unfold(fields)
-            for column in range(0, size, LANES):
-                scale, offset = steps(fields, column // sub, scheme)
-                for i in range(LANES):
-                    values = scale * levels(row(fields, column + i), scheme)
-                    set_row(square, i, values - offset if scheme.has_minimum else values)
-                transpose(square, 0, LANES, blocks, column, size)
+            decode_batch(data, first, blocks)
             for at in range(0, min(LANES, stop - first) * size, LANES):
                 values = load(blocks, at)
                 stored = to_stored(values, out)
