@@ -5,7 +5,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from nqk._api.arrays import FLOAT32, Array, first_index, source, target
+from nqk._api.arrays import FLOAT32, Array, clean, first_index, source, target
+from nqk._api.bands import in_clean_bands
 from nqk._api.error import squared_error
 from nqk._api.results import BlockTensor
 from nqk._api.values import largest_magnitude, refuse_non_finite
@@ -61,6 +62,10 @@ def _encode(x: Array, row: BlockFormat, importance: Array | None, data: Array) -
         cost=row.block_size * (_SEARCH_COST if searches else 1),
         multiple=4 * LANES,
     )
+    return _combined(results)
+
+
+def _combined(results: list[tuple[int, float]]) -> tuple[int, float]:
     fault = next((block for block, _ in results if block != NO_FAULT), NO_FAULT)
     return fault, max((largest for _, largest in results), default=0.0)
 
@@ -130,16 +135,25 @@ def _loss_without_global_scale(x: Array, data: Array, largest: float) -> str | N
 def quantize_blocks(
     x: Array, row: BlockFormat, importance: Array | None = None, name: str = "x"
 ) -> BlockTensor:
+    """`x` may be in any memory order."""
     data = np.empty(byte_shape(x.shape, row, name), np.uint8)
     weights = None if importance is None else _float32_importance(importance, row)
+
+    def encode_band(band: Array, first: int) -> tuple[int, float]:
+        block = first // row.block_size
+        part = target(data)[block * row.block_bytes :][
+            : band.size // row.block_size * row.block_bytes
+        ]
+        fault, largest = _encode(band, row, None, part)
+        return NO_FAULT if fault == NO_FAULT else block + fault, largest
+
     if x.size:
-        fault, largest = (
-            _encode(x, row, None, data)
-            if weights is None
-            else _encode_weighted(x, row, weights, data)
-        )
+        if weights is None:
+            fault, largest = _combined(in_clean_bands(encode_band, x))
+        else:
+            fault, largest = _encode_weighted(clean(x), row, weights, data)
         if fault != NO_FAULT:
-            refuse_block(x, row, fault, name)
+            refuse_block(clean(x), row, fault, name)
         if row.name == "nvfp4" and (loss := _loss_without_global_scale(x, data, largest)):
             message = f'{loss}; the format "fp4:16:fp8" is NVFP4 with a second level of scales'
             warnings.warn(message, QuantizationWarning, stacklevel=_CALLER_OF_QUANTIZE)

@@ -20,6 +20,7 @@ from nqk._api.arrays import (
     source,
     target,
 )
+from nqk._api.bands import for_each_element
 from nqk._api.encodings import encoding_of, holds_nan
 from nqk._api.output import Output
 from nqk._api.rounding import CAST_MODES, mode_and_seed
@@ -52,7 +53,7 @@ def _small_cast(x: object, dtype: Any, saturate: bool) -> Array | None:
     if wanted is None or not (flags.c_contiguous and flags.aligned and x.dtype.metadata is None):
         return None
     result = np.empty(x.shape, wanted)
-    cast_nearest(source(x), None, target(result), None, saturate, 0, x.size)
+    cast_nearest(source(x), None, target(result), None, saturate, 0, 0, x.size)
     return result
 
 
@@ -105,11 +106,15 @@ def cast(
     output = Output(out, values.shape, row.dtype, x)
     if not holds_nan(row) and (given or largest_magnitude(values := clean(values)) == math.inf):
         refuse_first(values, np.isnan, "x", f"which has no {row.name} code")
-    values, result = output.clean_pair(values, by_position=mode == STOCHASTIC)
-    encodings = given and encoding_of(given), encoding_of(row)
-    arguments = source(values), encodings[0], target(result), encodings[1], bool(saturate)
-    if mode == HALF_EVEN or result.itemsize >= max(values.itemsize, FLOAT32.itemsize):
-        parallel_for(cast_nearest, values.size, *arguments, multiple=4 * LANES)
+    values = output.in_order(values, by_position=mode == STOCHASTIC)
+    arguments = (
+        given and encoding_of(given),
+        target(output.buffer),
+        encoding_of(row),
+        bool(saturate),
+    )
+    if mode == HALF_EVEN or row.dtype.itemsize >= max(values.itemsize, FLOAT32.itemsize):
+        for_each_element(cast_nearest, values, output.buffer, *arguments)
     else:
-        parallel_for(cast_directed, values.size, *arguments, mode, word, multiple=4 * LANES)
+        for_each_element(cast_directed, values, output.buffer, *arguments, mode, word)
     return output.deliver()

@@ -50,7 +50,7 @@ class LowRankProduct:
                 if finish:
                     finish(sums, first_row + top)
                 arrays = source(np.ascontiguousarray(sums)), None, target(out[top : top + WIDTH])
-                cast_nearest(*arrays, None, False, 0, given.size)
+                cast_nearest(*arrays, None, False, 0, 0, given.size)
             self._spare.put(scratch)
 
         parallel_for(add_rows, len(values), cost=4 * values.shape[1], multiple=WIDTH)

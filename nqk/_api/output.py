@@ -111,17 +111,13 @@ class Output:
             self.buffer, self._destination = np.empty(result.shape, self.buffer.dtype), result
         return order
 
-    def clean_pair(self, x: Array, *, by_position: bool) -> tuple[Array, Array]:
-        """The input and the result, for an elementwise kernel that can work in place.
+    def in_order(self, x: Array, *, by_position: bool) -> Array:
+        """The input of an elementwise kernel, with its axes in the order of `buffer`'s.
 
         Unless a result depends on its position, arrays in one memory order need no copy.
         """
-        if not by_position and (order := self.reorder_for(x)):
-            x = x.transpose(order)
-        if is_clean(x) or x.dtype.type is not self.buffer.dtype.type:
-            return clean(x), self.buffer
-        copy_bits(self.buffer, x)
-        return self.buffer, self.buffer
+        order = None if by_position else self.reorder_for(x)
+        return x.transpose(order) if order else x
 
     def deliver(self) -> Array:
         if self._destination is not None:

@@ -81,7 +81,7 @@ def quantize(
     if isinstance(row, BlockFormat):
         refuse_fixed_options(row, block, symmetric, scale_dtype)
         checked_global_scale(global_scale, FLOAT32)
-        return quantize_blocks(clean(values), row, weights)
+        return quantize_blocks(values, row, weights)
     dtype = scale_type(scale_dtype, row)
     global_scale = checked_global_scale(global_scale, dtype)
     if not (isinstance(row, MinifloatFormat) and dtype.itemsize == 1):

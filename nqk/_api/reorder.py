@@ -1,7 +1,9 @@
 """Copying an array into another memory order or byte order, on every thread."""
 
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -53,7 +55,7 @@ def _as_integers(array: Array) -> Array:
     return array.view(np.dtype(f"i{array.itemsize}").newbyteorder(array.dtype.byteorder))
 
 
-def _nearest_first(axes: list[_Axis]) -> list[int]:
+def _nearest_first(axes: Sequence[_Axis]) -> list[int]:
     """By the distance between neighbours in the source. Of equals, the later axis comes first."""
     distances = [abs(axis.source_step) or math.inf for axis in axes]  # A broadcast axis has none.
     return sorted(range(len(axes) - 1, -1, -1), key=distances.__getitem__)
@@ -82,7 +84,7 @@ def _copy_with_numpy(result: Array, source: Array) -> None:
     parallel_for(copy, len(source), cost=source.size // len(source))
 
 
-def _box(axes: list[_Axis], source_run: int, result_run: int) -> list[int]:
+def _box(axes: Sequence[_Axis], source_run: int, result_run: int) -> list[int]:
     """A box's sides, so that it holds runs of neighbours in each of the two arrays."""
     sides = [1] * len(axes)
     in_result = range(len(axes) - 1, -1, -1)
@@ -96,33 +98,42 @@ def _box(axes: list[_Axis], source_run: int, result_run: int) -> list[int]:
     return sides
 
 
-def _flat(array: Array) -> tuple[Array, int]:
-    """All the memory that an array spans, and the place of its first element in that."""
+def _flat(array: Array) -> Array:
+    """All the memory that an array spans."""
     reaches = [
         (n - 1) * s // array.itemsize for n, s in zip(array.shape, array.strides, strict=True)
     ]
     rising = array[tuple(slice(None, None, -1 if reach < 0 else 1) for reach in reaches)]
     flat = as_strided(rising, (sum(map(abs, reaches)) + 1,), (array.itemsize,))
-    return flat.view(f"i{array.itemsize}"), -sum(min(reach, 0) for reach in reaches)
+    return flat.view(f"i{array.itemsize}")
 
 
-def _copy_in_boxes(result: Array, source: Array, axes: list[_Axis]) -> None:
+@functools.lru_cache(maxsize=32)
+def _boxes(
+    axes: tuple[_Axis, ...], itemsize: int
+) -> tuple[Callable[..., None], int, int, tuple[Any, ...]]:
+    """The kernel for these axes, the count of boxes, the cost of one, and the kernel's tables."""
     down, last = _nearest_first(axes)[0], len(axes) - 1
     is_wide = min(axes[down].length, axes[last].length) >= LANES
     transposes = down != last and axes[last].result_step == 1 and is_wide
-    run = max(_SOURCE_RUN_BYTES // source.itemsize if transposes else 0, _LEAST_SOURCE_RUN)
+    run = max(_SOURCE_RUN_BYTES // itemsize if transposes else 0, _LEAST_SOURCE_RUN)
     sides = _box(axes, run, RESULT_RUN if transposes else LANES)
     if transposes:
         sides[down], sides[last] = min(sides[down], run), min(sides[last], RESULT_RUN)
         assert min(sides[down], sides[last]) >= LANES  # or the kernel would leave its arrays
-    (read, source_first), (written, result_first) = _flat(source), _flat(result)
-    read.setflags(write=False)
     along = down if transposes else max(range(len(axes)), key=sides.__getitem__)
-    places = np.array([[source_first, result_first]])
+    # A negative step puts the first element after others.
+    places = np.sum([(1 - a.length) * np.minimum(a[1:], 0) for a in axes], axis=0, keepdims=True)
     for number, (axis, side) in enumerate(zip(axes, sides, strict=True)):
         if number != along and not (transposes and number == last):
             places = (places[:, None] + np.outer(range(side), axis[1:])).reshape(-1, 2)
     table = np.array([(a.length, side, *a[1:]) for a, side in zip(axes, sides, strict=True)])
-    boxes = math.prod(-(-axis.length // side) for axis, side in zip(axes, sides, strict=True))
-    kernel, cost = box_transposer(run) if transposes else copy_boxes, 2 * math.prod(sides)
-    parallel_for(kernel, boxes, read, written, table, *places.T.copy(), along, cost=cost)
+    count = math.prod(-(-axis.length // side) for axis, side in zip(axes, sides, strict=True))
+    kernel = box_transposer(run) if transposes else copy_boxes
+    return kernel, count, 2 * math.prod(sides), (table, *places.T.copy(), along)
+
+
+def _copy_in_boxes(result: Array, source: Array, axes: Sequence[_Axis]) -> None:
+    kernel, count, cost, tables = _boxes(tuple(axes), source.itemsize)
+    (read := _flat(source)).setflags(write=False)
+    parallel_for(kernel, count, read, _flat(result), *tables, cost=cost)

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nqk._api.arrays import Array, floats_in_any_order, source, target
+from nqk._api.arrays import Array, floats_in_any_order, target
+from nqk._api.bands import for_each_element
 from nqk._api.output import Output
 from nqk._errors import unknown_name, whole_number
 from nqk._kernels.rounding import MODES, STOCHASTIC, round_range
 from nqk._runtime.float_mode import in_standard_float_mode
-from nqk._runtime.parallel import parallel_for
-from nqk._runtime.vector import LANES
 
 CAST_MODES = ("half_even", "toward_zero", "stochastic")
 
@@ -45,7 +44,6 @@ def round(
     number, word = mode_and_seed(mode, seed, MODES)
     values = floats_in_any_order(x, "x")
     output = Output(out, values.shape, np.dtype(values.dtype.type), x)
-    values, result = output.clean_pair(values, by_position=number == STOCHASTIC)
-    arrays = source(values), target(result)
-    parallel_for(round_range, values.size, *arrays, number, word, multiple=4 * LANES)
+    values = output.in_order(values, by_position=number == STOCHASTIC)
+    for_each_element(round_range, values, output.buffer, target(output.buffer), number, word)
     return output.deliver()

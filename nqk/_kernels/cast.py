@@ -1,4 +1,7 @@
-"""Casts between float formats. An `Encoding` argument is None unless it is a minifloat's."""
+"""Casts between float formats. An `Encoding` argument is None unless it is a minifloat's.
+
+A kernel's `x` is the input from its element `first` on, and its `out` is the whole result.
+"""
 
 from typing import Any
 
@@ -61,6 +64,7 @@ def cast_nearest(
     out: Array,
     target: Encoding | None,
     saturate: bool,
+    first: int,
     start: int,
     stop: int,
 ) -> None:
@@ -68,7 +72,7 @@ def cast_nearest(
     for at in range(start, stop, WIDE):
         fetch_stream(x, at, WIDE)
         values = exactly(load_lanes(WIDE, x, at, stop - at), source)
-        stream(out, at, nearest(values, out, target, saturate), stop - at)
+        stream(out, first + at, nearest(values, out, target, saturate), stop - at)
 
 
 @inline
@@ -128,6 +132,7 @@ def cast_directed(
     saturate: bool,
     mode: int,
     seed: int,
+    first: int,
     start: int,
     stop: int,
 ) -> None:
@@ -135,4 +140,5 @@ def cast_directed(
     for at in range(start, stop, WIDE):
         fetch_stream(x, at, WIDE)
         values = exactly(load_lanes(WIDE, x, at, stop - at), source)
-        stream(out, at, directed(values, out, target, saturate, mode, seed, at), stop - at)
+        codes = directed(values, out, target, saturate, mode, seed, first + at)
+        stream(out, first + at, codes, stop - at)

@@ -58,8 +58,11 @@ def rounded(values: Vector, mode: int, seed: int, at: int) -> Vector:
 
 
 @kernel
-def round_range(x: Array, out: Array, mode: int, seed: int, start: int, stop: int) -> None:
+def round_range(
+    x: Array, out: Array, mode: int, seed: int, first: int, start: int, stop: int
+) -> None:
+    """`x` is the input from its element `first` on, and `out` is the whole result."""
     for at in range(start, stop, WIDE):
         fetch_stream(x, at, WIDE)
         values = to_working(load_lanes(WIDE, x, at, stop - at))
-        stream_floats(out, at, rounded(values, mode, seed, at), stop - at)
+        stream_floats(out, first + at, rounded(values, mode, seed, first + at), stop - at)

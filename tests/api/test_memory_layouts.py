@@ -1,6 +1,8 @@
 """However an array lies in memory, the result is that of a clean copy; and the rules for `out`."""
 
 import dataclasses
+import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import pytest
 import nqk
 from tests import reference
 from tests.support.cases import hessian_of, weights
-from tests.support.compare import assert_same
+from tests.support.compare import assert_same, threads
 
 
 def strided(x):
@@ -119,6 +121,39 @@ def test_a_transposed_input_of_several_bands(block, monkeypatch):
     x[5, 2] = np.nan
     with pytest.raises(nqk.QuantizationError, match=r"\(5, 2\)"):
         nqk.quantize(x, "uint4", block=block)
+
+
+@each_layout
+@pytest.mark.parametrize("shape", [(37, 96), (37 * 96,), (5, 7, 96), (1, 37 * 96)], ids=str)
+def test_an_input_that_is_copied_in_bands(shape, lay, monkeypatch):
+    monkeypatch.setattr("nqk._api.bands._BAND", 500)
+    monkeypatch.setattr("nqk._api.bands._LEAST_RUN_BYTES", 16)
+    x = weights(shape) * np.float32(50)
+    for function, arguments, options in (
+        ("round", ["floor"], {}),
+        ("round", ["stochastic"], {"seed": 3}),
+        ("cast", ["float16"], {}),
+        ("cast", ["bfloat16"], {"rounding": "stochastic", "seed": 3}),
+    ):
+        found = getattr(nqk, function)(lay(x), *arguments, **options)
+        assert_same(found, getattr(reference, function)(x, *arguments, **options))
+    assert_same(nqk.quantize(lay(x), "q8_0").data, nqk.quantize(x, "q8_0").data)
+    x.flat[[2000, 3000]] = 1e30
+    index = tuple(map(int, np.unravel_index(2000 // 32 * 32, shape)))
+    with pytest.raises(nqk.QuantizationError, match=re.escape(f"starts at index {index}")):
+        nqk.quantize(lay(x), "q8_0")
+
+
+def test_a_strided_input_is_not_copied_whole():
+    x, out = strided(np.ones((4096, 4096), np.float32)), np.empty((4096, 4096), np.float16)
+    nqk.cast(x[:1], "float16")
+    with threads(2):
+        tracemalloc.start()
+        nqk.cast(x, "float16", out=out)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < x.nbytes / 4
+    assert (out == 1).all()
 
 
 def test_a_memory_map(tmp_path):

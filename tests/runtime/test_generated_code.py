@@ -18,8 +18,8 @@ FLOATS, BYTES, WORDS = (np.ones(64, dtype) for dtype in (np.float32, np.uint8, n
 TABLE = layout_of((64,), (32,)).table
 GRID = IntegerGrid(0, 15, False)
 FLOAT32_LOOPS = {
-    "round": (rounding.round_range, source(FLOATS), FLOATS, 0, 0),
-    "cast": (cast.cast_nearest, source(FLOATS), None, WORDS, None, False),
+    "round": (rounding.round_range, source(FLOATS), FLOATS, 0, 0, 0),
+    "cast": (cast.cast_nearest, source(FLOATS), None, WORDS, None, False, 0),
     "encode": (affine.encode_range, FLOATS, FLOATS, BYTES, BYTES, TABLE, GRID),
     "decode": (affine.decode_range, BYTES, FLOATS, BYTES, FLOATS, TABLE, GRID, True),
     "factor": (factor_step, FLOATS, FLOATS, 1),
@@ -36,7 +36,7 @@ def compiled_afresh(entry, *arguments):
 @pytest.mark.skipif(not target.IS_X86, reason="only x86-64 streams")
 @pytest.mark.parametrize("out", [WORDS, WORDS.view(np.int16)], ids=["bfloat16", "float16"])
 def test_casts_keep_their_streaming_stores(out):
-    fresh, signature = compiled_afresh(cast.cast_nearest, source(FLOATS), None, out, None, False)
+    fresh, signature = compiled_afresh(cast.cast_nearest, source(FLOATS), None, out, None, False, 0)
     assert "movnt" in fresh.inspect_asm(signature)
 
 

@@ -19,7 +19,9 @@ def test_the_setting_took_effect():
     if target == "bounds":
         room = np.zeros(2 * len(FLOATS), np.uint16)
         with pytest.raises(IndexError, match="vector out of bounds"):
-            cast_nearest(source(FLOATS), None, room[: len(FLOATS) - 1], None, False, 0, len(FLOATS))
+            cast_nearest(
+                source(FLOATS), None, room[: len(FLOATS) - 1], None, False, 0, 0, len(FLOATS)
+            )
         return
-    fresh, signature = compiled_afresh(cast_nearest, source(FLOATS), None, WORDS, None, False)
+    fresh, signature = compiled_afresh(cast_nearest, source(FLOATS), None, WORDS, None, False, 0)
     assert set(re.findall(r"%([xyz]mm)\d", fresh.inspect_asm(signature))) == REGISTERS[target]
