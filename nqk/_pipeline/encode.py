@@ -175,8 +175,11 @@ def _kernels_dtype(kind: StoredType) -> "np.dtype[Any]":
     return kind.dtype if kind.dtype and kind.is_float else np.dtype(np.float32)
 
 
-def rehearsals(steps: Iterable[Step]) -> Iterator[Rehearsal]:
-    """Warm-up calls that compile the kernels that the steps need, slowest first."""
+def rehearsals(steps: Iterable[Step], *, for_trials: bool = False) -> Iterator[Rehearsal]:
+    """Warm-up calls that compile the kernels that the steps need, slowest first.
+
+    A trial of a type restores its weights, where an `Encoder` only measures their error.
+    """
     kinds = dict.fromkeys(
         (step.storage, _kernels_dtype(step.tensor.type), bool(step.importance))
         for step in steps
@@ -186,7 +189,7 @@ def rehearsals(steps: Iterable[Step]) -> Iterator[Rehearsal]:
     for kind in sorted(kinds, key=lambda kind: -kind[0].row_multiple):
         yield partial(_warm_encoder, *kind)
     for storage, dtype in dict.fromkeys(kind[:2] for kind in kinds if not kind[0].is_cast):
-        yield partial(_warm_measure, storage.format, dtype)
+        yield partial(_warm_measure, storage.format, dtype, for_trials)
 
 
 def _warm_encoder(storage: Storage, dtype: "np.dtype[Any]", has_importance: bool) -> None:
@@ -199,9 +202,12 @@ def _warm_encoder(storage: Storage, dtype: "np.dtype[Any]", has_importance: bool
         storage.quantize(x, np.ones(x.shape[1], np.float32) if has_importance else None)
 
 
-def _warm_measure(format: Format, dtype: "np.dtype[Any]") -> None:
-    if isinstance(format, BlockFormat):
-        block = nqk.BlockTensor(np.zeros(format.block_bytes, np.uint8), format.name)
-        _error_sums(np.ones(format.block_size, dtype), block)
-    else:
+def _warm_measure(format: Format, dtype: "np.dtype[Any]", for_trials: bool) -> None:
+    if not isinstance(format, BlockFormat):
         _error_sums(np.ones(1, dtype), np.ones(1, np.float32))
+        return
+    block = nqk.BlockTensor(np.zeros(format.block_bytes, np.uint8), format.name)
+    if for_trials:
+        nqk.dequantize(block)
+    else:
+        _error_sums(np.ones(format.block_size, dtype), block)

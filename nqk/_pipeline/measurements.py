@@ -154,7 +154,7 @@ def _costs(
     container: MixedContainer, choices: Sequence[Sequence[Step]], calibration: "Calibration | None"
 ) -> Iterator[tuple[str, dict[str, float]]]:
     if container.request.compiles_ahead:
-        compile_together(rehearsals(step for own in choices for step in own))
+        compile_together(rehearsals((step for own in choices for step in own), for_trials=True))
     measured = calibration.backward_pass() if calibration else None
     weights = _TRIED_WITH_CALIBRATION if calibration else _TRIED_WEIGHTS
     for done, own in enumerate(choices, 1):

@@ -130,7 +130,7 @@ def test_the_command_says_once_that_it_compiles_and_rehearses_just_what_it_needs
     cold, warm = run(command=[sys.executable, "-c", program]), run()
     assert (cold.status, cold.err, cold.has_compiled) == (0, "", True)
     assert (warm.status, warm.err, warm.has_compiled) == (0, "", False)
-    assert len(list(kernels.rglob("*.bin"))) == 3
+    assert len(list(kernels.rglob("*.bin"))) == 2
 
 
 def test_the_command_says_when_kernels_cannot_be_kept(capsys, monkeypatch):
