@@ -33,7 +33,8 @@ _SEARCH_STEP = 1 << 20
 
 def _from_torch(tensor: Any, torch: Any) -> Array:
     if tensor.device.type != "cpu":
-        raise ValueError(f"the tensor is on {tensor.device}; move it with .cpu()")
+        advice = "load its values first" if tensor.is_meta else "move it with .cpu()"
+        raise ValueError(f"the tensor is on {tensor.device}; {advice}")
     tensor = tensor.detach().resolve_conj().resolve_neg()
     extension_type = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)
     if extension_type is None:
@@ -103,6 +104,11 @@ def floats_in_any_order(value: object, name: str) -> Array:
     if array.dtype.kind in "iu" and is_plain_python(value):
         return array.astype(FLOAT64)
     if (dtype := native(array.dtype)) not in FLOATS:
+        if dtype.kind in "OSU" and not isinstance(value, np.ndarray):
+            raise TypeError(
+                f"{name} must be an array of floats, not {type(value).__name__};"
+                " pass one tensor at a time, or a model's file to nqk.quantize_file"
+            )
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {dtype}")
     return array
 

@@ -3,14 +3,13 @@
 import numpy as np
 
 from nqk._kernels.floats import fetch_stream, load_floats, working_type
-from nqk._runtime.arithmetic import absolute, convert, maximum, select, splat
+from nqk._runtime.arithmetic import absolute, convert, fma, maximum, select, splat
 from nqk._runtime.jit import inline, kernel
-from nqk._runtime.lanes import any_lane, greatest_lane, lane
+from nqk._runtime.lanes import greatest_lane, lane
 from nqk._runtime.memory import Array
 from nqk._runtime.vector import LANES, Vector
 
-PIECE, RUN = 1 << 16, 512  # elements
-_TINY = 2.0**-60  # Smaller sums of squares may have lost their errors to underflow.
+PIECE = 1 << 16
 _Sums = tuple[Vector, Vector, Vector]
 
 
@@ -26,17 +25,17 @@ def largest_magnitude(x: Array, start: int, stop: int) -> float:
 
 
 @inline
-def _run_sums(
-    original: Array, first: int, restored: Array, at: int, count: int, zero: Vector
+def _compared(
+    original: Array, first: int, restored: Array, at: int, count: int, sums: _Sums
 ) -> _Sums:
-    """In the type of `zero`."""
-    errors = squares = largest = zero
-    for i in range(0, count, LANES):
-        values = convert(load_floats(original, first + i, count - i), zero)
-        error = values - convert(load_floats(restored, at + i, count - i), zero)
-        errors, squares = errors + error * error, squares + values * values
-        largest = maximum(absolute(error), largest)
-    return convert(errors, np.float64), convert(squares, np.float64), convert(largest, np.float64)
+    errors, squares, largest = sums
+    values = convert(load_floats(original, first, count), np.float64)
+    error = values - convert(load_floats(restored, at, count), np.float64)
+    return (
+        fma(error, error, errors),
+        fma(values, values, squares),
+        maximum(absolute(error), largest),
+    )
 
 
 @inline
@@ -46,16 +45,14 @@ def no_sums() -> _Sums:
 
 
 @inline
-def add_run(
-    original: Array, first: int, restored: Array, at: int, count: int, sums: _Sums
-) -> _Sums:
-    """Adds up to `RUN` elements. They are summed in float32, unless they leave its range."""
-    run = no_sums()
-    if count >= RUN:  # A constant count spares the loads their masks.
-        run = _run_sums(original, first, restored, at, RUN, working_type(original))
-    if not any_lane(run[1] > _TINY) or any_lane(~(run[0] + run[1] < np.inf)):
-        run = _run_sums(original, first, restored, at, min(count, RUN), splat(0, np.float64))
-    return sums[0] + run[0], sums[1] + run[1], maximum(run[2], sums[2])
+def add_run(original: Array, first: int, restored: Array, count: int, sums: _Sums) -> _Sums:
+    """Compares `count` elements of `original`, from `first` on, with the first of `restored`."""
+    whole = count - count % LANES
+    for at in range(0, whole, LANES):
+        sums = _compared(original, first + at, restored, at, LANES, sums)
+    if whole < count:
+        sums = _compared(original, first + whole, restored, whole, count - whole, sums)
+    return sums
 
 
 @inline
@@ -70,7 +67,6 @@ def store_sums(table: Array, piece: int, sums: _Sums) -> None:
 @kernel
 def compare_pieces(original: Array, restored: Array, table: Array, start: int, stop: int) -> None:
     for piece in range(start, stop):
-        sums, end = no_sums(), min((piece + 1) * PIECE, len(original))
-        for at in range(piece * PIECE, end, RUN):
-            sums = add_run(original, at, restored, at, end - at, sums)
-        store_sums(table, piece, sums)
+        first = piece * PIECE
+        count = min(PIECE, len(original) - first)
+        store_sums(table, piece, add_run(original, first, restored[first:], count, no_sums()))

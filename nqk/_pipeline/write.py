@@ -129,7 +129,10 @@ class _Task:
 
 def _run_task(version: str, arguments: bytes) -> Tally:
     if version != nqk.__version__:
-        raise ValueError(f"a worker has nqk {nqk.__version__}, and this run needs {version}")
+        raise ValueError(
+            f"a worker has nqk {nqk.__version__}, and this run needs {version};"
+            " install that on every worker"
+        )
     return write_tensor(*pickle.loads(arguments))
 
 
@@ -172,4 +175,7 @@ def _wait_for(get: Callable[..., _T], executor: Any) -> _T:
             return get(timeout=_SECONDS_WITHOUT_WORKERS / 4)
         if not is_remote_cluster or executor.nthreads():
             last_seen = time.monotonic()
-    raise ValueError(f"the Dask cluster has had no workers for {_SECONDS_WITHOUT_WORKERS} seconds")
+    raise ValueError(
+        f"the Dask cluster has had no workers for {_SECONDS_WITHOUT_WORKERS} seconds;"
+        " start some, and run this again"
+    )

@@ -90,7 +90,10 @@ def writable_folder() -> Path:
         except OSError as error:
             refusals.append(f"{folder.parent} ({error.strerror})")
     if not refusals:
-        raise OSError("kernels cannot be cached: nqk's source files are missing or have changed")
+        raise OSError(
+            "kernels cannot be cached: nqk's source files are missing or have changed;"
+            " run this again, or reinstall nqk"
+        )
     raise OSError(
         f"kernels cannot be cached in {' or '.join(refusals)};"
         " set NQK_CACHE_DIR to a writable folder"
@@ -119,7 +122,10 @@ def check_all_saved() -> None:
     """Raise if a kernel could not be written. Ordinary calls do without the cache."""
     folder = writable_folder()
     if _unsaved:
-        raise OSError(f"a kernel could not be cached in {folder.parent} ({_unsaved.strerror})")
+        raise OSError(
+            f"a kernel could not be cached in {folder.parent} ({_unsaved.strerror});"
+            " make room there, or set NQK_CACHE_DIR to another folder"
+        )
 
 
 def _read(path: Path) -> bytes | None:

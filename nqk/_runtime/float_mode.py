@@ -62,7 +62,10 @@ def in_standard_float_mode(
         if _mode_is_standard():
             return function(*arguments, **options)
         if not (target.IS_X86 or target.IS_ARM):
-            raise RuntimeError("this thread flushes subnormals or does not round to nearest")
+            raise RuntimeError(
+                "this thread flushes subnormals or does not round to nearest;"
+                " restore the default mode, as torch.set_flush_denormal(False) does"
+            )
         before = _exchange_mode(_STANDARD_MODE)
         try:
             return function(*arguments, **options)

@@ -117,5 +117,5 @@ def test_tinytorch_answers_with_plain_tensors(values, form):
 
 
 def test_a_tensor_that_is_not_on_the_cpu_is_refused():
-    with pytest.raises(ValueError, match=r"is on meta; move it with \.cpu"):
+    with pytest.raises(ValueError, match="is on meta; load its values"):
         nqk.quantize(torch.empty(4, 4, device="meta"), "int8")

@@ -86,3 +86,9 @@ def test_bad_arguments(model, arguments, step):
 def test_text_in_place_of_its_file(model):
     with pytest.raises(nqk.CheckpointError, match="takes a local file's name"):
         nqk.quantize_file(model, "out.gguf", "Q8_0", calibrate="Some text. " * 99)
+
+
+@pytest.mark.parametrize("given", [{"weight": [1.0]}, "model.gguf", object()])
+def test_a_whole_model_is_no_array(given):
+    with pytest.raises(TypeError, match=rf"not {type(given).__name__}; .*nqk.quantize_file"):
+        nqk.quantize(given, "int8")

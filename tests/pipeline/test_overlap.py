@@ -124,12 +124,3 @@ def test_a_failed_early_sync_fails_the_run(tmp_path, monkeypatch):
 def test_the_error_of_blocks_is_that_of_their_values(format, rows, dtype):
     q = nqk.quantize(x := np.asarray(weights((rows, 256)), dtype), format)
     assert squared_error_of_blocks(x, q) == squared_error(x, nqk.dequantize(q, dtype="float64"))
-
-
-@pytest.mark.parametrize("size", [1e-36, 1e-20, 1e-9, 1, 1e18, 1e36])
-def test_the_error_is_right_where_squares_leave_float32(size):
-    x = (np.random.default_rng(0).standard_normal(70_001) * size).astype(np.float32)
-    restored = nqk.cast(x, "bfloat16")
-    errors, exact = x.astype(np.float64) - restored.astype(np.float64), x.astype(np.float64)
-    expected = errors @ errors, exact @ exact, np.abs(errors).max()
-    assert squared_error(x, restored) == pytest.approx(expected, rel=1e-6, abs=0)

@@ -10,7 +10,7 @@ from nqk._kernels.blocks.statistics import sum_of_squares, with_row_variance
 from nqk._kernels.blocks.streamed import batch_encoder
 from nqk._kernels.blocks.tiles import WORDS, lane_items, load_blocks, load_tile, store_blocks
 from nqk._kernels.floats import itemsize_of, to_stored, to_working
-from nqk._kernels.measure import PIECE, RUN, add_run, no_sums, store_sums
+from nqk._kernels.measure import PIECE, add_run, no_sums, store_sums
 from nqk._runtime.arithmetic import absolute, bitcast, convert, maximum, select, splat
 from nqk._runtime.bitfields import bit_mover
 from nqk._runtime.jit import inline, kernel, specialized
@@ -163,8 +163,7 @@ def comparer(format: str) -> Callable[..., None]:
             sums, end = no_sums(), min((piece + 1) * PIECE, len(original))
             for first in range(piece * PIECE, end, LANES * size):
                 decode_batch(data, first // size, blocks)
-                for at in range(0, min(LANES * size, end - first), RUN):
-                    sums = add_run(original, first + at, blocks, at, end - first - at, sums)
+                sums = add_run(original, first, blocks, min(LANES * size, end - first), sums)
             store_sums(table, piece, sums)
 
     return compare
