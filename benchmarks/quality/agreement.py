@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import nqk
 from benchmarks.publish.pages import Rows, add_publish_flag, settings, table
-from benchmarks.quality.runs import Runs, run
+from benchmarks.quality.runs import Runs
 from benchmarks.quality.texts import python_manual
 from devtools import llama_cpp
 from nqk._calibration.settings import CONTEXT
@@ -42,8 +43,8 @@ def measure(model: Path, name: str, chunks: int, folder: Path) -> Iterator[Row]:
     guide = "--imatrix", runs.imatrix(text)[0]
     files = [runs.ours(f"{preset}.gguf", "--format", preset, *guide)[0] for preset in _PRESETS]
     options = "--text", text, "--chunks", chunks, "--json"
-    output, *_ = run(sys.executable, "-m", "nqk", "compare", model, *files, *options)
-    results, _ = json.JSONDecoder().raw_decode(output)
+    command = sys.executable, "-m", "nqk", "compare", model, *files, *options
+    results = json.loads(subprocess.check_output([*map(str, command)]))
     setting = f"{chunks} chunks of Python's manual, with llama.cpp {llama_cpp.version()}"
     for preset, file, result in zip(_PRESETS, files, results, strict=True):
         yield Row(name, preset, setting, result["kl_divergence"], runs.divergence(file, text))
@@ -53,7 +54,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gguf", type=Path, help="the model, in BF16 or F16")
     parser.add_argument("--name", help="the model's, in the table (default: its file's)")
-    parser.add_argument("--chunks", type=int, default=4, help=f"of {CONTEXT} tokens each")
+    parser.add_argument("--chunks", type=int, default=2, help=f"of {CONTEXT} tokens each")
     add_publish_flag(parser)
     arguments = parser.parse_args()
     name = arguments.name or arguments.gguf.stem
