@@ -17,7 +17,7 @@ import numpy as np
 import nqk
 from benchmarks.publish.pages import Rows, add_publish_flag, paragraph, settings, table
 from benchmarks.saved import setting_here
-from nqk._api import affine, block_formats, cast, packing, rounding
+from nqk._api import affine, bands, block_formats, cast, packing
 
 GOAL_RATIO, GOAL_MICROSECONDS = 2, 20
 FIRST_CALLS = (
@@ -162,7 +162,7 @@ def small_calls():
     codes, packed = q.codes, nqk.pack_bits(q.codes, 4)
     loop = "parallel_for"
     return {
-        "round": (lambda: nqk.round(x), rounding, loop),
+        "round": (lambda: nqk.round(x), bands, loop),
         "cast to bfloat16": (lambda: nqk.cast(x, "bfloat16"), cast, "cast_nearest"),
         "quantize to uint4": (lambda: nqk.quantize(x, "uint4", block=32), affine, "quantize_slabs"),
         "dequantize from uint4": (lambda: nqk.dequantize(q), affine, loop),
