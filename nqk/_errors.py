@@ -105,7 +105,7 @@ def damage_error(cause: str) -> CheckpointError:
 
 def limit_error(cause: str) -> CheckpointError:
     """For a file that is past one of the limits that guard memory."""
-    return CheckpointError(f"{cause}; no option raises that, so check that this is the right file")
+    return CheckpointError(f"{cause}; no option lifts that limit, so check that the file is right")
 
 
 def config_error(cause: str) -> CheckpointError:
@@ -116,7 +116,7 @@ def config_error(cause: str) -> CheckpointError:
 def cannot_run_error(cause: str) -> CheckpointError:
     """For a model that may be sound, but that nqk cannot run."""
     return CheckpointError(
-        f"{cause}; only {keyword('calibrate')} and `nqk compare` run a model, so do without them"
+        f"{cause}; quantize it without {keyword('calibrate')}, and judge it in its own runtime"
     )
 
 

@@ -73,7 +73,8 @@ def headline(rows: Sequence[Row]) -> str:
         size = f"{row.peer_bytes / 1e6:,.0f} MB"
         return [row.model, row.preset, size, *divergences, f"{worst:.2f}"]
 
-    heads = "Model", "Preset", "Size", "llama-quantize", "nqk", "Ratio on nqk's worst text"
+    ratio = "nqk over llama-quantize, on its worst text"
+    heads = "Model", "Preset", "Size", "llama-quantize", "nqk", ratio
     return table(heads, (cells(row) for row in rows if row.way == "size"))
 
 

@@ -104,7 +104,7 @@ def floats_in_any_order(value: object, name: str) -> Array:
     if array.dtype.kind in "iu" and is_plain_python(value):
         return array.astype(FLOAT64)
     if (dtype := native(array.dtype)) not in FLOATS:
-        if dtype.kind in "OSU" and not isinstance(value, np.ndarray):
+        if dtype.kind in "OSU" and not (isinstance(value, np.ndarray) or is_plain_python(value)):
             raise TypeError(
                 f"{name} must be an array of floats, not {type(value).__name__};"
                 " pass one tensor at a time, or a model's file to nqk.quantize_file"

@@ -12,7 +12,7 @@ import numpy as np
 from nqk._api.arrays import Array, clean, is_clean, source
 from nqk._api.reorder import copy_bits, memory_order
 from nqk._runtime.parallel import parallel_for, with_threads
-from nqk._runtime.vector import LANES
+from nqk._runtime.vector import LANES, WIDE
 
 _T = TypeVar("_T")
 
@@ -28,7 +28,10 @@ def _band_rows(x: Array) -> int | None:
     if memory_order(x)[0]:
         rows = max(rows, _LEAST_RUN_BYTES // max(abs(x.strides[0]), x.itemsize))
     rows = 1 << rows.bit_length() - 1  # so that the bands of a vector hold whole blocks
-    return rows if rows < len(x) and rows * x.size <= _LARGEST_BAND * len(x) else None
+    size = rows * x.size // len(x)
+    if size % WIDE and x.size > 1 << 32:  # No vector may span two of `random_words`' keys.
+        return None
+    return rows if rows < len(x) and size <= _LARGEST_BAND else None
 
 
 def in_clean_bands(

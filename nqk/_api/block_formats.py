@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from nqk._api.arrays import FLOAT32, Array, clean, first_index, source, target
+from nqk._api.arrays import FLOAT32, Array, clean, first_index, is_clean, source, target
 from nqk._api.bands import in_clean_bands
 from nqk._api.error import squared_error
 from nqk._api.results import BlockTensor
@@ -132,26 +132,30 @@ def _loss_without_global_scale(x: Array, data: Array, largest: float) -> str | N
     return f"x is too small for nvfp4's scales, which lose {(error / size) ** 0.5:.0%} of it"
 
 
+def _encode_in_bands(x: Array, row: BlockFormat, data: Array) -> tuple[int, float]:
+    blocks = data.reshape(-1, row.block_bytes)
+
+    def encode_band(band: Array, first: int) -> tuple[int, float]:
+        start, count = first // row.block_size, band.size // row.block_size
+        fault, largest = _encode(band, row, None, blocks[start : start + count])
+        return NO_FAULT if fault == NO_FAULT else start + fault, largest
+
+    return _combined(in_clean_bands(encode_band, x))
+
+
 def quantize_blocks(
     x: Array, row: BlockFormat, importance: Array | None = None, name: str = "x"
 ) -> BlockTensor:
     """`x` may be in any memory order."""
     data = np.empty(byte_shape(x.shape, row, name), np.uint8)
     weights = None if importance is None else _float32_importance(importance, row)
-
-    def encode_band(band: Array, first: int) -> tuple[int, float]:
-        block = first // row.block_size
-        part = target(data)[block * row.block_bytes :][
-            : band.size // row.block_size * row.block_bytes
-        ]
-        fault, largest = _encode(band, row, None, part)
-        return NO_FAULT if fault == NO_FAULT else block + fault, largest
-
     if x.size:
-        if weights is None:
-            fault, largest = _combined(in_clean_bands(encode_band, x))
-        else:
+        if weights is not None:
             fault, largest = _encode_weighted(clean(x), row, weights, data)
+        elif is_clean(x) or is_searched(row.name, False):  # A band has one thread for its search.
+            fault, largest = _encode(clean(x), row, None, data)
+        else:
+            fault, largest = _encode_in_bands(x, row, data)
         if fault != NO_FAULT:
             refuse_block(clean(x), row, fault, name)
         if row.name == "nvfp4" and (loss := _loss_without_global_scale(x, data, largest)):

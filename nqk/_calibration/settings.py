@@ -1,7 +1,8 @@
 """The options of a calibration. This file needs no torch."""
 
+import errno
 import importlib.util
-import os
+import stat
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,12 +83,16 @@ class Settings(Options):
         if has_executor:
             raise OptionError(f"{option} runs on one machine, so it takes no {keyword('executor')}")
         require_extra(option)
-        if self.text and not os.path.exists(self.text):  # noqa: PTH110 (Path's raises on a long name)
+        try:
+            is_folder = self.text and stat.S_ISDIR(self.text.stat().st_mode)  # before any download
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL):
+                raise
             raise CheckpointError(
                 f"{self.text!s:.200}: {NO_SUCH_FILE}. {option} takes a local file's name, and not"
                 " a data set's, or the text itself"
-            )
-        if self.text and self.text.is_dir():  # before any download
+            ) from None
+        if is_folder:
             raise OptionError(f"{option}: {self.text} is a folder; name a text file")
 
 

@@ -1,6 +1,7 @@
 """Describes a safetensors checkpoint, plain or quantized, and its tokenizer to transformers."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -167,10 +168,12 @@ def load_tokenizer(folder: Path) -> Any:
         )
     except Exception as error:  # The tokenizers library raises Exception itself.
         cause = " ".join(str(error).split())
-        refusal = damage_error
+        refusal: Callable[[str], CheckpointError] = damage_error
         if "trust_remote_code" in cause:
             cause = "it needs the checkpoint's own code, which nqk never runs"
             refusal = cannot_run_error
+        elif isinstance(error, ImportError) or "install" in cause:
+            refusal, cause = CheckpointError, f"{cause}; install the package that it needs"
         elif isinstance(error, json.JSONDecodeError):
             cause = f"one of its files is not valid JSON ({cause})"
         raise refusal(f"{folder} has a tokenizer that does not load: {cause}") from error

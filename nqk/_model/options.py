@@ -83,9 +83,10 @@ def as_path(value: Any, name: str) -> Path:
 
 
 def as_names(value: Any, name: str) -> tuple[str, ...]:
-    if not isinstance(value, Iterable):
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(each, str) for each in names):
         raise TypeError(f"{keyword(name)} must be a name or a list of names, not {value!r:.80}")
-    return (value,) if isinstance(value, str) else tuple(value)
+    return names
 
 
 def having(method: str, wanted: str) -> Convert:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from nqk._errors import CheckpointError, keyword
+from nqk._errors import CheckpointError
 from nqk._formats import BlockFormat
 from nqk._model.blueprint import Blueprint
 from nqk._model.tensors import Model, StoredTensor
@@ -80,8 +80,8 @@ def check_some_quantized(steps: Sequence[Step]) -> None:
         reasons = Counter(step.reason for step in steps).most_common()
         listed = "; ".join(f"{count} x {reason}" for reason, count in reasons) or "there is none"
         raise CheckpointError(
-            f"no tensor can be quantized ({listed}); start from float weights, or"
-            f" change {keyword('include')} and {keyword('exclude')}"
+            f"no tensor can be quantized ({listed}); choose another format or other tensors,"
+            " or start from float weights"
         )
 
 

@@ -11,7 +11,7 @@ from nqk._runtime.instruction import I32, I64, Emitted, instruction, shuffled
 from nqk._runtime.memory import lanes_below, vector_pointer
 from nqk._runtime.vector import LANES, VectorType
 
-# Four rounds of pairing rows transpose 16 x 16 lanes, in shuffles that CPUs have as one step.
+# Four rounds of pairing rows reduce 16 x 16 lanes, in shuffles that CPUs have as one step.
 # Each has the lanes of the first new row, and how far on those of the second lie.
 _LANE_PAIRS = [4 * quad + lane for quad in range(4) for lane in (0, 16, 1, 17)], 2
 _PAIR_PAIRS = [4 * quad + lane for quad in range(4) for lane in (0, 1, 16, 17)], 2

@@ -24,7 +24,7 @@ def model(tmp_path, monkeypatch):
     [
         ("model.safetensors", b"\2\0\0\0\0\0\0\0{]", "download or copy it again"),
         ("tokenizer.json", b"[]", "download or copy it again"),
-        ("config.json", b"[" * 200 + b"]" * 200, "check that this is the right file"),
+        ("config.json", b"[" * 200 + b"]" * 200, "check that the file is right"),
         ("config.json", b"[]", MEND),
     ],
     ids=["header", "tokenizer", "limit", "config"],
@@ -43,7 +43,7 @@ def test_bad_files(model, capsys, name, content, step):
         pytest.param(
             {"model_type": "vit"},
             "compare model model",
-            "only --calibrate and `nqk compare` run a model",
+            "judge it in its own runtime",
             marks=pytest.mark.torch,
         ),
     ],
@@ -73,6 +73,7 @@ def test_bad_commands(capsys, command, status, step):
         ({"calibrate": ["some text"]}, "name the file"),
         ({"calibration": "text.txt"}, "did you mean 'calibrate'"),
         ({"exclude": 3}, "`exclude` must be a name"),
+        ({"include": [3]}, "`include` must be a name"),
         ({"progress": True}, "`progress` must be a function"),
         ({"executor": "cluster"}, "`executor` must be an Executor"),
     ],

@@ -12,7 +12,7 @@ from nqk._containers.gguf.families.naming import experts_apart, usual_name
 from nqk._containers.safetensors.model_types import BASE_PREFIXES, HEAD
 from nqk._containers.safetensors.names import ADAPTER_CONFIG, ADAPTER_FILES
 from nqk._containers.safetensors.shards import any_shard_in
-from nqk._errors import CheckpointError, damage_error, keyword
+from nqk._errors import CheckpointError, keyword
 from nqk._model.folders import Folder
 from nqk._model.tensors import StoredTensor
 
@@ -48,7 +48,9 @@ class Adapter:
         folder.download([name])
         shard = any_shard_in(folder, name)
         if not shard.tensors:
-            raise damage_error(f"{shard.file.path} holds no tensors")
+            raise CheckpointError(
+                f"{shard.file.path} holds no tensors; save the adapter again with `save_pretrained`"
+            )
         self.files = [self.settings.file, shard.file]
         self.tensors: Parts = {}
         for tensor in (t for t in shard.tensors if not _FOR_TRAINING.search(t.name)):

@@ -191,10 +191,10 @@ def _explained(error: Exception, place: str, checkout: Path) -> Exception:
     message = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
     cause = printable(" ".join(f"{type(error).__name__}: {message}".split()))
     cause = _OWN_CODE if "trust_remote_code" in cause or _OWN_CODE in cause else cause
-    advice = "" if cause == _OWN_CODE else "check the model's files, update the checkout, or "
-    return CheckpointError(
-        f"{place}: the converter in {checkout} failed: {cause:.500}; {advice}{WRITE_SAFETENSORS}"
-    )
+    advice = f"check the model's files, update the checkout, or {WRITE_SAFETENSORS}"
+    if cause == _OWN_CODE:
+        advice = "nqk can still cast it to 16-bit safetensors"
+    return CheckpointError(f"{place}: the converter in {checkout} failed: {cause:.500}; {advice}")
 
 
 def serve(checkout: Path) -> NoReturn:
