@@ -16,7 +16,7 @@ from nqk._runtime.vector import LANES, WIDE
 
 _T = TypeVar("_T")
 
-_BAND, _LARGEST_BAND = 1 << 20, 1 << 22  # elements
+_BAND, _LARGEST_BAND = 1 << 19, 1 << 22  # elements
 _LEAST_RUN_BYTES = 256  # A band reads runs of neighbours at least this long.
 
 
