@@ -51,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
         help="run nqk alone on ten times the layers and vocabulary, as zeros in a sparse file",
     )
     add("--cold", action="store_true", help="time nqk with an empty kernel cache")
-    add("--rounds", type=int, default=3, help="nqk's runs, for a median (default: %(default)s)")
+    add("--rounds", type=int, default=5, help="runs of each, in turns (default: %(default)s)")
     add("--name", help="MODEL's name in the table (default: its file's)")
     add_publish_flag(parser)
     arguments = parser.parse_args()
@@ -117,12 +117,14 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
     if arguments.cold:
         os.environ["NQK_CACHE_DIR"] = str(folder / "kernels")
     rounds = 1 if arguments.cold or arguments.tenfold else arguments.rounds
-    time, peak = in_turns({"nqk": (ours, [*nqk, model, ours])}, rounds)["nqk"]
-    seconds, memory = {"nqk": time}, {"nqk": peak}
+    commands = {"nqk": (ours, (*nqk, model, ours))}
+    if not arguments.tenfold:
+        peer = program("llama-quantize"), model, theirs, arguments.format, arguments.threads
+        commands["llama-quantize"] = theirs, peer
+    costs = in_turns(commands, rounds)
+    seconds, memory = ({who: cost[i] for who, cost in costs.items()} for i in range(2))
     row = whole_files.Row(name, arguments.format, setting_here(None).text, seconds, memory)
     if not arguments.tenfold:
-        peer = program(other := "llama-quantize"), model, theirs, row.format, arguments.threads
-        seconds[other], memory[other] = in_turns({other: (theirs, peer)}, 1)[other]
         if not filecmp.cmp(ours, theirs, shallow=False):
             raise SystemExit("The two files differ")
         print("The two files are equal")
