@@ -59,7 +59,8 @@ def test_a_bad_scale_is_flagged(report, tmp_path, monkeypatch, name, offset, pat
     monkeypatch.setattr("nqk._model.tensors.SLAB_WEIGHTS", 2 * size)
     path = models.save(tmp_path / "m.gguf", {"a": blocks(name), "b": blocks(name, offset, patch)})
     outcome = report(path, "--json")
-    assert (outcome.status, outcome.err) == (1, f"nqk: error: {path} has 1 damaged tensor\n")
+    message = f"nqk: error: {path} has 1 damaged tensor; use an undamaged copy\n"
+    assert (outcome.status, outcome.err) == (1, message)
     assert json.loads(outcome.out)["damaged"] == [
         {"name": "b", "stored_as": name, "problem": problem, "count": 2, "first_index": [2, size]}
     ]
