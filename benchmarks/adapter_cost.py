@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.checkpoint_to_gguf import BILLION
+from benchmarks.checkpoint_to_gguf import generate_llama
 from benchmarks.processes import (
     NQK_QUANTIZE,
     in_turns,
@@ -23,7 +23,6 @@ from benchmarks.processes import (
     weights_in_words,
 )
 from benchmarks.publish.pages import add_publish_flag
-from devtools.generate_checkpoint import describe_llama
 from devtools.gguf_models import weights
 
 MOST_TIME, MOST_BYTES = 0.3, 100e6
@@ -44,10 +43,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def generate(base: Path, adapter: Path, arguments: argparse.Namespace) -> int:
-    """Returns the number of weights. Tensors of one shape share their values."""
-    shapes, rank = describe_llama(base, arguments.layers, 2048, **BILLION), arguments.rank
-    values = {shape: weights(shape, dtype="bfloat16") for shape in set(shapes.values())}
-    save_file({name: values[shape] for name, shape in shapes.items()}, base / "model.safetensors")
+    """Returns the number of the base's weights."""
+    shapes, rank = generate_llama(base, arguments.layers), arguments.rank
     tensors = {}
     for name in (name for name in shapes if name.endswith("_proj.weight")):
         (rows, columns), stem = shapes[name], f"base_model.model.{name.removesuffix('.weight')}"

@@ -7,6 +7,7 @@ processes, and medians of alternating runs.
 import argparse
 import filecmp
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors.numpy import save_file
@@ -41,18 +42,19 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def generate(folder: Path, layers: int) -> Path:
-    """Tensors of one shape share their values, which makes no difference to any of the runs."""
+def generate_llama(folder: Path, layers: int) -> Mapping[str, tuple[int, ...]]:
+    """Returns the tensors' shapes. Those of one shape share their values, which changes no time."""
     shapes = describe_llama(folder, layers, 2048, **BILLION)
     values = {shape: weights(shape, dtype="bfloat16") for shape in set(shapes.values())}
     save_file({name: values[shape] for name, shape in shapes.items()}, folder / "model.safetensors")
-    return folder
+    return shapes
 
 
 def main(arguments: argparse.Namespace, folder: Path) -> None:
     nqk, preset = (*NQK_QUANTIZE, "--format"), arguments.format
     floats, one, two = (folder / f"{name}.gguf" for name in ("floats", "one", "two"))
-    model = arguments.model or generate(folder / "model", arguments.layers)
+    if not (model := arguments.model):
+        generate_llama(model := folder / "model", arguments.layers)
     measure(*nqk, "BF16", model, floats)
     measure(*nqk, preset, model, one)  # It fills the caches of kernels and of pages.
     commands = {
